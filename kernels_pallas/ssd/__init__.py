@@ -1,0 +1,28 @@
+"""The scan of Mamba-2: a linear recurrence with one decay for each head and token."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device, select
+
+
+def ssd(
+    x: Float[Array, "B T H P"],
+    log_decay: Float[Array, "B T H"],
+    b: Float[Array, "B T G N"],
+    c: Float[Array, "B T G N"],
+    segment_ids: Int[Array, "B T"],
+    state: Float[Array, "B H P N"] | None = None,
+    *,
+    implementation: Implementation = "chunked",
+    axes: MeshAxes = UNSHARDED,
+) -> tuple[Float[Array, "B T H P"], Float[Array, "B H P N"]]:
+    """Returns the outputs and the final state.
+
+    `x` already includes the step size Δ. `segment_ids` never decrease along a row, and `state` belongs to the
+    document of the row's first token. `log_decay` and the states are float32.
+    """
+    if state is None:
+        state = jnp.zeros((x.shape[0], *x.shape[2:], b.shape[-1]), jnp.float32)
+    fn = select("ssd", implementation)
+    return per_device(fn, "BTHP,BTH,BTGN,BTGN,BT,BHPN->BTHP,BHPN", axes, x, log_decay, b, c, segment_ids, state)

@@ -1,0 +1,73 @@
+"""Which implementation of an operation runs, and on which share of the devices."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+Implementation = Literal["reference", "chunked", "pallas", "pallas_interpret"]
+
+
+@dataclass(frozen=True)
+class MeshAxes:
+    """The axes of the current mesh that split rows and heads."""
+
+    batch: tuple[str, ...] = ()
+    heads: tuple[str, ...] = ()
+
+
+UNSHARDED = MeshAxes()
+
+
+def require_mosaic() -> None:
+    if jax.__version_info__ < (0, 11, 2):
+        raise ValueError(f"the Pallas kernels need jax 0.11.2 or later (Python 3.12+), and this is {jax.__version__}")
+
+
+def select(operation: str, implementation: Implementation) -> Callable[..., Any]:
+    """Imports late, because Mosaic GPU is slow to import and absent from older versions of JAX."""
+    if implementation not in get_args(Implementation):
+        raise ValueError(f"implementation={implementation!r} must be one of {', '.join(get_args(Implementation))}")
+    if implementation in ("reference", "chunked"):
+        return getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), operation)
+    require_mosaic()
+    kernel = getattr(importlib.import_module(f"{__package__}.{operation}.mosaic"), operation)
+    return functools.partial(kernel, interpret=implementation == "pallas_interpret")
+
+
+def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: jax.Array) -> Any:
+    """Calls `fn` on each device's rows and heads. Without this, XLA would gather a kernel's inputs on every device.
+
+    `signature` names the axes as an einsum does. B is the batch, H the heads and G the groups of heads.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return fn(*args)
+    inputs, outputs = (side.split(",") for side in signature.split("->"))
+    size = {
+        letter: n for layout, x in zip(inputs, args, strict=True) for letter, n in zip(layout, x.shape, strict=True)
+    }
+
+    def divides(letter: str, names: tuple[str, ...]) -> bool:
+        return size[letter] % math.prod(mesh.shape[name] for name in names) == 0
+
+    split = {letter: names for letter, names in (("B", axes.batch), ("H", axes.heads)) if divides(letter, names)}
+    if "H" in split and size["G"] > 1:  # A single group serves every device as it is.
+        split["G"] = axes.heads
+        if not divides("G", axes.heads):
+            args = tuple(
+                jnp.repeat(x, size["H"] // size["G"], layout.index("G")) if "G" in layout else x
+                for layout, x in zip(inputs, args, strict=True)
+            )
+    in_specs, out_specs = (
+        tuple(PartitionSpec(*(split.get(letter) or None for letter in layout)) for layout in side)
+        for side in (inputs, outputs)
+    )
+    out = out_specs if len(out_specs) > 1 else out_specs[0]
+    return jax.shard_map(fn, in_specs=in_specs, out_specs=out, check_vma=False)(*args)

@@ -1,0 +1,59 @@
+"""Matrix products with operands in the compute type and float32 results, in the backward pass too."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A two-operand einsum in which every axis appears in at least two of the three tensors.
+
+    Left to autodiff, the float32 cotangent would promote both backward products to float32, at half the speed or less.
+    """
+    return _matmul(spec, jnp.dtype(dtype), (a.dtype, b.dtype), a, b)
+
+
+def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Drops axes of length 1, and fuses neighbours that always go together.
+
+    XLA's CPU backend multiplies transposed operands in place only if one axis is contracted and one is free.
+    Otherwise it first copies them, element by element, which can take longer than the product.
+    """
+    layouts = spec.replace("->", ",").split(",")
+    size = dict(zip(layouts[0] + layouts[1], a.shape + b.shape, strict=True))
+    shape = [size[axis] for axis in layouts[2]]
+    layouts = ["".join(axis for axis in layout if size[axis] != 1) for layout in layouts]
+    for axis in layouts[0] + layouts[1]:
+        before = {layout[: layout.index(axis)][-1:] for layout in layouts if axis in layout}
+        first = before.pop() if len(before) == 1 else ""
+        if first and all((first in layout) == (axis in layout) for layout in layouts):
+            size[first] *= size[axis]
+            layouts = [layout.replace(axis, "") for layout in layouts]
+    a, b = (x.reshape([size[axis] for axis in layout]) for x, layout in zip((a, b), layouts, strict=False))
+    return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=jnp.float32).reshape(shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _matmul(spec: str, dtype: DTypeLike, given: tuple[DTypeLike, ...], a: jax.Array, b: jax.Array) -> jax.Array:
+    return _forward(spec, dtype, given, a, b)[0]
+
+
+def _forward(
+    spec: str, dtype: DTypeLike, given: tuple[DTypeLike, ...], a: jax.Array, b: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    a, b = a.astype(dtype), b.astype(dtype)
+    return _product(spec, a, b), (a, b)
+
+
+def _backward(
+    spec: str, dtype: DTypeLike, given: tuple[DTypeLike, ...], saved: tuple[jax.Array, jax.Array], g: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    (a, b), g = saved, g.astype(dtype)
+    left, right, out = spec.replace("->", ",").split(",")
+    da, db = _product(f"{out},{right}->{left}", g, b), _product(f"{out},{left}->{right}", g, a)
+    return da.astype(given[0]), db.astype(given[1])
+
+
+_matmul.defvjp(_forward, _backward)

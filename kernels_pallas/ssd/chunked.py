@@ -1,0 +1,60 @@
+"""The SSD scan as matrix products over chunks of L tokens (arXiv 2405.21060, section 6).
+
+With G the running sum of log-decays in a chunk and S the state that enters it:
+
+    E_ij = [j ≤ i, same document] exp(G_i − G_j)        e_i = [same document as S] exp(G_i)
+    y_i  = Σ_j E_ij (c_i·b_j) x_j + e_i S c_i           S' = e_L S + Σ_j E_Lj x_j b_jᵀ
+
+Axes: C chunks, I and J tokens of a chunk, G groups, R heads of a group.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.precision import matmul
+
+CHUNK = 64
+
+
+def ssd(
+    x: Float[Array, "B T H P"],
+    log_decay: Float[Array, "B T H"],
+    b: Float[Array, "B T G N"],
+    c: Float[Array, "B T G N"],
+    segment_ids: Int[Array, "B T"],
+    state: Float[Array, "B H P N"],
+) -> tuple[Float[Array, "B T H P"], Float[Array, "B H P N"]]:
+    (batch, length, heads, width), groups, dtype = x.shape, b.shape[2], x.dtype
+    size = min(CHUNK, length)
+
+    def chunks(v: Array, *shape: int, mode: str = "constant") -> Array:
+        # Zeros in the last document leave the state as it is.
+        v = jnp.pad(v, [(0, 0), (0, -length % size)] + [(0, 0)] * (v.ndim - 2), mode)
+        return v.reshape(batch, -1, size, *shape)
+
+    x = chunks(x, groups, heads // groups, width)  # [B C J G R P]
+    b, c = chunks(b, *b.shape[2:]), chunks(c, *c.shape[2:])  # [B C J G N]
+    total = chunks(log_decay, groups, heads // groups).cumsum(2)  # [B C J G R]
+    seg = chunks(segment_ids, mode="edge")  # [B C J]
+    seg_before = jnp.concatenate([seg[:, :1, :1], seg[:, :-1, -1:]], axis=1)
+
+    # Exponents are masked before exp: above the diagonal they overflow, and inf · 0 is NaN in the gradient.
+    visible = jnp.tri(size, dtype=bool) & (seg[..., :, None] == seg[..., None, :])
+    by_head = jnp.moveaxis(total, 2, -1)  # [B C G R J]
+    decay = jnp.exp(jnp.where(visible[:, :, None, None], by_head[..., :, None] - by_head[..., None, :], -jnp.inf))
+    from_start = jnp.exp(total) * (seg == seg_before)[..., None, None]
+    to_end = jnp.exp(total[:, :, -1:] - total) * (seg == seg[..., -1:])[..., None, None]
+
+    def carry(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        kept, written = chunk
+        return kept[..., None, None] * state + written, state
+
+    written = matmul("BCJGRP,BCJGN->BCGRPN", x * to_end[..., None], b, dtype)
+    state = state.reshape(batch, groups, -1, *state.shape[2:])
+    state, entering = jax.lax.scan(carry, state, (from_start[:, :, -1].swapaxes(0, 1), written.swapaxes(0, 1)))
+
+    scores = matmul("BCIGN,BCJGN->BCGIJ", c, b, dtype)
+    y = matmul("BCGRIJ,BCJGRP->BCIGRP", decay * scores[:, :, :, None], x, dtype)
+    y += from_start[..., None] * matmul("BCIGN,CBGRPN->BCIGRP", c, entering, dtype)
+    return y.reshape(batch, -1, heads, width)[:, :length].astype(dtype), state.reshape(batch, heads, width, -1)
