@@ -1,0 +1,30 @@
+"""The nano hybrid: three Mamba-2 layers, then latent attention with a mixture of experts, twice over.
+
+Sized to finish in a few minutes on two CPU cores. On a GPU, raise --batch-size and --max-steps.
+"""
+
+from ml_collections import ConfigDict
+
+from oxjax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.tokenizer.vocab_size = 4096
+
+    model = config.model
+    model.hidden_size = 384
+    model.num_layers = 8
+    model.pattern = ("mamba2", "mamba2", "mamba2", "mla+moe")
+    model.mamba2.update(heads=12, head_dim=64, state_size=64)
+    model.mla.update(heads=6, q_latent_dim=192, kv_latent_dim=192, head_dim=64, rotary_dim=16, value_dim=64)
+    model.moe.update(experts=4, top_k=2, shared_experts=1, width=384)
+
+    config.train.update(seq_len=256, batch_size=8, max_steps=100)
+    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, adamw_lr=0.006)
+    config.schedule.update(warmup_steps=5, stable_until=0.4, decay_shape="linear")
+
+    config.eval.update(every=50, max_tokens=16_384)
+    config.sample.update(every=50, prompt="def ")
+    config.checkpoint.every = 50
+    return config

@@ -1,0 +1,112 @@
+"""The settings of a model: its pattern of blocks, and one section for each kind of layer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oxjax.config.values import Count, Natural, Positive
+from oxjax.errors import UserError, suggest
+
+MIXERS = ("gqa", "mla", "mamba2")
+FEED_FORWARDS = ("mlp", "moe")
+
+
+def _require_divisor(section: Any, part: str, whole: str) -> None:
+    if getattr(section, whole) % getattr(section, part):
+        raise UserError(f"{part}={getattr(section, part)} must divide {whole}={getattr(section, whole)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GQAConfig:
+    heads: Count = 6
+    kv_heads: Count = 2  # Each is shared by heads / kv_heads query heads.
+    head_dim: Count = 64
+    rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
+    rope_theta: Positive = 10_000.0
+    qk_norm: bool = False  # RMSNorm on each head's query and key.
+
+    def __post_init__(self) -> None:
+        _require_divisor(self, "kv_heads", "heads")
+        if self.rotary_dim is None and self.head_dim % 2:
+            raise UserError(f"head_dim={self.head_dim} must be even, since channels rotate in pairs")
+        if self.rotary_dim is not None and (self.rotary_dim % 2 or self.rotary_dim > self.head_dim):
+            raise UserError(f"rotary_dim={self.rotary_dim} must be even and at most head_dim={self.head_dim}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLAConfig:
+    heads: Count = 6
+    q_latent_dim: Count | None = 192  # None: one full-rank query matrix.
+    kv_latent_dim: Count = 192
+    head_dim: Count = 64  # The channels of a query or key that carry no position.
+    rotary_dim: Count = 16  # Further channels that do. One rotary key serves all heads.
+    value_dim: Count = 64
+    rope_theta: Positive = 10_000.0
+
+    def __post_init__(self) -> None:
+        if self.rotary_dim % 2:
+            raise UserError(f"rotary_dim={self.rotary_dim} must be even, since channels rotate in pairs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Config:
+    heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
+    head_dim: Count = 64
+    state_size: Count = 64
+    groups: Count = 1  # Each B and C is shared by heads / groups heads.
+    conv_size: Count = 4
+    norm_eps: Positive = 1e-5  # Of the gated output norm.
+
+    def __post_init__(self) -> None:
+        _require_divisor(self, "groups", "heads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPConfig:
+    width: Count = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoEConfig:
+    experts: Count = 4
+    top_k: Count = 2
+    width: Count = 384  # Of each expert.
+    shared_experts: Natural = 1  # Used by every token, and stored as one MLP this many times as wide.
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise UserError(f"top_k={self.top_k} must be at most experts={self.experts}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: Count | None = None  # Rows of the embedding. None: the size of the tokenizer.
+    hidden_size: Count = 384
+    num_layers: Count = 8
+    pattern: tuple[str, ...] = ("gqa+mlp",)  # Blocks, as "mixer" or "mixer+feed-forward", repeated to num_layers.
+    tie_embeddings: bool = True  # The embedding is also the output head.
+    norm_eps: Positive = 1e-6
+    init_std: Positive = 0.02  # Of the embedding, the head, and the matrices of attention, MLPs and experts.
+    gqa: GQAConfig = GQAConfig()
+    mla: MLAConfig = MLAConfig()
+    mamba2: Mamba2Config = Mamba2Config()
+    mlp: MLPConfig = MLPConfig()
+    moe: MoEConfig = MoEConfig()
+
+    def __post_init__(self) -> None:
+        if not self.pattern:
+            raise UserError("pattern is empty: name at least one block, such as gqa+mlp")
+        blocks = [*MIXERS, *(f"{mixer}+{part}" for mixer in MIXERS for part in FEED_FORWARDS)]
+        for block in self.pattern:
+            if block not in blocks:
+                raise UserError(f"pattern has the unknown block {block!r}: {suggest(block, blocks)}")
+
+    @property
+    def blocks(self) -> tuple[tuple[str, str | None], ...]:
+        """Each layer's mixer and feed-forward part."""
+        parts = (self.pattern[i % len(self.pattern)].partition("+") for i in range(self.num_layers))
+        return tuple((mixer, feed_forward or None) for mixer, _, feed_forward in parts)
+
+    @property
+    def kinds(self) -> set[str]:
+        """The sections that some layer uses."""
+        return {kind for block in self.blocks for kind in block if kind}

@@ -1,0 +1,71 @@
+"""Loss, perplexity and bits per byte. Sums are kept over all rows, so the batch size changes nothing."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from oxjax.config.schema import LossConfig
+from oxjax.data.batch import Batch, make_batch
+from oxjax.data.corpus import Rows, open_stream
+from oxjax.data.sources import find_sources
+from oxjax.errors import UserError
+from oxjax.loss import cross_entropy
+from oxjax.model import Model
+from oxjax.params import Params
+from oxjax.trained import TrainedModel
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # Nats for each predicted token.
+    perplexity: float
+    bits_per_byte: float | None  # None without a tokenizer.
+    tokens: int  # Predicted: all but the first of each document.
+
+
+def evaluate(
+    model: TrainedModel, data: Path | Sequence[Path], *, seq_len: int | None = None, batch_size: int = 4
+) -> Evaluation:
+    """Scores every token of the files or folders in `data`, in rows of `seq_len` (by default that of training)."""
+    paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    seq_len = model.seq_len if seq_len is None else seq_len
+    if not paths or seq_len < 1 or batch_size < 1:
+        raise UserError(f"evaluation needs data, and seq_len={seq_len} and batch_size={batch_size} at least 1")
+    stream = open_stream(find_sources(paths), model.tokenizer, len(model.model.head(model.params)))
+    rows = Rows(stream, 0, len(stream), seq_len)
+    if (result := score(model, rows, range(len(rows)), batch_size, LossConfig())) is None:
+        raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
+    return result
+
+
+def score(
+    model: TrainedModel, rows: Rows, chosen: Sequence[int], batch_size: int, cfg: LossConfig
+) -> Evaluation | None:
+    sums, tokens, size = [], 0, 0
+    for start in range(0, len(chosen), batch_size):
+        some = [rows[i] for i in chosen[start : start + batch_size]]
+        batch = make_batch(some, (batch_size, rows.seq_len), model.separator)
+        sums.append(_nats(model.model, cfg, model.params, batch))
+        targets = batch.targets[batch.weights > 0]
+        tokens += len(targets)
+        size += int(model.tokenizer.byte_counts[targets].sum()) if model.tokenizer else 0
+    if not tokens:
+        return None
+    nats = math.fsum(map(float, sums))
+    with np.errstate(over="ignore"):
+        return Evaluation(
+            nats / tokens, float(np.exp(nats / tokens)), nats / math.log(2) / size if size else None, tokens
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _nats(model: Model, cfg: LossConfig, params: Params, batch: Batch) -> jax.Array:
+    hidden = model(params, batch.tokens, batch.segment_ids).hidden
+    return cross_entropy(hidden, model.head(params), batch.targets, batch.weights, cfg)[1]

@@ -1,0 +1,1 @@
+"""Trained models as folders: writing them, and loading them or a run."""

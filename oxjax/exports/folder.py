@@ -1,0 +1,86 @@
+"""The export format: `model.safetensors`, `config.json` and the tokenizer."""
+
+import dataclasses
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from oxjax import files
+from oxjax.config.model import ModelConfig
+from oxjax.config.values import build
+from oxjax.errors import UserError
+from oxjax.model import Model
+from oxjax.run_folder import load_tokenizer
+from oxjax.tokenizer import FILE_NAME
+from oxjax.trained import TrainedModel
+
+FORMAT_VERSION = 1
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def is_export(folder: Path) -> bool:
+    try:
+        return json.loads((folder / CONFIG).read_bytes())["model_type"] == "oxjax"
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    fields = files.read_json(folder / CONFIG, FORMAT_VERSION)
+    if missing := {"model", "seq_len", "doc_masking", "step", "tokenizer_sha256"} - set(fields):
+        raise UserError(f"{folder / CONFIG} lacks {', '.join(sorted(missing))}")
+    return fields | {"model": build(ModelConfig, fields["model"], "model.")}
+
+
+def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str = "float32") -> Path:
+    """Writes a new folder or updates an earlier export, all at once. Files that the user added to it are kept."""
+    path, tokenizer = Path(folder).expanduser().resolve(), model.tokenizer
+    if dtype not in DTYPES:
+        raise UserError(f"dtype={dtype!r} must be one of {', '.join(DTYPES)}")
+    if path.exists() and not is_export(path) and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{folder} exists and is not an export: choose a new or empty folder")
+    fields = {
+        "model_type": "oxjax",
+        "model": dataclasses.asdict(model.model.cfg),
+        "dtype": dtype,
+        "seq_len": model.seq_len,
+        "doc_masking": model.doc_masking,
+        "step": model.step,
+        "eos_token_id": tokenizer.eos_id if tokenizer else None,
+        "tokenizer_sha256": tokenizer.sha256 if tokenizer else None,
+    }
+    tensors = {name: np.asarray(w).astype(jnp.dtype(dtype), order="C", copy=False) for name, w in model.params.items()}
+    with files.new_folder(path) as draft:
+        if path.exists():
+            ours = [WEIGHTS, CONFIG, FILE_NAME]
+            shutil.copytree(path, draft, True, lambda at, _: ours if Path(at) == path else [], dirs_exist_ok=True)
+        files.write_json(draft / CONFIG, FORMAT_VERSION, fields)
+        safetensors.numpy.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})
+        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors lets only the owner read it.
+        if tokenizer:
+            tokenizer.save(draft)
+    return Path(folder)
+
+
+def read_export(folder: Path, dtype: str) -> TrainedModel:
+    fields, path = describe(folder), folder / WEIGHTS
+    model = Model(fields["model"], dtype)
+    try:
+        tensors = safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    found, wanted = ({name: x.shape for name, x in side.items()} for side in (tensors, model.weights))
+    for name in sorted(found.keys() | wanted.keys()):
+        if found.get(name) != wanted.get(name):
+            raise UserError(f"{name} has shape {found.get(name)} in {path}, but {wanted.get(name)} by {CONFIG}")
+    params = {name: jnp.asarray(x.astype(np.float32, copy=False)) for name, x in tensors.items()}
+    tokenizer = load_tokenizer(folder, fields["tokenizer_sha256"])
+    return TrainedModel(model, params, tokenizer, fields["seq_len"], fields["doc_masking"], fields["step"])

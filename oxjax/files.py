@@ -1,0 +1,77 @@
+"""Where caches live, and writing files so that a crash leaves the old version or the new one."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oxjax.errors import UserError
+
+
+def cache_dir(name: str) -> Path:
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oxjax" / name
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    draft = _beside(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `path` once the block has succeeded."""
+    draft, old = _beside(path), _beside(path)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
+    write_bytes(path, (json.dumps({"format_version": version, **fields}, indent=2) + "\n").encode())
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """The fields of a JSON object in a format no newer than `version`. Hand-written files may leave theirs out."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := sorted({key for key in keys if keys.count(key) > 1}):
+            raise ValueError(f"{', '.join(repeated)} is given more than once")
+        return dict(pairs)
+
+    try:
+        fields = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    require_version(path, fields.pop("format_version", version), version)
+    return fields
+
+
+def require_version(path: Path, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise UserError(f"{path} has format version {found!r}, and this oxjax reads up to {newest}: upgrade oxjax")

@@ -1,0 +1,48 @@
+"""Grouped-query attention (arXiv 2305.13245): o_proj softmax(q kᵀ / √K + mask) v, with QK-norm and partial rotary."""
+
+import flax.linen as nn
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.attention import attention
+from oxjax.layers.basic import Linear, RMSNorm
+from oxjax.layers.context import Context
+from oxjax.layers.kv_cache import KVCache, attend_to_cache
+from oxjax.layers.mixers.base import Mixer
+from oxjax.layers.rotary import angles, rotate
+from oxjax.params import normal
+from oxjax.sharding import KERNEL_AXES
+
+
+class GQA(Mixer):
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"], ctx: Context, cache: KVCache | None
+    ) -> tuple[Float[Array, "B T D"], Context, KVCache | None]:
+        cfg, init = self.model.gqa, normal(self.model.init_std)
+
+        def to_heads(name: str, heads: int) -> Float[Array, "B T H K"]:
+            y = Linear(heads * cfg.head_dim, ("heads", "embed"), init, name=name)(x)
+            return y.reshape(*x.shape[:2], heads, cfg.head_dim)
+
+        q, k, v = to_heads("q_proj", cfg.heads), to_heads("k_proj", cfg.kv_heads), to_heads("v_proj", cfg.kv_heads)
+        if cfg.qk_norm:
+            q = RMSNorm(self.model.norm_eps, name="q_norm")(q)
+            k = RMSNorm(self.model.norm_eps, name="k_norm")(k)
+        angle = angles(ctx.positions, cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta)
+        q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
+
+        if cache is None:
+            y = attention(q, k, v, ctx.segment_ids, implementation=ctx.kernels, axes=KERNEL_AXES)
+        else:
+            cache, slots = cache.append(ctx, k, v)
+            k, v = cache.entries
+            y = attend_to_cache(q, k, v, slots, ctx.positions, cfg.head_dim**-0.5)
+        return Linear(x.shape[-1], ("embed", "heads"), init, name="o_proj")(y.reshape(*x.shape[:2], -1)), ctx, cache
+
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
+        cfg = self.model.gqa
+        return KVCache.empty(batch, cfg.kv_heads, capacity, (cfg.head_dim, cfg.head_dim), dtype)
+
+    def mixing_flops(self, seq_len: int) -> int:
+        return 2 * seq_len * self.model.gqa.heads * self.model.gqa.head_dim  # A token meets half of the row.

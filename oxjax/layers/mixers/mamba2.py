@@ -1,0 +1,80 @@
+"""Mamba-2 (arXiv 2405.21060).
+
+z, xBC, δ = in_proj u        x, B, C = conv(xBC)        Δ = softplus(δ + dt_bias)
+S_t = exp(−exp(A_log) Δ_t) S_{t−1} + Δ_t x_t B_tᵀ       y_t = S_t C_t + D x_t       out_proj rms(y ⊙ silu(z))
+"""
+
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.ssd import ssd
+from oxjax.layers.basic import Linear, RMSNorm
+from oxjax.layers.context import Context
+from oxjax.layers.conv import CausalConv
+from oxjax.layers.mixers.base import Mixer
+from oxjax.params import Role, ones, param, uniform
+from oxjax.sharding import KERNEL_AXES
+
+
+class Mamba2Cache(NamedTuple):
+    state: Float[Array, "B H P N"]
+    window: Float[Array, "B W C"]
+
+
+def dt_init(key: Array, shape: tuple[int, ...]) -> Array:
+    """softplus⁻¹ of a step size that is log-uniform in [0.001, 0.1]."""
+    dt = jnp.exp(jax.random.uniform(key, shape, minval=math.log(0.001), maxval=math.log(0.1)))
+    return dt + jnp.log(-jnp.expm1(-dt))
+
+
+def a_log_init(key: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+
+
+class Mamba2(Mixer):
+    @nn.compact
+    def __call__(
+        self, u: Float[Array, "B T D"], ctx: Context, cache: Mamba2Cache | None
+    ) -> tuple[Float[Array, "B T D"], Context, Mamba2Cache | None]:
+        cfg, (batch, length, width) = self.model.mamba2, u.shape
+        inner, bc = cfg.heads * cfg.head_dim, cfg.groups * cfg.state_size
+        dt_bias, a_log, d = (
+            param(self, name, (cfg.heads,), axes=(None,), role=Role.OTHER, init=init)
+            for name, init in (("dt_bias", dt_init), ("A_log", a_log_init), ("D", ones))
+        )
+        state, window = cache or (None, None)
+
+        in_proj = Linear(2 * inner + 2 * bc + cfg.heads, ("heads", "embed"), uniform(width**-0.5), name="in_proj")
+        z, xbc, dt = jnp.split(in_proj(u), [inner, 2 * inner + 2 * bc], axis=-1)
+        xbc, window = CausalConv(cfg.conv_size, name="conv1d")(xbc, ctx, window)
+        x, b, c = jnp.split(xbc, [inner, inner + bc], axis=-1)
+        x = x.reshape(batch, length, cfg.heads, -1)
+        b, c = b.reshape(batch, length, cfg.groups, -1), c.reshape(batch, length, cfg.groups, -1)
+        dt = jax.nn.softplus(dt + dt_bias) * ctx.real[..., None]  # With Δ = 0, padding neither decays nor writes.
+
+        if state is not None:
+            state = jnp.where((ctx.documents[:, 0] == ctx.before.segment)[:, None, None, None], state, 0)
+        written, log_decay = (x * dt[..., None]).astype(u.dtype), -jnp.exp(a_log) * dt
+        y, state = ssd(written, log_decay, b, c, ctx.documents, state, implementation=ctx.kernels, axes=KERNEL_AXES)
+        y = (y + d[:, None] * x).reshape(z.shape) * jax.nn.silu(z)
+        y = RMSNorm(cfg.norm_eps, cfg.groups, name="norm")(y).astype(u.dtype)
+
+        sublayers = sum(1 + bool(feed_forward) for _, feed_forward in self.model.blocks)
+        y = Linear(width, ("embed", "heads"), uniform((inner * sublayers) ** -0.5), name="out_proj")(y)
+        return y, ctx, None if window is None else Mamba2Cache(state, window)
+
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Mamba2Cache:
+        cfg = self.model.mamba2
+        channels = cfg.heads * cfg.head_dim + 2 * cfg.groups * cfg.state_size
+        state = jnp.zeros((batch, cfg.heads, cfg.head_dim, cfg.state_size), jnp.float32)
+        return Mamba2Cache(state, jnp.zeros((batch, cfg.conv_size - 1, channels), dtype))
+
+    def mixing_flops(self, seq_len: int) -> int:
+        cfg = self.model.mamba2
+        return 4 * cfg.heads * cfg.head_dim * cfg.state_size  # Writing the state and reading it.

@@ -1,0 +1,26 @@
+"""Rotary position embedding (arXiv 2104.09864): pair m of n channels turns by position · θ^(−2m/n)."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def angles(positions: Int[Array, "B T"], channels: int, theta: float) -> Float[Array, "B T 1 M"]:
+    """Always float32: bfloat16 cannot tell position 256 from 257."""
+    rates = theta ** (-np.arange(0, channels, 2) / max(channels, 1))
+    return positions[..., None, None].astype(jnp.float32) * rates.astype(np.float32)
+
+
+def rotate(
+    x: Float[Array, "B T H K"], angle: Float[Array, "B T #H M"], pairing: Literal["half", "adjacent"]
+) -> Float[Array, "B T H K"]:
+    """Turns the first 2M channels. Pair m is (m, m + M) under half pairing and (2m, 2m + 1) under adjacent pairing.
+
+    The result always has half pairing. Dot products of queries and keys do not depend on the order of channels.
+    """
+    m = angle.shape[-1]
+    a, b = (x[..., :m], x[..., m : 2 * m]) if pairing == "half" else (x[..., : 2 * m : 2], x[..., 1 : 2 * m : 2])
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, x[..., 2 * m :]], axis=-1).astype(x.dtype)

@@ -1,0 +1,54 @@
+"""`oxjax COMMAND` and `python -m oxjax.main COMMAND`. With no command, the flags mean `train`."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from oxjax import console
+from oxjax.cli import config_commands, model_commands
+from oxjax.cli.arguments import PREFIX, Parser, split_overrides
+from oxjax.errors import UserError
+from oxjax.version import __version__
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="oxjax", description="From raw text to a trained hybrid language model.")
+    parser.add_argument("--version", action="version", version=f"oxjax {__version__}")
+    parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    config_commands.add_commands(commands)
+    model_commands.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        words.insert(0, "train")
+    try:
+        words, overrides = split_overrides(words)
+        args = make_parser().parse_args(words)
+        if overrides and "takes_config" not in args:
+            raise UserError(f"{words[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
+        args.overrides = overrides
+        with console.messages(as_json=vars(args).get("headless", False)):
+            args.run(args)
+    except UserError as error:
+        return _fail(str(error), 2)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"oxjax: {console.printable(message)}".replace("\n", "\\n"), file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""Muon: momentum, orthogonalised by a Newton-Schulz iteration (Keller Jordan, 2024).
+
+    M ← μ M + G        X = G + μ M  (Nesterov)        X ← X / ‖X‖
+    repeat:  A = X Xᵀ;   X ← (a + b A + c A²) X
+
+Moonlight (arXiv 2502.16982) changes the scale of the result. MuonEq-R (arXiv 2603.28254) first normalises each row.
+The last two axes of a weight are one matrix `[out, in]`; any axes before them are a stack of separate matrices.
+"""
+
+import collections
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.precision import matmul
+from oxjax.config.schema import OptimConfig
+from oxjax.sharding import constrain, ways
+
+A, B, C = 3.4445, -4.7750, 2.0315
+
+
+def muon(cfg: OptimConfig, dtype: DTypeLike) -> optax.GradientTransformation:
+    """`dtype` is the type of the iteration's matrix products."""
+
+    def orthogonalise(updates: Any, _: Any) -> Any:
+        leaves, tree = jax.tree.flatten(updates)
+        by_shape = collections.defaultdict(list)
+        for i, leaf in enumerate(leaves):
+            by_shape[leaf.shape[-2:]].append(i)
+        for shape, members in by_shape.items():
+            stacks = [leaves[i].reshape(-1, *shape) for i in members]
+            stack = _direction(jnp.concatenate(stacks), cfg, dtype)
+            ends = list(itertools.accumulate(map(len, stacks)))
+            for i, part in zip(members, jnp.split(stack, ends[:-1]), strict=True):
+                leaves[i] = part.reshape(leaves[i].shape)
+        return tree.unflatten(leaves)
+
+    return optax.chain(
+        optax.trace(cfg.muon_momentum, nesterov=cfg.muon_nesterov),
+        optax.stateless(orthogonalise),
+        optax.add_decayed_weights(cfg.muon_wd),
+        optax.scale(-cfg.muon_rate),
+    )
+
+
+def _direction(x: Float[Array, "N O I"], cfg: OptimConfig, dtype: DTypeLike) -> Float[Array, "N O I"]:
+    count, fan_out, fan_in = x.shape
+    x = constrain(jnp.pad(x, ((0, -count % ways("matrices")), (0, 0), (0, 0))), "matrices", None, None)
+    if cfg.muon_variant == "muoneq_r":
+        x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-8)
+    x = x.mT if fan_out > fan_in else x
+    x /= jnp.sqrt(jnp.square(x).sum((-2, -1), keepdims=True)) + 1e-7
+    x = _newton_schulz(x, cfg.muon_ns_steps, dtype)
+    x = x.mT if fan_out > fan_in else x
+    scale = max(1, fan_out / fan_in) ** 0.5 if cfg.scale == "spectral" else 0.2 * max(fan_out, fan_in) ** 0.5
+    return scale * x[:count]
+
+
+def _newton_schulz(x: Float[Array, "N S L"], steps: int, dtype: DTypeLike) -> Float[Array, "N S L"]:
+    """For wide matrices, several steps at a time act on the small A = X Xᵀ, and their product meets X once.
+
+    That squares the condition number, so it is kept to float32 and to five steps from each A.
+    """
+    short, long = x.shape[1:]
+    stride = 5 if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short else 1
+
+    def times(a: Array, b: Array) -> Array:
+        return matmul("NIJ,NJK->NIK", a, b, dtype)
+
+    def polynomial(gram: Array) -> Array:
+        return B * gram + C * times(gram, gram)
+
+    for done in range(0, steps, stride):
+        gram = matmul("NIL,NJL->NIJ", x, x, dtype)
+        if stride == 1:
+            x = A * x + times(polynomial(gram), x)
+            continue
+        product = step = A * jnp.eye(short) + polynomial(gram)
+        for _ in range(min(stride, steps - done) - 1):
+            gram = times(step, times(gram, step))
+            step = A * jnp.eye(short) + polynomial(gram)
+            product = times(step, product)
+        x = times(product, x)
+    return x

@@ -1,0 +1,82 @@
+"""A weight is declared once. Its axes give its sharding, its role its optimiser, its path its exported name."""
+
+import enum
+import functools
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from oxjax.sharding import Axes, partition
+
+Params = dict[str, jax.Array]  # Flat, by exported name: "layers.0.mixer.q_proj.weight".
+Initialiser = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+
+
+class Role(enum.Enum):
+    MATRIX = "matrix"  # Of a mixer, an MLP or a stack of experts: Muon.
+    EMBEDDING = "embedding"  # And the output head: AdamW with weight decay.
+    ROUTER = "router"  # AdamW with weight decay.
+    OTHER = "other"  # Norms, biases, convolutions and decay rates: AdamW without weight decay.
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    axes: Axes
+    role: Role
+    init: Initialiser
+    use: float = 1.0  # The share of it that one token meets: top_k / experts for routed experts.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        return NamedSharding(mesh, partition(self.shape, self.axes, mesh))
+
+
+def param(
+    module: nn.Module, name: str, shape: tuple[int, ...], *, axes: Axes, role: Role, init: Initialiser, use: float = 1.0
+) -> jax.Array:
+    """Reads a weight. Under `module.init` it records the declaration instead, in the collection "weights"."""
+    if module.is_initializing():
+        module.put_variable("weights", name, Weight(shape, axes, role, init, use))
+        return jnp.zeros(shape)
+    return module.get_variable("params", name)
+
+
+def initialise(weights: dict[str, Weight], seed: int, mesh: Mesh) -> Params:
+    """Draws each weight straight into its shards. The values depend on the seed and the name, not on the mesh."""
+    return {
+        name: _drawing(w.init, w.shape, w.sharding(mesh))(jnp.uint32(seed), jnp.uint32(zlib.crc32(name.encode())))
+        for name, w in weights.items()
+    }
+
+
+@functools.cache
+def _drawing(init: Initialiser, shape: tuple[int, ...], sharding: NamedSharding) -> Callable[..., jax.Array]:
+    """One small program for each kind of weight compiles much sooner than one for the whole model."""
+    return jax.jit(
+        lambda seed, name: init(jax.random.fold_in(jax.random.key(seed), name), shape), out_shardings=sharding
+    )
+
+
+@functools.cache
+def normal(std: float) -> Initialiser:
+    return lambda key, shape: std * jax.random.normal(key, shape)
+
+
+@functools.cache
+def uniform(bound: float) -> Initialiser:
+    return lambda key, shape: jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+
+def ones(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.ones(shape)

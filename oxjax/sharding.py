@@ -1,0 +1,56 @@
+"""The device mesh, and the one table that maps the logical axes of weights and activations onto it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+
+from kernels_pallas.dispatch import MeshAxes
+from oxjax.config.schema import MeshConfig
+from oxjax.errors import UserError
+
+Axes = tuple[str | None, ...]
+
+MESH_AXES = ("data", "fsdp", "tensor")
+RULES: dict[str | None, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "matrices": MESH_AXES,  # A stack of Muon's matrices: each device iterates on its own share.
+    None: (),
+}
+KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
+
+
+def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = devices or jax.devices()
+    shape = (cfg.data or max(1, len(devices) // (cfg.fsdp * cfg.tensor)), cfg.fsdp, cfg.tensor)
+    if math.prod(shape) != len(devices):
+        asked = " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
+        raise UserError(f"{asked} must equal the number of devices, which is {len(devices)}")
+    return Mesh(np.reshape(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
+
+
+def ways(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
+    """Into how many parts the mesh (by default the current one) splits a logical axis."""
+    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
+
+
+def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
+    """An axis whose length the mesh does not divide stays whole on every device."""
+    parts = [ways(axis, mesh) for axis in axes]
+    return PartitionSpec(
+        *(RULES[axis] if k > 1 and n % k == 0 else None for n, axis, k in zip(shape, axes, parts, strict=True))
+    )
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, partition(x.shape, axes))

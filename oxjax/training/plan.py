@@ -1,0 +1,124 @@
+"""Fits a config to the hardware: the mesh, the precision, the kernels and the shape of a step."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from oxjax import costs, runtime
+from oxjax.config.schema import Config
+from oxjax.data.batch import make_batch
+from oxjax.errors import UserError
+from oxjax.loss import chunk_tokens
+from oxjax.model import Model
+from oxjax.optim import make_optimizer
+from oxjax.sharding import make_mesh, ways
+from oxjax.training.state import TrainState, abstract_state
+from oxjax.training.step import make_step
+
+CPU_TOKENS = 512  # In a pass through the model. More are no faster on a CPU, and need more memory.
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    config: Config  # With the vocabulary settled.
+    mesh: Mesh
+    model: Model
+    kernel_note: str  # Why `auto` chose as it did.
+    shape: tuple[int, int, int]  # Of a step's tokens: passes, rows in each, and T.
+
+    @property
+    def device(self) -> jax.Device:
+        return self.mesh.devices.flat[0]
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def tokens_per_step(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.config.optim, self.model.weights, self.model.dtype)
+
+    @functools.cached_property
+    def state(self) -> TrainState:
+        """As shapes and shardings."""
+        return abstract_state(self.model.weights, self.optimizer, self.mesh)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        step = make_step(self.model, self.config.loss, self.optimizer, self.mesh)
+        return step.lower(self.state, make_batch([], self.shape, None), 1.0).compile()
+
+    def memory_estimate(self) -> int:
+        """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""
+
+        def held(tree: Any) -> int:
+            return sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
+
+        tokens = self.shape[1] * self.shape[2] // ways("batch", self.mesh)
+        vocab = self.model.weights["embed_tokens.weight"].shape[0]
+        logits = 3 * 4 * vocab * min(tokens, chunk_tokens(self.config.loss, vocab))
+        scratch = (tokens * costs.activation_bytes(self.model) + logits) // ways("mlp", self.mesh)
+        return held(self.state) + 2 * held(self.state.params) + scratch
+
+    def total_steps(self, rows: int) -> int:
+        """The shortest of the lengths that the config gives, for `rows` rows of training data."""
+        train = self.config.train
+        epochs = train.epochs or (None if train.max_steps or train.max_tokens else 1)
+        lengths = (
+            train.max_steps,
+            train.max_tokens and train.max_tokens / self.tokens_per_step,
+            epochs and epochs * rows / self.rows_per_step,
+        )
+        return math.ceil(min(length for length in lengths if length))
+
+
+def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
+    runtime.start()
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
+    mesh, train = make_mesh(config.mesh, devices), config.train
+    device, parts = mesh.devices.flat[0], ways("batch", mesh)
+    if train.batch_size % parts:
+        raise UserError(
+            f"train.batch_size={train.batch_size} must be a multiple of the {parts} devices that share its rows"
+        )
+
+    rows = train.batch_size
+    if device.platform == "cpu":  # Accumulation is exact, so a micro-batch may be split further.
+        fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= CPU_TOKENS)
+        rows = next(fits, rows)
+    shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)
+    model = Model(config.model, runtime.compute_dtype(train.dtype, device), "chunked", train.remat)
+    return Plan(config, mesh, *_choose_kernels(config, model, device), shape)
+
+
+def _choose_kernels(config: Config, model: Model, device: jax.Device) -> tuple[Model, str]:
+    if config.kernels == "chunked":
+        return model, ""
+    pallas = dataclasses.replace(model, kernels="pallas" if config.kernels == "auto" else config.kernels)
+    obstacle = _obstacle(pallas, device, config.train.seq_len)
+    if obstacle and config.kernels != "auto":
+        raise UserError(f"kernels={config.kernels} cannot run: {obstacle}")
+    return (model, obstacle) if obstacle else (pallas, "")
+
+
+def _obstacle(model: Model, device: jax.Device, seq_len: int) -> str | None:
+    if model.kernels == "pallas" and runtime.compute_capability(device) != 9:
+        return f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}"
+    params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in model.weights.items()}
+    batch = make_batch([], (1, seq_len), None)
+    try:
+        jax.eval_shape(model, params, batch.tokens, batch.segment_ids)
+    except ValueError as error:  # A kernel refuses what it cannot take as it is traced.
+        return str(error).splitlines()[0]
+    return None

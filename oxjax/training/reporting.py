@@ -1,0 +1,70 @@
+"""Where a run's records go: `metrics.jsonl`, and a progress bar, plain lines or JSON lines."""
+
+import itertools
+import json
+import logging
+import math
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from oxjax import files
+
+Record = dict[str, Any]
+FORMAT_VERSION = 1
+PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, path: Path, step: int, total: int, headless: bool) -> None:
+        """Drops the records after `step`, since a resumed run is about to make them again."""
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        files.write_bytes(path, b"".join(itertools.takewhile(lambda line: _step_of(line) <= step, lines)))
+        self._file = path.open("a", encoding="utf-8")
+        self._headless, self._total, self._last_line = headless, total, -math.inf
+        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+        hidden = headless or not sys.stderr.isatty()
+        self._bar = tqdm(
+            total=total, initial=step, bar_format=layout, disable=hidden, dynamic_ncols=True, smoothing=0.1
+        )
+
+    def progress(self, record: Record, seconds: float) -> None:
+        """Shows a step, whether or not it is recorded."""
+        step, status = record["step"], f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
+        elif not self._headless and (step == self._total or time.monotonic() - self._last_line >= PLAIN_SECONDS):
+            self._last_line = time.monotonic()
+            left = tqdm.format_interval((self._total - step) * seconds)
+            log.info("Step %d/%d: %s, %s left", step, self._total, status, left)
+
+    def record(self, record: Record) -> None:
+        valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
+        line = json.dumps(valid | {"format_version": FORMAT_VERSION})
+        print(line, file=self._file, flush=True)
+        if self._headless:
+            print(line, flush=True)
+        elif "val_loss" in record:
+            bits = f", {record['val_bits_per_byte']:.3f} bits per byte" if record["val_bits_per_byte"] else ""
+            log.info("Step %d: validation loss %.3f%s", record["step"], record["val_loss"], bits)
+        elif "sample" in record:
+            text = textwrap.indent(record["prompt"] + record["sample"], "  | ", lambda _: True)
+            log.info("Step %d: sample\n%s", record["step"], text)
+
+    def close(self) -> None:
+        self._bar.close()
+        self._file.close()
+
+
+def _step_of(line: bytes) -> float:
+    """A line that a kill cut short counts as later than any step."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError):
+        return math.inf

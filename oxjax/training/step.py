@@ -1,0 +1,74 @@
+"""One optimiser step: gradients summed over micro-batches, then one update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from oxjax.config.schema import LossConfig
+from oxjax.data.batch import Batch
+from oxjax.loss import cross_entropy
+from oxjax.model import Model
+from oxjax.params import Params
+from oxjax.sharding import RULES
+from oxjax.training.state import TrainState, abstract_state, shardings_of
+
+Metrics = dict[str, jax.Array]
+
+
+def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale: Any = 1.0) -> tuple[Params, Metrics]:
+    """Of the mean loss over all the valid targets of `batch`, whose first axis counts micro-batches."""
+    targets = jnp.maximum(batch.weights.sum(), 1)
+
+    def objective(params: Params, micro: Batch) -> tuple[jax.Array, Metrics]:
+        out = model(params, micro.tokens, micro.segment_ids)
+        loss, entropy = cross_entropy(out.hidden, model.head(params), micro.targets, micro.weights, cfg)
+        balance = (out.balance * micro.weights.sum((1, 2))).sum()
+        metrics = {"loss": entropy / targets} | (
+            {"balance_loss": balance / targets} if "moe" in model.cfg.kinds else {}
+        )
+        return (loss + cfg.balance * balance) * (scale / targets), metrics
+
+    def accumulate(total: Params, micro: Batch) -> tuple[Params, Metrics]:
+        grads, metrics = jax.grad(objective, has_aux=True)(params, micro)
+        return optax.tree.add(total, grads), metrics
+
+    grads, metrics = jax.lax.scan(accumulate, optax.tree.zeros_like(params), batch)
+    return optax.tree.scale(1 / scale, grads), jax.tree.map(jnp.sum, metrics)
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(None, RULES["batch"]))
+
+
+def make_step(
+    model: Model, cfg: LossConfig, optimizer: optax.GradientTransformation, mesh: Mesh
+) -> Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]:
+    """The jitted step. It takes the schedule's factor, and consumes the state that it is given."""
+    scaled = jnp.dtype(model.dtype) == jnp.float16
+
+    def train_step(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            grads, metrics = gradients(model, cfg, state.params, batch, state.scale.loss_scale if scaled else 1.0)
+            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+        new = optax.tree.add_scale(state.params, factor, updates), optimizer_state
+        metrics["grad_norm"] = optax.tree.norm(grads)
+        if scaled:
+            metrics["loss_scale"] = state.scale.loss_scale
+        finite = jnp.isfinite(metrics["grad_norm"])
+        params, optimizer_state = optax.tree.where(finite, new, (state.params, state.optimizer))
+        return TrainState(params, optimizer_state, state.scale.adjust(finite) if scaled else state.scale), metrics
+
+    shardings, whole = (
+        shardings_of(abstract_state(model.weights, optimizer, mesh)),
+        NamedSharding(mesh, PartitionSpec()),
+    )
+    return jax.jit(
+        train_step,
+        in_shardings=(shardings, batch_sharding(mesh), whole),
+        out_shardings=(shardings, whole),
+        donate_argnums=0,
+    )

@@ -1,0 +1,66 @@
+"""A model and its plan, in numbers and in words: the banner of a run, and `oxjax info`."""
+
+import itertools
+from typing import Any
+
+from oxjax import costs
+from oxjax.model import Model
+from oxjax.training.plan import Plan
+
+OPERATIONS = {"gqa": "attention", "mla": "attention", "mamba2": "ssd"}
+
+
+def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
+    return {
+        "layers": ["+".join(filter(None, block)) for block in model.cfg.blocks],
+        "hidden_size": model.cfg.hidden_size,
+        "vocab_size": model.cfg.vocab_size,
+        "seq_len": seq_len,
+        "parameters": costs.parameters(model),
+        "active_parameters": costs.active_parameters(model),
+        "training_flops_per_token": costs.training_flops(model, seq_len),
+        "weight_bytes": 4 * costs.parameters(model),
+    }
+
+
+def plan_facts(plan: Plan) -> dict[str, Any]:
+    model = plan.model
+    kernels = {OPERATIONS[mixer]: model.kernels for mixer, _ in model.cfg.blocks}
+    return model_facts(model, plan.shape[2]) | {
+        "device": plan.device.device_kind,
+        "mesh": dict(plan.mesh.shape),
+        "dtype": model.dtype,
+        "kernels": kernels | ({"grouped_matmul": "chunked"} if "moe" in model.cfg.kinds else {}),
+        "kernel_note": plan.kernel_note,
+        "tokens_per_step": plan.tokens_per_step,
+        "estimated_memory_bytes": plan.memory_estimate(),
+    }
+
+
+def in_words(facts: dict[str, Any]) -> dict[str, str]:
+    runs = [(name, len(list(same))) for name, same in itertools.groupby(facts["layers"])]
+    active = f" ({facts['active_parameters']:,} active)" if facts["active_parameters"] < facts["parameters"] else ""
+    lines = {
+        "Model": f"{facts['parameters']:,} parameters{active}, width {facts['hidden_size']}, "
+        f"vocabulary {facts['vocab_size']:,}",
+        "Layers": ", ".join(f"{count} × {name}" if count > 1 else name for name, count in runs),
+        "Work": f"{facts['training_flops_per_token'] / 1e6:,.1f} MFLOP to train on a token, "
+        f"in rows of {facts['seq_len']:,}",
+    }
+    if "device" not in facts:
+        return lines | {"Memory": f"{size_in_words(facts['weight_bytes'])} of float32 weights"}
+    mesh = "".join(f", {axis} × {n}" for axis, n in facts["mesh"].items() if n > 1)
+    note = f" ({facts['kernel_note']})" if facts["kernel_note"] else ""
+    return lines | {
+        "Device": f"{facts['device']}{mesh}, {facts['dtype']}",
+        "Kernels": ", ".join(f"{operation}: {choice}" for operation, choice in facts["kernels"].items()) + note,
+        "Memory": f"about {size_in_words(facts['estimated_memory_bytes'])} of arrays on each device",
+    }
+
+
+def size_in_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def table(lines: dict[str, str]) -> str:
+    return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
