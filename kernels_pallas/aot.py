@@ -1,0 +1,139 @@
+"""Compiles for NVIDIA GPUs that are not attached. Needs the extra `aot`, and JAX_PLATFORMS=cpu where there is no GPU.
+
+    mesh = Mesh(aot.devices("h100", 8), ("data",))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(*shapes_with_shardings_on_that_mesh).compile()
+
+Compile for one kind of GPU per process: the first is cached, and a kernel that a GPU cannot run may abort the process.
+"""
+
+import importlib.util
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPU:
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most that one block can have.
+    memory_bytes: int
+    bytes_per_second: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What one block of a kernel uses, according to NVIDIA's assembler and Mosaic's allocator."""
+
+    architecture: str
+    registers: int  # Per thread, as are the spills.
+    spill_bytes: int
+    shared_bytes: int  # Less the few bytes of the barriers.
+
+
+GPUS = {
+    "h100": GPU(
+        name="NVIDIA H100",
+        capability=(9, 0),
+        multiprocessors=132,
+        shared_bytes=227 << 10,
+        memory_bytes=79 << 30,
+        bytes_per_second=3350 * 10**9,
+    ),
+}
+
+
+def available() -> bool:
+    """Whether a CUDA plugin of JAX is installed."""
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def devices(gpu: str, count: int) -> list[jax.Device]:
+    """`count` GPUs of one host, which can stand in a mesh and be compiled for but can run nothing."""
+    if gpu not in GPUS:
+        raise ValueError(f"gpu={gpu!r} must be one of {sorted(GPUS)}")
+    if count < 1:
+        raise ValueError(f"count={count} must be at least 1")
+    if not available():
+        raise ValueError("Compiling for an absent GPU needs JAX's CUDA plugin: pip install 'oxjax[aot]'")
+    config = _target_config(GPUS[gpu])
+    return list(topologies.get_topology_desc(gpu, "cuda", target_config=config, topology=f"1x1x{count}").devices)
+
+
+def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
+    """The Mosaic GPU kernels that a compiled program calls."""
+    calls = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
+    return set(re.findall(calls, compiled.as_text() or ""))
+
+
+def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: str) -> dict[str, Resources]:
+    """Compiles `function` for one GPU and reports on its kernels, by name. None may have been compiled before."""
+    mesh = Mesh(devices(gpu, 1), ("device",))
+    sharding = NamedSharding(mesh, PartitionSpec())
+    args = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(function).lower(*args).compile()
+        return {name: _read_dump(Path(folder), name) for name in sorted(kernel_names(compiled))}
+
+
+def _read_dump(folder: Path, kernel: str) -> Resources:
+    paths = [path for suffix in ("ptxas", "resources.txt") for path in folder.glob(f"{kernel}_[0-9]*.{suffix}")]
+    text = "".join(path.read_text() for path in paths)
+
+    def find(pattern: str) -> str:
+        if len(found := set(re.findall(pattern, text))) != 1:
+            raise RuntimeError(
+                f"The compiler's report on {kernel} has {len(found)} values for {pattern!r}: "
+                "measure one shape of a kernel at a time, and only once in a process"
+            )
+        return found.pop()
+
+    return Resources(
+        architecture=find(r"for '(sm_\w+)'"),
+        registers=int(find(r"Used (\d+) registers")),
+        spill_bytes=int(find(r"(\d+) bytes spill stores")),
+        shared_bytes=int(find(r"smem_scratch_bytes=(\d+)")),
+    )
+
+
+def _target_config(gpu: GPU) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    major, minor = gpu.capability
+    fields = {
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}",
+        "core_count": gpu.multiprocessors,
+        "device_memory_size": gpu.memory_bytes,
+        "memory_bandwidth": gpu.bytes_per_second,
+        "shared_memory_per_block_optin": gpu.shared_bytes,
+        "shared_memory_per_core": gpu.shared_bytes + 1024,
+        "shared_memory_per_block": 48 << 10,
+        "l2_cache_size": 50 << 20,
+        "clock_rate_ghz": 1.98,
+        "fpus_per_core": 128,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 1 << 16,
+        "registers_per_core_limit": 1 << 16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "dnn_version": '"9.10.0"',
+    }
+    device = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "{gpu.name}" '
+        f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {device} }}"
+    )
