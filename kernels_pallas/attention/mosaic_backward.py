@@ -51,11 +51,11 @@ def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence
     (batch, length, heads, key_size), groups = q.shape, k.shape[2]
     blocks = length // BLOCK
 
-    def kernel(dot: Dot, *refs: Ref) -> None:
+    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
         q, k, v, ids, dy, log_sum, delta, dq, q_tile, dy_tile, barrier = refs
-        row, head = lax.axis_index("batch"), lax.axis_index("head")
+        row, head, block = point
         group = lax.div(head, jnp.int32(heads // groups))
-        i = blocks - 1 - lax.axis_index("block")  # The blocks with the most keys start first.
+        i = blocks - 1 - block  # The blocks with the most keys start first.
         copies.fetch([x.at[row, tokens(i), head] for x in (q, dy)], [q_tile, dy_tile], barrier)
         q_ids = tiles.load_per_row(ids.at[row, tokens(i)])
         log_sum, delta = (tiles.load_per_row(x.at[row, head, tokens(i)]) for x in (log_sum, delta))
@@ -89,9 +89,9 @@ def _keys_and_values(inputs: Sequence[Array], scale: float, interpret: bool) -> 
     (batch, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
     blocks, group_size = length // BLOCK, heads // groups
 
-    def kernel(dot: Dot, *refs: Ref) -> None:
+    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
         q, k, v, ids, dy, log_sum, delta, dk, dv, k_tile, v_tile, barrier = refs
-        row, group, j = lax.axis_index("batch"), lax.axis_index("head"), lax.axis_index("block")
+        row, group, j = point
         copies.fetch([x.at[row, tokens(j), group] for x in (k, v)], [k_tile, v_tile], barrier)
         k_ids = tiles.load_per_row(ids.at[row, tokens(j)])
 

@@ -40,11 +40,11 @@ def forward(
     (batch, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
     blocks = length // BLOCK
 
-    def kernel(dot: Dot, *refs: Ref) -> None:
+    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
         q, k, v, ids, y, log_sum, q_tile, y_tile, barrier = refs
-        row, head = lax.axis_index("batch"), lax.axis_index("head")
+        row, head, block = point
         group = lax.div(head, jnp.int32(heads // groups))
-        i = blocks - 1 - lax.axis_index("block")  # The blocks with the most keys start first.
+        i = blocks - 1 - block  # The blocks with the most keys start first.
         copies.fetch([q.at[row, tokens(i), head]], [q_tile], barrier)
         q_ids = tiles.load_per_row(ids.at[row, tokens(i)])
 

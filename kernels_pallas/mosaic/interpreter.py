@@ -5,8 +5,9 @@ the devices of a mesh, cannot be rematerialised, and is compiled again for every
 its own, which the devices take turns to run.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,21 +25,25 @@ def settings() -> Any:
 def call(
     kernel: Callable[..., Sequence[Array]], inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
-    program = jax.jit(kernel)
+    # The time goes into the interpreter's callbacks, so optimising the code between them only slows compilation.
+    program = jax.jit(kernel, compiler_options={"xla_backend_optimization_level": 0})
 
     def on_host(*inputs: Array) -> list[np.ndarray]:
-        with _turn:
-            results = [np.asarray(result) for result in program(*map(np.asarray, inputs))]
-            if jax.__version_info__ < (0, 12):
-                _raise_recorded_race()
-        return results
+        with _turn, _races_raised():
+            return [np.asarray(result) for result in program(*map(np.asarray, inputs))]
 
-    return jax.pure_callback(on_host, list(outputs), *inputs)
+    return jax.pure_callback(on_host, list(outputs), *inputs, vmap_method="sequential")
 
 
-def _raise_recorded_race() -> None:
-    """Before jax 0.12 the interpreter only records a race, and only in a private place."""
+@contextlib.contextmanager
+def _races_raised() -> Iterator[None]:
+    if jax.__version_info__ >= (0, 12):
+        yield
+        return
+    # The older interpreter only records a race, in a private place, and stays broken after a kernel has failed.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    yield
     if gpu_callbacks.get_races().races_found:
         raise RuntimeError("RACE DETECTED in an interpreted kernel")

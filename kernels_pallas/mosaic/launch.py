@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
@@ -35,13 +36,16 @@ def launch(
     grid: dict[str, int],
     interpret: bool,
 ) -> Sequence[Array]:
-    """Calls `body(dot, *inputs, *outputs, *scratch)` on one warpgroup for each point of the grid."""
+    """Calls `body(dot, point, *inputs, *outputs, *scratch)` on one warpgroup for each point of the grid."""
     for axis, size in list(grid.items())[:-1]:
         if size > _GRID_LIMIT:
             raise ValueError(f"{name} takes a {axis} axis of at most {_GRID_LIMIT} on each device, not {size}")
 
+    # A grid axis that shared its name with an axis of the caller's mesh would silently give the device's index.
+    axes = tuple(f"{name}_{axis}" for axis in grid)
+
     def kernel(*refs: Any) -> None:
-        body(product.plain if interpret else product.wgmma, *refs)
+        body(product.plain if interpret else product.wgmma, [lax.axis_index(axis) for axis in axes], *refs)
         copies.finish_stores()
 
     call = plgpu.kernel(
@@ -49,7 +53,7 @@ def launch(
         out_type=tuple(outputs),
         scratch_types=tuple(scratch),
         grid=tuple(grid.values()),
-        grid_names=tuple(grid),
+        grid_names=axes,
         kernel_name=name,
         # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),

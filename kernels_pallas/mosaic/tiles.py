@@ -24,8 +24,9 @@ def pad(x: Array, *axes: int, mode: str = "constant") -> Array:
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory for tiles, arranged as the tensor cores read them."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract, unused-ignore]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract, unused-ignore]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def transposed(tile: Ref) -> Ref:

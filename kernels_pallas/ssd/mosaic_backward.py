@@ -41,11 +41,11 @@ def backward(
     (batch, length, heads, _), (groups, state_size) = x.shape, b.shape[2:]
     chunks = length // BLOCK
 
-    def kernel(dot: Dot, *refs: Ref) -> None:
+    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
         x, decays, b, c, ids, states, dy, d_final, dx, d_decays, db, dc, d_initial = refs[:13]
         # Each tile serves several values in turn, so that two blocks fit on a multiprocessor at state size 64.
         a_tile, narrow, wide = refs[13:]
-        row, head = lax.axis_index("batch"), lax.axis_index("head")
+        row, head = point
         group = lax.div(head, jnp.int32(heads // groups))
 
         def sources(steps_done: Array) -> list[Ref]:

@@ -50,9 +50,9 @@ def forward(
     """Returns y, the final state, and the state that enters each chunk. P is BLOCK; T and N are multiples of it."""
     (batch, length, heads, _), (groups, state_size) = x.shape, b.shape[2:]
 
-    def kernel(dot: Dot, *refs: Ref) -> None:
+    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
         x, decays, b, c, ids, initial, y, final, states, state_tile, token_tile = refs
-        row, head = lax.axis_index("batch"), lax.axis_index("head")
+        row, head = point
         group = lax.div(head, jnp.int32(heads // groups))
 
         def sources(n: Array) -> list[Ref]:

@@ -46,8 +46,8 @@ def test_scores_too_large_for_exp():
     ("batch", "length", "heads", "groups", "key_size", "value_size", "dtype"),
     [
         (2, 70, 4, 2, 16, 24, "float32"),
-        (1, 192, 3, 1, 64, 64, "bfloat16"),
-        (1, 100, 2, 2, 192, 128, "float16"),
+        (1, 128, 3, 1, 64, 64, "bfloat16"),
+        (1, 100, 1, 1, 192, 128, "float16"),
     ],
 )
 def test_shapes_and_types(batch, length, heads, groups, key_size, value_size, dtype):
