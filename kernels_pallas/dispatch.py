@@ -30,12 +30,13 @@ def require_mosaic() -> None:
         raise ValueError(f"the Pallas kernels need jax 0.11.2 or later (Python 3.12+), and this is {jax.__version__}")
 
 
-def select(operation: str, implementation: Implementation) -> Callable[..., Any]:
-    """Imports late, because Mosaic GPU is slow to import and absent from older versions of JAX."""
+def select(operation: str, implementation: Implementation, **tuning: int) -> Callable[..., Any]:
+    """`tuning` goes to the chunked form. Imports late: Mosaic GPU is slow to load, and absent from older JAX."""
     if implementation not in get_args(Implementation):
         raise ValueError(f"implementation={implementation!r} must be one of {', '.join(get_args(Implementation))}")
     if implementation in ("reference", "chunked"):
-        return getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), operation)
+        fn = getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), operation)
+        return functools.partial(fn, **tuning) if implementation == "chunked" else fn
     require_mosaic()
     kernel = getattr(importlib.import_module(f"{__package__}.{operation}.mosaic"), operation)
     return functools.partial(kernel, interpret=implementation == "pallas_interpret")
@@ -58,7 +59,7 @@ def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: ja
         return size[letter] % math.prod(mesh.shape[name] for name in names) == 0
 
     split = {letter: names for letter, names in (("B", axes.batch), ("H", axes.heads)) if divides(letter, names)}
-    if "H" in split and size["G"] > 1:  # A single group serves every device as it is.
+    if "H" in split and size.get("G", 1) > 1:  # A single group serves every device as it is.
         split["G"] = axes.heads
         if not divides("G", axes.heads):
             args = tuple(

@@ -6,6 +6,7 @@ A piece's gradient is taken while its logits exist, so they are neither kept nor
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ def _forward(
         x = jnp.pad(x.reshape(devices, positions, -1), ((0, 0), (0, -positions % count), (0, 0)))
         return x.reshape(devices, count, -1, x.shape[-1]).swapaxes(0, 1)
 
-    def piece(d_head: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
+    def piece(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
         z = constrain(matmul("BTD,VD->BTV", h, table, dtype), "batch", None, "vocab")
         top = z.max(-1, keepdims=True)

@@ -78,5 +78,9 @@ def uniform(bound: float) -> Initialiser:
     return lambda key, shape: jax.random.uniform(key, shape, minval=-bound, maxval=bound)
 
 
-def ones(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.ones(shape)
+@functools.cache
+def constant(value: float) -> Initialiser:
+    return lambda key, shape: jnp.full(shape, value, jnp.float32)
+
+
+zeros, ones = constant(0), constant(1)

@@ -1,5 +1,6 @@
 """The device mesh, and the one table that maps the logical axes of weights and activations onto it."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from oxjax.config.schema import MeshConfig
 from oxjax.errors import UserError
 
 Axes = tuple[str | None, ...]
+log = logging.getLogger(__name__)
 
 MESH_AXES = ("data", "fsdp", "tensor")
 RULES: dict[str | None, tuple[str, ...]] = {
@@ -30,10 +32,12 @@ KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
 def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     shape = (cfg.data or max(1, len(devices) // (cfg.fsdp * cfg.tensor)), cfg.fsdp, cfg.tensor)
-    if math.prod(shape) != len(devices):
-        asked = " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
+    size, asked = math.prod(shape), " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
+    if size > len(devices) or (size < len(devices) and not cfg.data):
         raise UserError(f"{asked} must equal the number of devices, which is {len(devices)}")
-    return Mesh(np.reshape(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
+    if size < len(devices):
+        log.warning("%s uses only %d of the %d devices", asked, size, len(devices))
+    return Mesh(np.reshape(devices[:size], shape), MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
 
 
 def ways(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:

@@ -1,6 +1,6 @@
 """The SSD scan as matrix products over chunks of L tokens (arXiv 2405.21060, section 6).
 
-With G the running sum of log-decays in a chunk and S the state that enters it:
+With G the running sum of log-decays within a chunk and a document, and S the state that enters the chunk:
 
     E_ij = [j ≤ i, same document] exp(G_i − G_j)        e_i = [same document as S] exp(G_i)
     y_i  = Σ_j E_ij (c_i·b_j) x_j + e_i S c_i           S' = e_L S + Σ_j E_Lj x_j b_jᵀ
@@ -14,8 +14,6 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import matmul
 
-CHUNK = 64
-
 
 def ssd(
     x: Float[Array, "B T H P"],
@@ -24,9 +22,10 @@ def ssd(
     c: Float[Array, "B T G N"],
     segment_ids: Int[Array, "B T"],
     state: Float[Array, "B H P N"],
+    chunk_size: int,
 ) -> tuple[Float[Array, "B T H P"], Float[Array, "B H P N"]]:
     (batch, length, heads, width), groups, dtype = x.shape, b.shape[2], x.dtype
-    size = min(CHUNK, length)
+    size = min(chunk_size, length)
 
     def chunks(v: Array, *shape: int, mode: str = "constant") -> Array:
         # Zeros in the last document leave the state as it is.
@@ -35,16 +34,18 @@ def ssd(
 
     x = chunks(x, groups, heads // groups, width)  # [B C J G R P]
     b, c = chunks(b, *b.shape[2:]), chunks(c, *c.shape[2:])  # [B C J G N]
-    total = chunks(log_decay, groups, heads // groups).cumsum(2)  # [B C J G R]
+    log_decay = chunks(log_decay, groups, heads // groups)  # [B C J G R]
     seg = chunks(segment_ids, mode="edge")  # [B C J]
     seg_before = jnp.concatenate([seg[:, :1, :1], seg[:, :-1, -1:]], axis=1)
 
     # Exponents are masked before exp: above the diagonal they overflow, and inf · 0 is NaN in the gradient.
     visible = jnp.tri(size, dtype=bool) & (seg[..., :, None] == seg[..., None, :])
+    mask = jnp.where(visible, 0.0, -jnp.inf)
+    total = jnp.einsum("BCIJ,BCJGR->BCIGR", visible.astype(jnp.float32), log_decay, precision="highest")
     by_head = jnp.moveaxis(total, 2, -1)  # [B C G R J]
-    decay = jnp.exp(jnp.where(visible[:, :, None, None], by_head[..., :, None] - by_head[..., None, :], -jnp.inf))
+    decay = jnp.exp(by_head[..., :, None] - by_head[..., None, :] + mask[:, :, None, None])
     from_start = jnp.exp(total) * (seg == seg_before)[..., None, None]
-    to_end = jnp.exp(total[:, :, -1:] - total) * (seg == seg[..., -1:])[..., None, None]
+    to_end = jnp.exp(total[:, :, -1:] - total + mask[:, :, -1, :, None, None])
 
     def carry(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
         kept, written = chunk

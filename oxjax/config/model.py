@@ -1,12 +1,12 @@
 """The settings of a model: its pattern of blocks, and one section for each kind of layer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from oxjax.config.values import Count, Natural, Positive
+from oxjax.config.values import Count, Natural, NonNegative, Positive, Share
 from oxjax.errors import UserError, suggest
 
-MIXERS = ("gqa", "mla", "mamba2")
+MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")
 FEED_FORWARDS = ("mlp", "moe")
 
 
@@ -23,6 +23,9 @@ class GQAConfig:
     rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
     rope_theta: Positive = 10_000.0
     qk_norm: bool = False  # RMSNorm on each head's query and key.
+    value_residual: bool = False  # Blend in the values of the first GQA layer, by two learnt scalars.
+    output_gate: bool = False  # Multiply the heads' outputs by a sigmoid of the layer's input.
+    window: Count | None = None  # The most tokens that one sees, itself included. None: its whole document.
 
     def __post_init__(self) -> None:
         _require_divisor(self, "kv_heads", "heads")
@@ -48,6 +51,14 @@ class MLAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mamba1Config:
+    expand: Count = 2  # The inner width as a multiple of hidden_size.
+    state_size: Count = 16
+    dt_rank: Count | None = None  # Of the projection that gives the step size. None: hidden_size / 16, rounded up.
+    conv_size: Count = 4
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mamba2Config:
     heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
     head_dim: Count = 64
@@ -55,9 +66,38 @@ class Mamba2Config:
     groups: Count = 1  # Each B and C is shared by heads / groups heads.
     conv_size: Count = 4
     norm_eps: Positive = 1e-5  # Of the gated output norm.
+    chunk_size: Count = 64  # Tokens in a chunk of the chunked scan. It changes the speed, not the result.
 
     def __post_init__(self) -> None:
         _require_divisor(self, "groups", "heads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba3Config:
+    heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
+    head_dim: Count = 64
+    state_size: Count = 64
+    groups: Count = 1  # Each B and C is shared by heads / groups heads.
+    mimo_rank: Count = 1  # Writes and reads of the state for each token. 1 is SISO.
+    rope_fraction: Share = 0.5  # The share of the state's channels that rotate with the data. 0: no rotation.
+    conv_size: Natural = 0  # Of a convolution over x, B and C, as in Mamba-2. 0: none, as in the paper.
+    output_norm: bool = False  # RMSNorm on each head's output, before the gate.
+    chunk_size: Count = 64  # Tokens × mimo_rank in a chunk of the chunked scan. It changes the speed, not the result.
+
+    def __post_init__(self) -> None:
+        _require_divisor(self, "groups", "heads")
+        if self.rope_fraction and (self.state_size % 2 or self.state_size * self.rope_fraction < 2):
+            raise UserError(f"state_size={self.state_size} must be even, with a pair to rotate; or set rope_fraction=0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GDN2Config:
+    heads: Count = 6
+    head_dim: Count = 64  # Of keys and of values.
+    conv_size: Count = 4
+    norm_eps: Positive = 1e-5  # Of the gated output norm.
+    allow_neg_eigval: bool = False  # The erase gate reaches 2, so the state can reflect as well as shrink.
+    gate_in_kernel: bool = False  # Form the log-decay inside the scan, which stores less. The result is the same.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +111,8 @@ class MoEConfig:
     top_k: Count = 2
     width: Count = 384  # Of each expert.
     shared_experts: Natural = 1  # Used by every token, and stored as one MLP this many times as wide.
+    router: Literal["softmax", "unnormalised", "sigmoid"] = "softmax"  # Mixtral's, DeepSeek-V2's or DeepSeek-V3's.
+    bias_rate: NonNegative = 0.001  # How far a step moves the sigmoid router's selection bias towards an even load.
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -86,9 +128,14 @@ class ModelConfig:
     tie_embeddings: bool = True  # The embedding is also the output head.
     norm_eps: Positive = 1e-6
     init_std: Positive = 0.02  # Of the embedding, the head, and the matrices of attention, MLPs and experts.
+    attn_res_block: Count | None = None  # Attention residuals, with this many sublayers to a block; 1 is the full form.
+    residual_dtype: Literal["float32", "bfloat16"] = "float32"  # In which the residual stream is kept.
     gqa: GQAConfig = GQAConfig()
     mla: MLAConfig = MLAConfig()
+    mamba1: Mamba1Config = Mamba1Config()
     mamba2: Mamba2Config = Mamba2Config()
+    mamba3: Mamba3Config = Mamba3Config()
+    gdn2: GDN2Config = GDN2Config()
     mlp: MLPConfig = MLPConfig()
     moe: MoEConfig = MoEConfig()
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from oxjax.errors import UserError
 
@@ -15,14 +15,21 @@ log = logging.getLogger(__name__)
 
 PIECE = 1 << 14  # Characters. SentencePiece slows down on longer texts.
 BLOCK = 1 << 20  # Bytes.
-MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"} | {
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # First, since it starts with UTF-16's.
+    codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
 LAST_WORD_END = re.compile(r".*[^ ](?= )", re.DOTALL)
 
-# Five bytes mean nothing in Windows-1252. Browsers read them as Latin-1 does.
-codecs.register_error("oxjax.latin-1", lambda e: (e.object[e.start : e.end].decode("latin-1"), e.end))  # type: ignore[attr-defined]
+
+def _as_latin_1(error: Any) -> tuple[str, int]:
+    """Five bytes mean nothing in Windows-1252. Browsers read them as Latin-1 does."""
+    return error.object[error.start : error.end].decode("latin-1"), error.end
+
+
+codecs.register_error("oxjax.latin-1", _as_latin_1)
 
 
 class NotTextError(UserError):

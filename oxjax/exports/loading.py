@@ -7,7 +7,6 @@ from typing import get_args
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import SingleDeviceSharding
 
 from oxjax import runtime
 from oxjax.checkpoint import restore, saved_steps
@@ -58,7 +57,7 @@ def _is_whole(export: Path, step: int) -> bool:
 
 def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:
     config, progress = run.config(), run.find(which)
-    model, device = Model(config.model, dtype), SingleDeviceSharding(jax.devices()[0])
+    model, device = Model(config.model, dtype), jnp.zeros(()).sharding
     like = {
         f"params:{k}": jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=device) for k, w in model.weights.items()
     }

@@ -16,12 +16,16 @@ class Linear(nn.Module):
     features: int
     axes: Axes
     initialiser: Initialiser
+    bias: Initialiser | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
         shape = (self.features, x.shape[-1])
         w = param(self, "weight", shape, axes=self.axes, role=Role.MATRIX, init=self.initialiser)
-        return matmul("BTI,OI->BTO", x, w, x.dtype).astype(x.dtype)
+        y = matmul("BTI,OI->BTO", x, w, x.dtype)
+        if self.bias:
+            y += param(self, "bias", shape[:1], axes=(None,), role=Role.OTHER, init=self.bias)
+        return y.astype(x.dtype)
 
 
 class RMSNorm(nn.Module):

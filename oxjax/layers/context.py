@@ -47,6 +47,13 @@ class Context(struct.PyTreeNode):
     def real(self) -> Bool[Array, "B T"]:
         return self.segment_ids != 0
 
+    def resume(self, state: Array | None) -> Array | None:
+        """A cached state `[B, ...]`, zeroed in the rows whose first token starts a new document."""
+        if state is None:
+            return None
+        continues = self.documents[:, 0] == self.before.segment
+        return jnp.where(continues.reshape(-1, *[1] * (state.ndim - 1)), state, 0)
+
     @property
     def after(self) -> Cursor:
         return Cursor(self.documents[:, -1], self.positions[:, -1] + self.real[:, -1])

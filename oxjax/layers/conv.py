@@ -6,20 +6,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from oxjax.layers.context import Context
-from oxjax.params import Role, param, uniform
+from oxjax.params import Initialiser, Role, param, uniform
 
 
 class CausalConv(nn.Module):
     size: int
+    bias: bool = True
+    initialiser: Initialiser | None = None  # None: uniform, as in PyTorch.
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T C"], ctx: Context, window: Float[Array, "B W C"] | None
     ) -> tuple[Float[Array, "B T C"], Float[Array, "B W C"] | None]:
         """`window` holds the last `size` − 1 real inputs, or is None in training."""
-        init, channels = uniform(self.size**-0.5), x.shape[-1]
+        init, channels = self.initialiser or uniform(self.size**-0.5), x.shape[-1]
         w = param(self, "weight", (channels, 1, self.size), axes=(None, None, None), role=Role.OTHER, init=init)
-        bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=init)
+        bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=init) if self.bias else 0
         if window is None:
             return _convolve(jnp.pad(x, ((0, 0), (self.size - 1, 0), (0, 0))), ctx.positions, w[:, 0].T, bias), None
 
@@ -32,9 +34,9 @@ class CausalConv(nn.Module):
 
 
 def _convolve(
-    history: Float[Array, "B S C"], positions: Int[Array, "B T"], taps: Float[Array, "W C"], bias: Float[Array, " C"]
+    history: Float[Array, "B S C"], positions: Int[Array, "B T"], taps: Float[Array, "W C"], bias: Array | int
 ) -> Float[Array, "B T C"]:
-    y, length = bias, positions.shape[1]
+    y, length = jnp.asarray(bias), positions.shape[1]
     for i, tap in enumerate(taps):
         in_document = positions[..., None] >= len(taps) - 1 - i
         y += tap * jnp.where(in_document, history[:, i : i + length], 0)

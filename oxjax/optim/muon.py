@@ -38,7 +38,7 @@ def muon(cfg: OptimConfig, dtype: DTypeLike) -> optax.GradientTransformation:
             ends = list(itertools.accumulate(map(len, stacks)))
             for i, part in zip(members, jnp.split(stack, ends[:-1]), strict=True):
                 leaves[i] = part.reshape(leaves[i].shape)
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
     return optax.chain(
         optax.trace(cfg.muon_momentum, nesterov=cfg.muon_nesterov),

@@ -24,7 +24,8 @@ class Reporter:
     def __init__(self, path: Path, step: int, total: int, headless: bool) -> None:
         """Drops the records after `step`, since a resumed run is about to make them again."""
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        files.write_bytes(path, b"".join(itertools.takewhile(lambda line: _step_of(line) <= step, lines)))
+        kept = itertools.takewhile(lambda line: _step_of(line) <= step, lines)
+        files.write_bytes(path, b"".join(kept))
         self._file = path.open("a", encoding="utf-8")
         self._headless, self._total, self._last_line = headless, total, -math.inf
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"

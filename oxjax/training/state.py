@@ -71,4 +71,4 @@ def named(state: TrainState) -> dict[str, Any]:
 
 
 def from_named(like: TrainState, leaves: dict[str, Any]) -> TrainState:
-    return jax.tree.structure(like).unflatten([leaves[name] for name in named(like)])
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in named(like)])

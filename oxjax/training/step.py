@@ -1,6 +1,5 @@
 """One optimiser step: gradients summed over micro-batches, then one update."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,9 +43,7 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(None, RULES["batch"]))
 
 
-def make_step(
-    model: Model, cfg: LossConfig, optimizer: optax.GradientTransformation, mesh: Mesh
-) -> Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]:
+def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransformation, mesh: Mesh) -> jax.stages.Wrapped:
     """The jitted step. It takes the schedule's factor, and consumes the state that it is given."""
     scaled = jnp.dtype(model.dtype) == jnp.float16
 

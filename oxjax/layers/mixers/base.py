@@ -1,7 +1,7 @@
 """What every mixer offers. `tests/layers/test_mixer_contract.py` holds each of them to it."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jax.typing import DTypeLike
@@ -13,6 +13,7 @@ from oxjax.layers.context import Context
 
 class Mixer(nn.Module, abc.ABC):
     model: ModelConfig
+    operation: ClassVar[str]  # The folder of `kernels_pallas` that it calls.
 
     @abc.abstractmethod
     def __call__(

@@ -15,6 +15,8 @@ from oxjax.sharding import KERNEL_AXES
 
 
 class GQA(Mixer):
+    operation = "attention"
+
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], ctx: Context, cache: KVCache | None

@@ -4,6 +4,7 @@ z, xBC, δ = in_proj u        x, B, C = conv(xBC)        Δ = softplus(δ + dt_b
 S_t = exp(−exp(A_log) Δ_t) S_{t−1} + Δ_t x_t B_tᵀ       y_t = S_t C_t + D x_t       out_proj rms(y ⊙ silu(z))
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ def a_log_init(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 class Mamba2(Mixer):
+    operation = "ssd"
+
     @nn.compact
     def __call__(
         self, u: Float[Array, "B T D"], ctx: Context, cache: Mamba2Cache | None
@@ -58,10 +61,9 @@ class Mamba2(Mixer):
         b, c = b.reshape(batch, length, cfg.groups, -1), c.reshape(batch, length, cfg.groups, -1)
         dt = jax.nn.softplus(dt + dt_bias) * ctx.real[..., None]  # With Δ = 0, padding neither decays nor writes.
 
-        if state is not None:
-            state = jnp.where((ctx.documents[:, 0] == ctx.before.segment)[:, None, None, None], state, 0)
         written, log_decay = (x * dt[..., None]).astype(u.dtype), -jnp.exp(a_log) * dt
-        y, state = ssd(written, log_decay, b, c, ctx.documents, state, implementation=ctx.kernels, axes=KERNEL_AXES)
+        scan = functools.partial(ssd, implementation=ctx.kernels, axes=KERNEL_AXES, chunk_size=cfg.chunk_size)
+        y, state = scan(written, log_decay, b, c, ctx.documents, ctx.resume(state))
         y = (y + d[:, None] * x).reshape(z.shape) * jax.nn.silu(z)
         y = RMSNorm(cfg.norm_eps, cfg.groups, name="norm")(y).astype(u.dtype)
 

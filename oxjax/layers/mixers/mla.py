@@ -24,6 +24,8 @@ LATENT_EPS = 1e-6  # DeepSeek's, whatever the other norms use.
 
 
 class MLA(Mixer):
+    operation = "attention"
+
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], ctx: Context, cache: KVCache | None
@@ -52,8 +54,8 @@ class MLA(Mixer):
             k = jnp.concatenate([k_n, jnp.broadcast_to(k_r, q_r.shape)], axis=-1)
             y = attention(q, k, v, ctx.segment_ids, implementation=ctx.kernels, axes=KERNEL_AXES)
         else:
-            u = unfold.get_variable("params", "weight").reshape(cfg.heads, -1, cfg.kv_latent_dim)
-            u_k, u_v = jnp.split(u, [cfg.head_dim], axis=1)
+            u: Array = unfold.get_variable("params", "weight")
+            u_k, u_v = jnp.split(u.reshape(cfg.heads, -1, cfg.kv_latent_dim), [cfg.head_dim], axis=1)
             q = jnp.concatenate([matmul("BTHK,HKC->BTHC", q_n, u_k, x.dtype).astype(x.dtype), q_r], axis=-1)
             cache, slots = cache.append(ctx, jnp.concatenate([c[:, :, None], k_r], axis=-1))
             (past,) = cache.entries

@@ -1,0 +1,26 @@
+import os
+
+# Before JAX loads. The tests are all compilation and little arithmetic, so the compiler is told not to try hard.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+
+import jax
+import pytest
+
+from tests.helpers import prose
+
+jax.config.update("jax_num_cpu_devices", 4)  # In this process only: commands that tests start see one device.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Empty at the start, and shared by the workers, so that each program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(prose(6000), encoding="utf-8")
+    return path

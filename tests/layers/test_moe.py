@@ -1,0 +1,50 @@
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import unflatten_dict
+
+from kernels_pallas.grouped_matmul import chunked
+from oxjax.config.model import MoEConfig
+from oxjax.layers.moe import MoE
+from oxjax.params import normal
+from tests.helpers import Vectors, assert_close
+
+
+def unfused(tensors):
+    """Upstream keeps an expert's gate and up matrices as one."""
+    gate, up = np.split(tensors.pop("experts.gate_up_proj"), 2, axis=1)
+    return unflatten_dict(tensors | {"experts.gate_proj": gate, "experts.up_proj": up}, sep=".")
+
+
+@pytest.fixture
+def upstream():
+    c = (v := Vectors("layer_moe")).config
+    moe = MoE(MoEConfig(experts=c["num_experts"], top_k=c["experts_per_tok"], width=c["intermediate_size"]), normal(1))
+    return v, unfused(v.under("param.")), jax.jit(lambda params, x, real: moe.apply({"params": params}, x, real))
+
+
+@pytest.mark.reference
+def test_layer_moe(upstream):
+    v, params, run = upstream
+    y, pull = jax.vjp(lambda params, x: run(params, x, np.ones(x.shape[:2], bool))[0], params, v["in.x"])
+    assert_close(y, v["out.y"], 2e-5)
+    d_params, dx = pull(v["cot.y"])
+    assert_close(d_params | {"x": dx}, unfused(v.under("grad.")), 1e-4)
+
+
+@pytest.mark.reference
+def test_balance_loss_and_its_gradient_ignore_padding(upstream):
+    v, params, run = upstream
+    row = v["in.x"].reshape(1, -1, v["in.x"].shape[-1])  # Upstream takes the loss over all its tokens together.
+    x, real = np.concatenate([row, row[:, :9] + 1], axis=1), np.arange(row.shape[1] + 9)[None] < row.shape[1]
+    loss, grads = jax.value_and_grad(lambda params: run(params, x, real)[1][0])(params)
+    assert_close(loss, v["out.balance_loss"], 2e-5)
+    assert_close(grads["gate"]["weight"], v["out.balance_loss_grad_gate"], 1e-4)
+
+
+@pytest.mark.parametrize("experts", [4, 32])
+def test_rows_multiplied_follow_the_choices_not_the_experts(experts):
+    rows = 8192
+    sizes = jax.numpy.asarray(np.random.default_rng(0).multinomial(rows, [1 / experts] * experts))
+    multiplied = chunked._for_blocks(rows, sizes, lambda group, start, mine, total: total + len(mine), 0)
+    assert rows <= multiplied <= 1.25 * rows

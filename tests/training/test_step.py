@@ -1,0 +1,99 @@
+"""One step is the same however it is split, recomputed, sharded or computed."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from oxjax.data.batch import make_batch
+from oxjax.training.plan import make_plan
+from oxjax.training.state import LossScale, TrainState, named, shardings_of
+from tests.helpers import assert_close, random_params, tiny
+from tests.kernels.mosaic_helpers import needs_mosaic
+
+RNG = np.random.default_rng(0)
+ROWS = [RNG.integers(1, 20, length) for length in (33, 2, 33, 5, 17, 33, 3, 30)]  # Very uneven; 1 ends a document.
+BASE = {
+    "train.batch_size": 8,
+    "model.num_layers": 3,
+    "model.pattern": ["mamba2+mlp", "mla+moe", "gqa"],
+    "loss.z_loss": 0.01,
+}
+
+
+@functools.cache
+def compiled(*overrides):
+    plan = make_plan(tiny(BASE | dict(overrides)), 20)
+    return plan, plan.compile_step()
+
+
+def start(plan, scale=None):
+    params = random_params(plan.model.weights)
+    state = TrainState(params, jax.jit(plan.optimizer.init)(params), scale or LossScale.start())
+    return jax.device_put(state, shardings_of(plan.state))
+
+
+def steps(overrides, count=1):
+    plan, step = compiled(*overrides.items())
+    state, history = start(plan), []
+    for _ in range(count):
+        state, metrics = step(state, make_batch(ROWS, plan.shape, 1), 1.0)
+        history.append(metrics)
+    return named(state), history
+
+
+def assert_same_step(overrides):
+    """After one step the momenta are the gradients, so they are compared too."""
+    (state, metrics), (want, want_metrics) = steps(overrides), steps({})
+    assert set(metrics[0]) == {"loss", "balance_loss", "grad_norm"}
+    assert_close(metrics, want_metrics, 1e-5)
+    for name in want:
+        assert_close(state[name], want[name], 2e-3 if name.startswith("params") else 2e-4, name)
+    return state
+
+
+def test_accumulation_and_rematerialisation_change_nothing():
+    assert_same_step({"train.batch_size": 2, "train.grad_accum": 4, "train.remat": True, "loss.chunk_tokens": 24})
+
+
+@pytest.mark.parametrize("mesh", [(2, 2, 1), (1, 2, 2), (1, 1, 4)])
+def test_four_devices_equal_one(mesh):
+    state = assert_same_step(dict(zip(("mesh.data", "mesh.fsdp", "mesh.tensor"), mesh, strict=True)))
+    for name in ("params:layers.0.mlp.up_proj.weight", "trace:layers.0.mlp.up_proj.weight"):
+        assert state[name].addressable_shards[0].data.shape == (32 // mesh[2], 32 // mesh[1])
+
+
+def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
+    state, history = steps({"train.dtype": "bfloat16"}, 3)
+    for name, w in random_params(compiled()[0].model.weights).items():
+        assert state[f"params:{name}"].dtype == np.float32
+        assert (state[f"params:{name}"] != w).mean() > 0.9, name
+    assert_close([m["loss"] for m in history], [m["loss"] for m in steps({}, 3)[1]], 0.03)
+
+
+def test_float16_skips_an_overflow_and_halves_its_scale():
+    plan, step = compiled(("train.dtype", "float16"))
+    batch, before = make_batch(ROWS, plan.shape, 1), jax.device_get(named(start(plan)))
+    state, metrics = step(start(plan, LossScale(np.float32(2**30), np.int32(5))), batch, 1.0)
+    assert not np.isfinite(metrics["grad_norm"])
+    assert_close(named(state), before | {"loss_scale": 2**29}, 0)
+
+    state, metrics = step(start(plan, LossScale(np.float32(2**10), np.int32(1999))), batch, 1.0)
+    assert_close(metrics["grad_norm"], steps({})[1][0]["grad_norm"], 0.01)
+    assert (state.scale.loss_scale, state.scale.good_steps) == (2**11, 0)
+
+
+@needs_mosaic
+def test_training_through_the_interpreted_kernels_gives_the_chunked_losses():
+    small = {"train.batch_size": 2, "model.mamba2.heads": 1, "model.mla.heads": 1, "model.num_layers": 2}
+    histories = []
+    for kernels in ("pallas_interpret", "chunked"):
+        plan, step = compiled(*small.items(), ("kernels", kernels))
+        assert ("callback" in step.as_text()) == (kernels == "pallas_interpret")
+        state, history = start(plan), []
+        for _ in range(3):
+            state, metrics = step(state, make_batch([ROWS[0], ROWS[4]], plan.shape, 1), 1.0)
+            history.append(metrics)
+        histories.append(history)
+    assert_close(*histories, 1e-3)
