@@ -7,6 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 
+def additive_mask(visible: jax.Array) -> jax.Array:
+    """0 or −inf, to add to an exponent. Fused into the `exp`, its comparisons would keep that from being vectorised."""
+    return jax.lax.optimization_barrier(jnp.where(visible, jnp.float32(0), -jnp.inf))
+
+
 def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A two-operand einsum in which every axis appears in at least two of the three tensors.
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,13 @@ class Progress:
     step: int = 0
     total_steps: int = 0
     rows: int = 0  # Consumed, not prefetched. This is the position in the data.
+    tokens: int = 0  # Read so far, on any data.
+    bag_size: int = 1  # Of the last step. While it is above 1, the switch to single tokens is still to come.
     skipped_steps: int = 0
     validation: dict[str, Any] | None = None  # The result at this very step, if there is one.
     best_step: int | None = None
     best_loss: float | None = None
+    cpt_step: int | None = None  # The start of the decay.
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -57,33 +59,36 @@ def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -
         ) from error
 
 
+@dataclass
+class _Retention:
+    """An Orbax preservation policy: the named checkpoints, and the latest `keep` beside the final one."""
+
+    keep: int
+    progress: Progress | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps, p = [checkpoint.step for checkpoint in checkpoints], self.progress
+        if p is None or not self.keep:
+            return [True] * len(steps)
+        latest = sorted(step for step in steps if step != p.total_steps)[-self.keep :]
+        return [step in (*latest, p.best_step, p.cpt_step, p.total_steps) for step in steps]
+
+
 class Writer:
-    """Keeps the latest `keep` checkpoints and the one with the lowest validation loss. Close it, or lose the last."""
+    """Close it, or lose the last checkpoint. Old ones are deleted only once a new one is complete."""
 
     def __init__(self, folder: Path, keep: int) -> None:
-        ocp = _orbax()
-        policies = ocp.checkpoint_managers
-
-        def loss(metrics: dict[str, float]) -> float:
-            return metrics["loss"]
-
-        best = policies.BestN(get_metric_fn=loss, reverse=True, n=1, keep_checkpoints_without_metrics=False)
-        options = ocp.CheckpointManagerOptions(
-            best_fn=loss,  # Without it, Orbax forgets the metrics at a restart and deletes the best step.
-            best_mode="min",
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
-            cleanup_tmp_directories=True,
-        )
+        ocp, self._retention = _orbax(), _Retention(keep)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     def save(self, arrays: Mapping[str, jax.Array], progress: Progress) -> None:
         """Returns once the arrays are copied. A failure to write raises at the next call."""
-        ocp, loss = _orbax(), (progress.validation or {}).get("loss", math.nan)
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)}
+        ocp, record = _orbax(), {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)}
+        self._manager.wait_until_finished()
+        self._retention.progress = dataclasses.replace(progress)
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(dict(arrays)), progress=ocp.args.JsonSave(record))
-        self._manager.save(
-            progress.step, args=items, metrics={"loss": loss} if math.isfinite(loss) else None, force=True
-        )
+        self._manager.save(progress.step, args=items, force=True)
 
     def close(self) -> None:
         self._manager.wait_until_finished()

@@ -21,6 +21,12 @@ def chunk_tokens(cfg: LossConfig, vocab_size: int) -> int:
     return cfg.chunk_tokens or max(1, 2**25 // vocab_size)
 
 
+def equalise_slots(valid: Float[Array, "... G"]) -> Float[Array, "... G"]:
+    """Weights with the same sum, which the slots of a bag share equally (arXiv 2605.06546). Empty slots are skipped."""
+    counts = valid.reshape(-1, valid.shape[-1]).sum(0)
+    return valid * (counts.sum() / jnp.maximum(counts * (counts > 0).sum(), 1))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def cross_entropy(
     hidden: Float[Array, "B T D"],

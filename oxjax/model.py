@@ -1,4 +1,4 @@
-"""The language model: an embedding, pre-normed blocks on a float32 residual stream, a final norm and a head."""
+"""The language model: an embedding, pre-normed blocks on a residual stream, a final norm and a head."""
 
 import functools
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from oxjax.config.model import ModelConfig
 from oxjax.layers.basic import MLP, RMSNorm
 from oxjax.layers.context import Context, Cursor
 from oxjax.layers.mixers import MIXERS, Mixer
-from oxjax.layers.moe import MoE
+from oxjax.layers.moe import MoE, Routing
+from oxjax.layers.residual import Read, Sources, write
 from oxjax.params import Params, Role, Weight, normal, param
 from oxjax.sharding import constrain
 
@@ -29,29 +30,34 @@ class Cache(NamedTuple):
 
 class Output(NamedTuple):
     hidden: Float[Array, "B T D"]  # After the final norm. The loss forms logits from it piece by piece.
-    balance: Float[Array, " B"]  # The mean over the MoE layers; 0 without any.
+    routing: dict[int, Routing]  # By layer, for those with experts.
     cache: Cache | None
 
 
 class Block(nn.Module):
-    cfg: ModelConfig
-    kinds: tuple[str, str | None]
-    dtype: DTypeLike
+    model: "Model"
+    layer: int
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], ctx: Context, cache: Any) -> tuple[Array, Context, Any, Array]:
-        cfg, (mixer, feed_forward), balance = self.cfg, self.kinds, jnp.zeros(len(x))
-        h = RMSNorm(cfg.norm_eps, name="mixer_norm")(x).astype(self.dtype)
-        y, ctx, cache = MIXERS[mixer](cfg, name="mixer")(h, ctx, cache)
-        x = constrain(x + y, "batch", None, None)
+    def __call__(self, sources: Sources, ctx: Context, cache: Any) -> tuple[Sources, Context, Any, Routing | None]:
+        cfg, routing = self.model.cfg, None
+        mixer, feed_forward = cfg.blocks[self.layer]
+        sublayer = sum(1 + bool(part) for _, part in cfg.blocks[: self.layer])
+
+        def read(name: str) -> Float[Array, "B T D"]:
+            x = Read(cfg.norm_eps, name=f"{name}_read")(sources)
+            return RMSNorm(cfg.norm_eps, name=f"{name}_norm")(x).astype(self.model.dtype)
+
+        ctx = ctx.replace(kernels=self.model.implementation(mixer))
+        y, ctx, cache = MIXERS[mixer](cfg, name="mixer")(read("mixer"), ctx, cache)
+        sources = write(sources, y, sublayer, cfg.attn_res_block)
         if feed_forward:
-            h = RMSNorm(cfg.norm_eps, name="mlp_norm")(x).astype(self.dtype)
             if feed_forward == "moe":
-                y, balance = MoE(cfg.moe, normal(cfg.init_std), name="mlp")(h, ctx.real)
+                y, routing = MoE(cfg.moe, normal(cfg.init_std), name="mlp")(read("mlp"), ctx.real)
             else:
-                y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(h)
-            x = constrain(x + y, "batch", None, None)
-        return x, ctx, cache, balance
+                y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(read("mlp"))
+            sources = write(sources, y, sublayer + 1, cfg.attn_res_block)
+        return sources, ctx, cache, routing
 
 
 class Table(nn.Module):
@@ -69,24 +75,25 @@ class Table(nn.Module):
 
 
 class Decoder(nn.Module):
-    cfg: ModelConfig
-    dtype: DTypeLike
-    remat: bool
+    model: "Model"
 
     @nn.compact
-    def __call__(self, tokens: Int[Array, "B T G"], ctx: Context, cache: Cache | None) -> Output:
-        cfg, states, balance = self.cfg, [], jnp.zeros(len(tokens))
-        x = constrain(Table(cfg, name="embed_tokens")()[tokens].mean(2), "batch", None, None)
-        block = nn.remat(Block) if self.remat else Block
-        for i, kinds in enumerate(cfg.blocks):
-            x, ctx, state, term = block(cfg, kinds, self.dtype, name=f"layers_{i}")(x, ctx, cache and cache.layers[i])
+    def __call__(self, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None) -> Output:
+        cfg, block = self.model.cfg, nn.remat(Block) if self.model.remat else Block
+        ctx = Context.of(segment_ids, cache.cursor if cache else None, "chunked")
+        embedded = Table(cfg, name="embed_tokens")()[tokens].mean(2)
+        sources: Sources = (constrain(embedded.astype(cfg.residual_dtype), "batch", None, None),)
+        states, routing = [], {}
+        for i in range(cfg.num_layers):
+            sources, ctx, state, routed = block(self.model, i, name=f"layers_{i}")(
+                sources, ctx, cache and cache.layers[i]
+            )
             states.append(state)
-            balance += term
+            routing |= {i: routed} if routed else {}
         if not cfg.tie_embeddings:
             Table(cfg, name="lm_head")()
-        hidden = RMSNorm(cfg.norm_eps, name="norm")(x).astype(self.dtype)
-        moe_layers = sum(feed_forward == "moe" for _, feed_forward in cfg.blocks)
-        return Output(hidden, balance / max(moe_layers, 1), cache and Cache(ctx.after, tuple(states)))
+        hidden = RMSNorm(cfg.norm_eps, name="norm")(Read(cfg.norm_eps, name="read")(sources))
+        return Output(hidden.astype(self.model.dtype), routing, cache and Cache(ctx.after, tuple(states)))
 
 
 @dataclass(frozen=True)
@@ -95,17 +102,19 @@ class Model:
 
     cfg: ModelConfig
     dtype: DTypeLike = "float32"
-    kernels: Implementation = "chunked"
+    kernels: tuple[tuple[str, Implementation], ...] = ()  # By kind of mixer. The others are chunked.
     remat: bool = False
 
     def __call__(
         self, params: Params, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None = None
     ) -> Output:
         """A position reads the mean embedding of a bag of G tokens. An ordinary token is a bag of one."""
-        ctx = Context.of(segment_ids, cache.cursor if cache else None, self.kernels)
         nested = unflatten_dict({name.replace("layers.", "layers_"): w for name, w in params.items()}, sep=".")
-        output: Any = Decoder(self.cfg, self.dtype, self.remat).apply({"params": nested}, tokens, ctx, cache)
+        output: Any = Decoder(self).apply({"params": nested}, tokens, segment_ids, cache)
         return output
+
+    def implementation(self, mixer: str) -> Implementation:
+        return dict(self.kernels).get(mixer, "chunked")
 
     def head(self, params: Params) -> Float[Array, "V D"]:
         return params["embed_tokens.weight" if self.cfg.tie_embeddings else "lm_head.weight"]
@@ -130,7 +139,7 @@ class Model:
 def _declarations(cfg: ModelConfig) -> dict[str, Weight]:
     def trace() -> Any:
         ids = jnp.ones((1, 1), jnp.int32)
-        return Decoder(cfg, "float32", False).init({}, ids[..., None], Context.of(ids, None, "reference"), None)
+        return Decoder(Model(cfg)).init({}, ids[..., None], ids, None)
 
     nested = jax.eval_shape(trace)["weights"]
     return {name.replace("layers_", "layers."): w for name, w in flatten_dict(nested, sep=".").items()}

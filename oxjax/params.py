@@ -22,6 +22,7 @@ class Role(enum.Enum):
     MATRIX = "matrix"  # Of a mixer, an MLP or a stack of experts: Muon.
     EMBEDDING = "embedding"  # And the output head: AdamW with weight decay.
     ROUTER = "router"  # AdamW with weight decay.
+    SELECTION_BIAS = "selection bias"  # Of a sigmoid router: it follows the load, and has no gradient.
     OTHER = "other"  # Norms, biases, convolutions and decay rates: AdamW without weight decay.
 
 

@@ -39,12 +39,13 @@ class RunFolder:
         return checkpoint.read_progress(self.checkpoints, steps[-1]) if steps else None
 
     def find(self, which: str) -> checkpoint.Progress:
-        """`which` is "latest", "best", "final" or a step."""
+        """`which` is "latest", "best", "final", "cpt" or a step."""
         latest, steps = self.latest(), checkpoint.saved_steps(self.checkpoints)
         if latest is None:
             raise UserError(f"{self.path} has no checkpoint yet")
         final = latest.step if latest.step >= latest.total_steps else None
-        names = {"latest": latest.step, "best": latest.best_step, "final": final} | {str(n): n for n in steps}
+        names = {"latest": latest.step, "best": latest.best_step, "final": final, "cpt": latest.cpt_step}
+        names |= {str(step): step for step in steps}
         available = {name: step for name, step in names.items() if step in steps}
         if which not in available:
             raise UserError(f"{self.path} has no checkpoint {which!r}: choose from {', '.join(available)}")

@@ -16,9 +16,11 @@ from oxjax.errors import UserError
 Axes = tuple[str | None, ...]
 log = logging.getLogger(__name__)
 
-MESH_AXES = ("data", "fsdp", "tensor")
+MESH_AXES = ("data", "fsdp", "expert", "tensor")
 RULES: dict[str | None, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
+    "routed": ("data", "fsdp"),  # The rows inside a layer of experts.
+    "experts": ("expert",),
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -30,8 +32,14 @@ KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
 
 
 def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = devices or jax.devices()
-    shape = (cfg.data or max(1, len(devices) // (cfg.fsdp * cfg.tensor)), cfg.fsdp, cfg.tensor)
+    devices = devices or jax.devices("cpu" if cfg.platform == "cpu" else None)
+    if cfg.devices:
+        if max(cfg.devices) >= len(devices) or len(set(cfg.devices)) < len(cfg.devices):
+            have = f"this machine has {len(devices)} ({devices[0].device_kind})"
+            raise UserError(f"mesh.devices={list(cfg.devices)} must be distinct devices, counted from 0: {have}")
+        devices = [devices[i] for i in cfg.devices]
+    inner = (cfg.fsdp, cfg.expert, cfg.tensor)
+    shape = (cfg.data or max(1, len(devices) // math.prod(inner)), *inner)
     size, asked = math.prod(shape), " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
     if size > len(devices) or (size < len(devices) and not cfg.data):
         raise UserError(f"{asked} must equal the number of devices, which is {len(devices)}")

@@ -11,9 +11,10 @@ def attention(
     v: Float[Array, "B T G V"],
     segment_ids: Int[Array, "B T"],
     *,
+    window: int | None = None,
     implementation: Implementation = "chunked",
     axes: MeshAxes = UNSHARDED,
 ) -> Float[Array, "B T H V"]:
-    """A token sees itself and the earlier tokens with its segment id. Scores are scaled by K^-½."""
+    """A token sees itself and earlier tokens with its segment id, at most `window` in all. The scale is K^-½."""
     fn, scale = select("attention", implementation), q.shape[-1] ** -0.5
-    return per_device(lambda *x: fn(*x, scale), "BTHK,BTGK,BTGV,BT->BTHV", axes, q, k, v, segment_ids)
+    return per_device(lambda *x: fn(*x, scale, window), "BTHK,BTGK,BTGV,BT->BTHV", axes, q, k, v, segment_ids)

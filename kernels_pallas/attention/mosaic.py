@@ -1,6 +1,6 @@
 """Causal attention within documents on Hopper GPUs, after FlashAttention-2 (arXiv 2307.08691).
 
-y_i = Σ_j softmax_j(scale · q_i·k_j) v_j      over the j ≤ i with seg_j = seg_i
+y_i = Σ_j softmax_j(scale · q_i·k_j) v_j      over the j with i − window < j ≤ i and seg_j = seg_i
 """
 
 import functools
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.attention.mosaic_backward import backward
-from kernels_pallas.attention.mosaic_forward import forward
+from kernels_pallas.attention.mosaic_forward import Scoring, forward
 from kernels_pallas.mosaic.launch import check_operands
 from kernels_pallas.mosaic.tiles import pad
 
@@ -25,6 +25,7 @@ def attention(
     v: Float[Array, "B T G V"],
     segment_ids: Int[Array, "B T"],
     scale: float,
+    window: int | None = None,
     *,
     interpret: bool,
 ) -> Float[Array, "B T H V"]:
@@ -42,25 +43,25 @@ def attention(
         )
     # The added tokens come last, where the causal mask hides them.
     q, k, v = (pad(x, 1, 3) for x in (q, k, v))
-    y = _attention(q, k, v, pad(segment_ids.astype(jnp.int32), 1), float(scale), interpret)
+    y = _attention(q, k, v, pad(segment_ids.astype(jnp.int32), 1), Scoring(float(scale), window), interpret)
     return y[:, :length, :, :value_size]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _attention(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool) -> Array:
-    return forward(q, k, v, segment_ids, scale, interpret)[0]
+def _attention(q: Array, k: Array, v: Array, segment_ids: Array, scoring: Scoring, interpret: bool) -> Array:
+    return forward(q, k, v, segment_ids, scoring, interpret)[0]
 
 
 def _forward_rule(
-    q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
+    q: Array, k: Array, v: Array, segment_ids: Array, scoring: Scoring, interpret: bool
 ) -> tuple[Array, tuple[Array, ...]]:
-    y, log_sum = forward(q, k, v, segment_ids, scale, interpret)
+    y, log_sum = forward(q, k, v, segment_ids, scoring, interpret)
     return y, (q, k, v, segment_ids, y, log_sum)
 
 
-def _backward_rule(scale: float, interpret: bool, saved: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
+def _backward_rule(scoring: Scoring, interpret: bool, saved: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
     q, k, v, segment_ids, y, log_sum = saved
-    return *backward(q, k, v, segment_ids, y, log_sum, dy, scale, interpret), None
+    return *backward(q, k, v, segment_ids, y, log_sum, dy, scoring, interpret), None
 
 
 _attention.defvjp(_forward_rule, _backward_rule)

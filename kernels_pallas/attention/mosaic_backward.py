@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.attention.mosaic_forward import masked_scores
+from kernels_pallas.attention.mosaic_forward import Scoring, masked_scores
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import tokens
 from kernels_pallas.mosaic.launch import launch
@@ -23,7 +23,7 @@ from kernels_pallas.mosaic.product import Dot
 from kernels_pallas.mosaic.tiles import BLOCK, Ref, per_column, per_row, transposed
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
 def backward(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B T G K"],
@@ -32,12 +32,12 @@ def backward(
     y: Float[Array, "B T H V"],
     log_sum: Float[Array, "B H T"],
     dy: Float[Array, "B T H V"],
-    scale: float,
+    scoring: Scoring,
     interpret: bool,
 ) -> tuple[Float[Array, "B T H K"], Float[Array, "B T G K"], Float[Array, "B T G V"]]:
     delta = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
     inputs = q, k, v, segment_ids, dy, log_sum, delta
-    (dq,), (dk, dv) = _queries(inputs, scale, interpret), _keys_and_values(inputs, scale, interpret)
+    (dq,), (dk, dv) = _queries(inputs, scoring, interpret), _keys_and_values(inputs, scoring, interpret)
     return dq, dk, dv
 
 
@@ -46,7 +46,7 @@ def _scratch(k: Array, v: Array) -> list[Ref]:
     return [*(tiles.shared((BLOCK, x.shape[3]), x.dtype) for x in (k, v)), plgpu.Barrier(num_arrivals=2)]
 
 
-def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence[Array]:
+def _queries(inputs: Sequence[Array], scoring: Scoring, interpret: bool) -> Sequence[Array]:
     q, k, v = inputs[:3]
     (batch, length, heads, key_size), groups = q.shape, k.shape[2]
     blocks = length // BLOCK
@@ -64,13 +64,13 @@ def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence
             return [k.at[row, tokens(j), group], v.at[row, tokens(j), group], ids.at[row, tokens(j)]]
 
         def step(j: Array, dq_sum: Array, k_tile: Ref, v_tile: Ref, k_ids: Ref) -> Array:
-            causal = tiles.row_index() + (i - j) * BLOCK >= tiles.column_index()
-            scores = masked_scores(dot(q_tile, transposed(k_tile)), causal, q_ids, k_ids, scale)
+            distance = tiles.row_index() + (i - j) * BLOCK - tiles.column_index()
+            scores = masked_scores(dot(q_tile, transposed(k_tile)), distance, q_ids, k_ids, scoring)
             weights = jnp.exp2(scores - per_row(log_sum))
             return dot(weights * (dot(dy_tile, transposed(v_tile)) - per_row(delta)), k_tile, dq_sum)
 
         dq_sum = copies.pipeline(step, sources, i + 1, tiles.zeros(key_size))
-        copies.store(scale * dq_sum, q_tile, dq.at[row, tokens(i), head])
+        copies.store(scoring.scale * dq_sum, q_tile, dq.at[row, tokens(i), head])
 
     return launch(
         "attention_backward_queries",
@@ -83,7 +83,7 @@ def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence
     )
 
 
-def _keys_and_values(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence[Array]:
+def _keys_and_values(inputs: Sequence[Array], scoring: Scoring, interpret: bool) -> Sequence[Array]:
     """Here rows are keys and columns are queries, since registers cannot be transposed."""
     q, k, v = inputs[:3]
     (batch, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
@@ -106,15 +106,15 @@ def _keys_and_values(inputs: Sequence[Array], scale: float, interpret: bool) -> 
 
         def step(n: Array, sums: tuple[Array, Array], *block: Ref) -> tuple[Array, Array]:
             q_tile, dy_tile, q_ids, log_sum, delta = block
-            causal = tiles.row_index() + (j - locate(n)[0]) * BLOCK <= tiles.column_index()
-            scores = masked_scores(dot(k_tile, transposed(q_tile)), causal, k_ids, q_ids, scale)
+            distance = tiles.column_index() + (locate(n)[0] - j) * BLOCK - tiles.row_index()
+            scores = masked_scores(dot(k_tile, transposed(q_tile)), distance, k_ids, q_ids, scoring)
             weights = jnp.exp2(scores - per_column(log_sum))
             dv_sum = dot(weights, dy_tile, sums[1])
             return dot(weights * (dot(v_tile, transposed(dy_tile)) - per_column(delta)), q_tile, sums[0]), dv_sum
 
         start = tiles.zeros(key_size), tiles.zeros(value_size)
         dk_sum, dv_sum = copies.pipeline(step, sources, (blocks - j) * group_size, start)
-        copies.store(scale * dk_sum, k_tile, dk.at[row, tokens(j), group])
+        copies.store(scoring.scale * dk_sum, k_tile, dk.at[row, tokens(j), group])
         copies.store(dv_sum, v_tile, dv.at[row, tokens(j), group])
 
     return launch(

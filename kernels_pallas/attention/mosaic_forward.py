@@ -7,6 +7,7 @@ Scores s are in base 2, the hardware's. The results are y = o / l and, for the b
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +24,26 @@ from kernels_pallas.mosaic.tiles import BLOCK, Ref, per_column, per_row, scale_r
 LOG2_E = math.log2(math.e)
 
 
-def masked_scores(products: Array, causal: Array, row_ids: Array, column_ids: Ref, scale: float) -> Array:
-    return jnp.where(causal & (per_row(row_ids) == per_column(column_ids)), products * (scale * LOG2_E), -jnp.inf)
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "interpret"))
+def masked_scores(products: Array, distance: Array, row_ids: Array, column_ids: Ref, scoring: Scoring) -> Array:
+    """`distance` is the query's position less the key's."""
+    visible = (distance >= 0) & (per_row(row_ids) == per_column(column_ids))
+    if scoring.window:
+        visible &= distance < scoring.window
+    return jnp.where(visible, products * (scoring.scale * LOG2_E), -jnp.inf)
+
+
+@functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
 def forward(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B T G K"],
     v: Float[Array, "B T G V"],
     segment_ids: Int[Array, "B T"],
-    scale: float,
+    scoring: Scoring,
     interpret: bool,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H T"]]:
     """T, K and V are multiples of BLOCK."""
@@ -53,8 +63,8 @@ def forward(
 
         def step(j: Array, carry: tuple[Array, ...], k_tile: Ref, v_tile: Ref, k_ids: Ref) -> tuple[Array, ...]:
             out, peak, total = carry
-            causal = tiles.row_index() + (i - j) * BLOCK >= tiles.column_index()
-            scores = masked_scores(dot(q_tile, transposed(k_tile)), causal, q_ids, k_ids, scale)
+            distance = tiles.row_index() + (i - j) * BLOCK - tiles.column_index()
+            scores = masked_scores(dot(q_tile, transposed(k_tile)), distance, q_ids, k_ids, scoring)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             weights, shrink = jnp.exp2(scores - per_row(new_peak)), jnp.exp2(peak - new_peak)
             total = shrink * total + weights.sum(axis=1)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.precision import matmul
+from kernels_pallas.precision import additive_mask, matmul
 
 
 def ssd(
@@ -40,7 +40,7 @@ def ssd(
 
     # Exponents are masked before exp: above the diagonal they overflow, and inf · 0 is NaN in the gradient.
     visible = jnp.tri(size, dtype=bool) & (seg[..., :, None] == seg[..., None, :])
-    mask = jnp.where(visible, 0.0, -jnp.inf)
+    mask = additive_mask(visible)
     total = jnp.einsum("BCIJ,BCJGR->BCIGR", visible.astype(jnp.float32), log_decay, precision="highest")
     by_head = jnp.moveaxis(total, 2, -1)  # [B C G R J]
     decay = jnp.exp(by_head[..., :, None] - by_head[..., None, :] + mask[:, :, None, None])

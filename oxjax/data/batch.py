@@ -1,5 +1,6 @@
 """Rows of tokens as the model and the loss take them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,19 +8,27 @@ import numpy as np
 
 
 class Batch(NamedTuple):
-    tokens: Any  # [... T G] int32. G is 1: an ordinary token is a bag of one.
+    tokens: Any  # [... T G] int32. An ordinary token is a bag of one.
     targets: Any  # [... T G] int32
     weights: Any  # [... T G] float32; 0 for padding and for a target in another document
     segment_ids: Any  # [... T] int32; 0 is padding
 
 
-def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int | None) -> Batch:
-    """Fills `shape`, which ends with T, from rows of up to T + 1 tokens. A document ends with `eos_id`, if given."""
-    tokens = np.zeros((np.prod(shape[:-1]), shape[-1] + 1), np.int32)
+def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int | None, bag_size: int = 1) -> Batch:
+    """Fills `shape`, which ends with T, from rows of up to T + 1 tokens. A document ends with `eos_id`, if given.
+
+    For bags of G tokens (arXiv 2605.06546), G rows are joined into one, with a new document at each join. A position
+    belongs to the document of its bag's last token, and predicts those tokens of the next bag that do too.
+    """
+    length = shape[-1]
+    tokens = np.zeros((math.prod(shape[:-1]), (length + 1) * bag_size), np.int32)
     segments = np.zeros_like(tokens)
     for i, row in enumerate(rows):
-        ends = row == eos_id
-        tokens[i, : len(row)], segments[i, : len(row)] = row, 1 + ends.cumsum() - ends
-    valid = (segments[:, :-1] == segments[:, 1:]) & (segments[:, 1:] != 0)
-    bags = (x.reshape(*shape, 1) for x in (tokens[:, :-1], tokens[:, 1:], valid.astype(np.float32)))
-    return Batch(*bags, segments[:, :-1].reshape(shape))  # type: ignore[call-arg]
+        line, part = divmod(i, bag_size)
+        span, ends = slice(part * length, part * length + len(row)), row == eos_id
+        first = 1 + segments[line, span.start - 1] if part else 1
+        tokens[line, span], segments[line, span] = row, first + ends.cumsum() - ends
+    tokens, segments = (x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments))
+    own = segments[..., :-1, -1:]
+    valid = (segments[..., 1:, :] == own) & (own != 0)
+    return Batch(tokens[..., :-1, :], tokens[..., 1:, :], valid.astype(np.float32), own[..., 0])

@@ -61,6 +61,14 @@ def tokenized(texts: Sequence[TextFile], tokenizer: Tokenizer) -> list[TokenFile
     return [TokenFile.open(folder / name) for name in lengths]
 
 
+def random_tokens(vocab_size: int) -> TokenFile:
+    """A million uniform ids, the same each time."""
+    path = files.cache_dir("tokens") / f"random-{vocab_size}.bin"
+    if not path.exists():
+        files.write_bytes(path, np.random.RandomState(0).randint(vocab_size, size=1_000_000).astype("<u4").tobytes())
+    return TokenFile.open(path)
+
+
 def _read_shards(folder: Path) -> list[TokenFile] | None:
     if not folder.exists():
         return None

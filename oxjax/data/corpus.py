@@ -15,6 +15,7 @@ from oxjax.data.tokens import TokenFile, TokenStream
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
 
+RANDOM = "random"  # In place of the data paths: dummy tokens.
 log = logging.getLogger(__name__)
 
 
@@ -74,17 +75,22 @@ def open_stream(sources: Sequence[Source], tokenizer: Tokenizer | None, vocab_si
 
 
 def prepare_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
-    """`tokenizer` is that of the run to be resumed, if any."""
-    sources, train = find_sources(config.data.paths), config.train
+    """`tokenizer` is that of the run to be resumed or started from, if any."""
+    if config.tokenizer.path:
+        tokenizer = Tokenizer.load(config.tokenizer.path)
+    sources: list[Source]
+    if config.data.paths == (RANDOM,):
+        sources = [cache.random_tokens(tokenizer.vocab_size if tokenizer else vocab_size_of(config, None))]
+    else:
+        sources = find_sources(config.data.paths)
+    train = config.train
     texts = [source for source in sources if isinstance(source, TextFile)]
     needed = train.batch_size * train.grad_accum * train.seq_len + 1
     advice = f"a step takes {needed:,} tokens: give more data, or lower --batch-size or --seq-len"
     if len(texts) == len(sources) and (size := sum(text.size for text in texts)) < needed:
         raise UserError(f"too little text: {size:,} bytes, and {advice}")
 
-    if config.tokenizer.path:
-        tokenizer = Tokenizer.load(config.tokenizer.path)
-    elif tokenizer is None and len(texts) == len(sources):
+    if tokenizer is None and len(texts) == len(sources):
         wanted = config.tokenizer.vocab_size
         if config.model.vocab_size and config.model.vocab_size < wanted:
             raise UserError(f"model.vocab_size={config.model.vocab_size} is less than tokenizer.vocab_size={wanted}")
@@ -95,7 +101,11 @@ def prepare_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus
     stream = open_stream(sources, tokenizer, vocab_size)
 
     held_out = config.data.val_tokens
-    held_out = max(2, min(len(stream) // 20, 10_000_000)) if held_out is None else held_out
+    held_out = (
+        max(2 * bool(config.data.val_fraction), min(round(len(stream) * config.data.val_fraction), 10_000_000))
+        if held_out is None
+        else held_out
+    )
     split = len(stream) - held_out
     if split < needed:
         raise UserError(f"too little text: {len(stream):,} tokens, less {held_out:,} held out, and {advice}")

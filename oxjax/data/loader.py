@@ -11,11 +11,12 @@ from oxjax.data.corpus import Rows
 
 
 def training_batches(
-    rows: Rows, cfg: DataConfig, shape: tuple[int, ...], eos_id: int | None, consumed: int
+    rows: Rows, cfg: DataConfig, shape: tuple[int, ...], eos_id: int | None, bag_size: int, consumed: int
 ) -> grain.DatasetIterator[Batch]:
     """Endless batches, after the first `consumed` rows. The order of rows does not depend on `shape`."""
     # In Grain, seed s + 1 repeats the second epoch of seed s, so neighbouring seeds are hashed apart.
     order = grain.MapDataset.source(rows).shuffle(zlib.crc32(f"rows {cfg.seed}".encode())).repeat()
-    batches = order[consumed:].batch(math.prod(shape[:-1]), batch_fn=lambda some: make_batch(some, shape, eos_id))
+    count = math.prod(shape[:-1]) * bag_size
+    batches = order[consumed:].batch(count, batch_fn=lambda some: make_batch(some, shape, eos_id, bag_size))
     options = grain.ReadOptions(num_threads=min(cfg.prefetch, 1), prefetch_buffer_size=cfg.prefetch)
     return batches.to_iter_dataset(options).__iter__()

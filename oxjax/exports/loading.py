@@ -26,7 +26,7 @@ def load_model(
     dtype: Precision = "auto",
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> TrainedModel:
-    """`path` is an export or a run folder. Of a run, `checkpoint` picks "latest", "best", "final" or a step.
+    """`path` is an export or a run folder. Of a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step.
 
     `dtype` is the type to compute in. `tokenizer` is for a model that was trained on bare token ids.
     """

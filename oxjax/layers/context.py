@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.dispatch import Implementation
 
@@ -32,6 +32,7 @@ class Context(struct.PyTreeNode):
     positions: Int[Array, "B T"]  # Real tokens since the start of the document.
     before: Cursor
     kernels: Implementation = struct.field(pytree_node=False)
+    first_values: Float[Array, "B T G V"] | None = None  # Of the first GQA layer, for value residual.
 
     @classmethod
     def of(cls, segment_ids: Int[Array, "B T"], before: Cursor | None, kernels: Implementation) -> Self:

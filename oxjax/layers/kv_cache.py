@@ -33,12 +33,12 @@ def attend_to_cache(
     k: Float[Array, "B G S K"],
     v: Float[Array, "B G S V"],
     slots: Int[Array, "B T"],
-    positions: Int[Array, "B T"],
+    reach: Int[Array, "B T"],
     scale: float,
 ) -> Float[Array, "B T H V"]:
-    """A token at position p of its document sees its own slot and the p before it."""
+    """A token sees its own slot and `reach` before it. Its position as the reach gives it its whole document."""
     distance = slots[..., None] - jnp.arange(k.shape[2])
-    visible = (distance >= 0) & (distance <= positions[..., None])
+    visible = (distance >= 0) & (distance <= reach[..., None])
     grouped = q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1])
     scores = scale * matmul("BTGRK,BGSK->BGTRS", grouped, k, q.dtype)
     weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, jnp.finfo(jnp.float32).min))

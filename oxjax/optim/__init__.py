@@ -11,11 +11,17 @@ from oxjax.config.schema import OptimConfig
 from oxjax.optim.muon import muon
 from oxjax.params import Role, Weight
 
-DECAYS = {Role.MATRIX: True, Role.EMBEDDING: True, Role.ROUTER: True, Role.OTHER: False}
+DECAYED = (Role.MATRIX, Role.EMBEDDING, Role.ROUTER)
+SKINNY = 8
 
 
 def optimizer_of(cfg: OptimConfig, weight: Weight) -> str:
-    return "muon" if cfg.name == "muon" and weight.role is Role.MATRIX else "adamw"
+    if weight.role is Role.SELECTION_BIAS:
+        return "none"
+    if cfg.name != "muon" or weight.role is not Role.MATRIX:
+        return "adamw"
+    short, long = sorted(weight.shape[-2:])
+    return "adamw" if cfg.skinny_to_adamw and long >= SKINNY * short else "muon"
 
 
 def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLike) -> optax.GradientTransformation:
@@ -27,10 +33,11 @@ def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLik
         factor = jnp.minimum(1, cfg.grad_clip / (optax.tree.norm(grads) + 1e-6))
         return jax.tree.map(lambda g: factor * g, grads)
 
-    decays = {name: DECAYS[weight.role] for name, weight in weights.items()}
+    decays = {name: cfg.decay_everything or weight.role in DECAYED for name, weight in weights.items()}
     optimizers = {
         "adamw": optax.adamw(cfg.adamw_lr, *cfg.adamw_betas, cfg.adamw_eps, weight_decay=cfg.adamw_wd, mask=decays),
         "muon": muon(cfg, dtype),
+        "none": optax.set_to_zero(),
     }
     labels = {name: optimizer_of(cfg, weight) for name, weight in weights.items()}
     return optax.chain(optax.stateless(clip), optax.partition(optimizers, labels))

@@ -11,12 +11,17 @@ SHAPES = {
 }
 
 
+def decay_start(cfg: ScheduleConfig, total_steps: int) -> int:
+    return total_steps if cfg.name == "constant" else math.floor(round(cfg.stable_until * total_steps, 6))
+
+
 def rate_factor(cfg: ScheduleConfig, step: int, total_steps: int) -> float:
     """`step` counts from 0. The train step takes the result as an input, so one compiled step fits any schedule."""
-    if step < cfg.warmup_steps:
-        return (step + 1) / cfg.warmup_steps
-    decay_start = math.floor(cfg.stable_until * total_steps)
-    if cfg.name == "constant" or step <= decay_start:
+    warmup = cfg.warmup_steps if cfg.warmup_fraction is None else math.ceil(cfg.warmup_fraction * total_steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    start = decay_start(cfg, total_steps)
+    if step <= start:
         return 1.0
-    progress = (step - decay_start) / (total_steps - decay_start)
+    progress = (step - start) / (total_steps - start)
     return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * SHAPES[cfg.decay_shape](progress)

@@ -1,23 +1,26 @@
 """The training loop: a step, and then whichever of the periodic actions are due."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import jax
-import numpy as np
 
 from oxjax import checkpoint
 from oxjax.data.batch import Batch
 from oxjax.data.corpus import Corpus
+from oxjax.data.loader import training_batches
 from oxjax.errors import UserError
-from oxjax.evaluation import score
+from oxjax.evaluation import Evaluation, score
 from oxjax.generation import generate
-from oxjax.optim.schedule import rate_factor
+from oxjax.optim.schedule import decay_start, rate_factor
 from oxjax.trained import TrainedModel
+from oxjax.training.compiling import Step, step_for
+from oxjax.training.phases import leave_bags, phases
 from oxjax.training.plan import Plan
 from oxjax.training.reporting import Reporter
 from oxjax.training.state import TrainState, named
@@ -30,15 +33,38 @@ log = logging.getLogger(__name__)
 class Loop:
     plan: Plan
     corpus: Corpus
-    step_fn: Callable[..., tuple[TrainState, dict[str, jax.Array]]]
-    batches: Iterator[Batch]
     state: TrainState
     progress: checkpoint.Progress
     reporter: Reporter
     writer: checkpoint.Writer
+    steps: dict[int, Step] = field(default_factory=dict)  # By bag size.
     bad_steps: int = 0  # In a row.
 
+    def precompile(self) -> None:
+        for phase in phases(self.plan.config.tst, self.progress):
+            self._step_for(phase.bag_size)
+        self._score(min(1, len(self.corpus.held_out)))
+
     def advance(self, until: int) -> None:
+        config, progress = self.plan.config, self.progress
+        for phase in phases(config.tst, progress):
+            if progress.step >= until:
+                return
+            # Checkpoints record the bag size together with the state, so this happens once across any resume.
+            if progress.bag_size > phase.bag_size:
+                log.info("Step %d: switching from bags of %d to single tokens", progress.step, progress.bag_size)
+                self.state = leave_bags(config.tst, self.state, progress.bag_size)
+            progress.bag_size = phase.bag_size
+            reading = config.data, self.plan.shape, self.trained().separator, phase.bag_size, progress.rows
+            with contextlib.closing(training_batches(self.corpus.train, *reading)) as batches:
+                self._run(self._step_for(phase.bag_size), batches, min(until, phase.until))
+
+    def _step_for(self, bag_size: int) -> Step:
+        if bag_size not in self.steps:
+            self.steps[bag_size] = step_for(self.plan, bag_size)
+        return self.steps[bag_size]
+
+    def _run(self, step_fn: Step, batches: Iterator[Batch], until: int) -> None:
         config, progress, saved = self.plan.config, self.progress, self.progress.step
 
         def due(every: int) -> bool:
@@ -47,28 +73,32 @@ class Loop:
         while progress.step < until:
             started = time.perf_counter()
             try:
-                batch = next(self.batches)
+                batch = next(batches)
             except UserError:  # A bad token deep in a large file: keep the steps made so far.
                 if progress.step > saved:
                     self.writer.save(named(self.state), progress)
                 raise
-            self.step(batch, started)
+            self._step(step_fn, batch, started)
             if due(config.eval.every):
                 self.validate()
             if due(config.sample.every):
                 self.sample()
-            if due(config.checkpoint.every) or progress.best_step == progress.step:
+            if config.checkpoint.cpt and progress.step == decay_start(config.schedule, progress.total_steps):
+                progress.cpt_step = progress.step
+            if due(config.checkpoint.every) or progress.step in (progress.best_step, progress.cpt_step):
                 self.writer.save(named(self.state), progress)
                 saved = progress.step
 
-    def step(self, batch: Batch, started: float) -> None:
+    def _step(self, step_fn: Step, batch: Batch, started: float) -> None:
         plan, config, progress = self.plan, self.plan.config, self.progress
         factor = rate_factor(config.schedule, progress.step, progress.total_steps)
-        self.state, arrays = self.step_fn(self.state, batch, factor)
+        self.state, arrays = step_fn(self.state, batch, factor)
         metrics = {name: float(x) for name, x in jax.device_get(arrays).items()}
         seconds = time.perf_counter() - started
         progress.step += 1
-        progress.rows += plan.rows_per_step
+        rows = plan.rows_per_step * progress.bag_size
+        progress.rows += rows
+        progress.tokens += rows * config.train.seq_len
         progress.validation = None
 
         record = {"step": progress.step, "loss": metrics["loss"], **metrics}
@@ -76,9 +106,11 @@ class Loop:
         if config.optim.name == "muon":
             record["muon_learning_rate"] = factor * config.optim.muon_rate
         record["epoch"] = progress.rows / len(self.corpus.train)
-        record["tokens"] = progress.rows * config.train.seq_len
-        record["it/s"] = plan.rows_per_step / seconds
-        record["tokens_per_second"] = plan.tokens_per_step / seconds
+        record["tokens"] = progress.tokens
+        record["it/s"] = rows / seconds
+        record["tokens_per_second"] = rows * config.train.seq_len / seconds
+        if config.tst.bag_size > 1:
+            record["bag_size"] = progress.bag_size
         self.reporter.progress(record, seconds)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
@@ -105,12 +137,16 @@ class Loop:
         tokenizer, step = self.corpus.tokenizer, self.progress.step
         return TrainedModel(model, self.state.params, tokenizer, config.train.seq_len, config.data.doc_masking, step)
 
-    def validate(self) -> None:
-        config, rows, progress = self.plan.config, self.corpus.held_out, self.progress
-        count = min(len(rows), -(-(config.eval.max_tokens or rows.tokens) // rows.seq_len))
-        chosen = (np.arange(count) * len(rows) // max(count, 1)).tolist()
+    def _score(self, count: int) -> Evaluation | None:
+        """On `count` rows, spread evenly over the held-out split."""
+        rows = self.corpus.held_out
         with jax.set_mesh(self.plan.mesh):
-            result = score(self.trained(), rows, chosen, self.plan.shape[1], config.loss)
+            chosen = [i * len(rows) // count for i in range(count)]
+            return score(self.trained(), rows, chosen, self.plan.shape[1], self.plan.config.loss)
+
+    def validate(self) -> None:
+        rows, progress = self.corpus.held_out, self.progress
+        result = self._score(min(len(rows), -(-(self.plan.config.eval.max_tokens or rows.tokens) // rows.seq_len)))
         if result is None:
             return
         progress.validation = dataclasses.asdict(result)
@@ -123,7 +159,7 @@ class Loop:
         if not cfg.max_tokens or not model.tokenizer:
             return
         # Decoding reads one token at a time, which is no work for a kernel.
-        model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels="chunked"))
+        model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
         settings = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
         text = "".join(generate(model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings))
         self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})

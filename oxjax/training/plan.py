@@ -55,9 +55,12 @@ class Plan:
         """As shapes and shardings."""
         return abstract_state(self.model.weights, self.optimizer, self.mesh)
 
-    def compile_step(self) -> jax.stages.Compiled:
-        step = make_step(self.model, self.config.loss, self.optimizer, self.mesh)
-        return step.lower(self.state, make_batch([], self.shape, None), 1.0).compile()
+    @functools.cached_property
+    def step(self) -> jax.stages.Wrapped:
+        return make_step(self.model, self.config.loss, self.optimizer, self.mesh)
+
+    def compile_step(self, bag_size: int = 1) -> jax.stages.Compiled:
+        return self.step.lower(self.state, make_batch([], self.shape, None, bag_size), 1.0).compile()
 
     def memory_estimate(self) -> int:
         """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""
@@ -73,21 +76,26 @@ class Plan:
 
     def total_steps(self, rows: int) -> int:
         """The shortest of the lengths that the config gives, for `rows` rows of training data."""
-        train = self.config.train
+        train, tst = self.config.train, self.config.tst
+        mean_bag = 1 + tst.phase_fraction * (tst.bag_size - 1)
         epochs = train.epochs or (None if train.max_steps or train.max_tokens else 1)
         lengths = (
             train.max_steps,
-            train.max_tokens and train.max_tokens / self.tokens_per_step,
-            epochs and epochs * rows / self.rows_per_step,
+            train.max_tokens and train.max_tokens / (mean_bag * self.tokens_per_step),
+            epochs and epochs * rows / (mean_bag * self.rows_per_step),
         )
         return math.ceil(min(length for length in lengths if length))
 
 
 def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
     runtime.start()
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
     mesh, train = make_mesh(config.mesh, devices), config.train
     device, parts = mesh.devices.flat[0], ways("batch", mesh)
+    if train.batch_per_device:
+        train = dataclasses.replace(train, batch_size=train.batch_size * parts, batch_per_device=False)
+    config = dataclasses.replace(config, train=train, model=dataclasses.replace(config.model, vocab_size=vocab_size))
+    if config.mesh.expert > 1 and ("moe" not in config.model.kinds or config.model.moe.experts % config.mesh.expert):
+        raise UserError(f"mesh.expert={config.mesh.expert} needs MoE layers, and must divide model.moe.experts")
     if train.batch_size % parts:
         raise UserError(
             f"train.batch_size={train.batch_size} must be a multiple of the {parts} devices that share its rows"
@@ -98,22 +106,29 @@ def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = N
         fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= CPU_TOKENS)
         rows = next(fits, rows)
     shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)
-    model = Model(config.model, runtime.compute_dtype(train.dtype, device), "chunked", train.remat)
+    model = Model(config.model, runtime.compute_dtype(train.dtype, device), remat=train.remat)
     return Plan(config, mesh, *_choose_kernels(config, model, device), shape)
 
 
 def _choose_kernels(config: Config, model: Model, device: jax.Device) -> tuple[Model, str]:
     if config.kernels == "chunked":
         return model, ""
-    pallas = dataclasses.replace(model, kernels="pallas" if config.kernels == "auto" else config.kernels)
-    obstacle = _obstacle(pallas, device, config.train.seq_len)
-    if obstacle and config.kernels != "auto":
-        raise UserError(f"kernels={config.kernels} cannot run: {obstacle}")
-    return (model, obstacle) if obstacle else (pallas, "")
+    wanted = "pallas" if config.kernels == "auto" else config.kernels
+    kernels, obstacles = [], []
+    for mixer in dict.fromkeys(mixer for mixer, _ in model.cfg.blocks):
+        layer = dataclasses.replace(model.cfg, num_layers=1, pattern=(mixer,))
+        if obstacle := _obstacle(Model(layer, model.dtype, ((mixer, wanted),)), device, config.train.seq_len):
+            obstacles.append(obstacle)
+        else:
+            kernels.append((mixer, wanted))
+    note = "; ".join(dict.fromkeys(obstacles))
+    if note and config.kernels != "auto":
+        raise UserError(f"kernels={config.kernels} cannot run: {note}")
+    return dataclasses.replace(model, kernels=tuple(kernels)), note
 
 
 def _obstacle(model: Model, device: jax.Device, seq_len: int) -> str | None:
-    if model.kernels == "pallas" and runtime.compute_capability(device) != 9:
+    if model.kernels[0][1] == "pallas" and runtime.compute_capability(device) != 9:
         return f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}"
     params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in model.weights.items()}
     batch = make_batch([], (1, seq_len), None)

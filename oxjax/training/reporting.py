@@ -17,6 +17,7 @@ from oxjax import files
 Record = dict[str, Any]
 FORMAT_VERSION = 1
 PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
+BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 log = logging.getLogger(__name__)
 
 
@@ -28,22 +29,24 @@ class Reporter:
         files.write_bytes(path, b"".join(kept))
         self._file = path.open("a", encoding="utf-8")
         self._headless, self._total, self._last_line = headless, total, -math.inf
-        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
-        hidden = headless or not sys.stderr.isatty()
-        self._bar = tqdm(
-            total=total, initial=step, bar_format=layout, disable=hidden, dynamic_ncols=True, smoothing=0.1
-        )
+        self._bar: tqdm | None = None
+        self._pace = 0.0  # Seconds for a step, smoothed.
 
     def progress(self, record: Record, seconds: float) -> None:
         """Shows a step, whether or not it is recorded."""
         step, status = record["step"], f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
-        if not self._bar.disable:
+        self._pace = 0.9 * self._pace + 0.1 * seconds if self._pace else seconds
+        status += f", {tqdm.format_interval((self._total - step) * self._pace)} left"
+        if self._headless:
+            return
+        if sys.stderr.isatty():
+            if self._bar is None:
+                self._bar = tqdm(total=self._total, initial=step, bar_format=BAR, postfix=status, dynamic_ncols=True)
             self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update()
-        elif not self._headless and (step == self._total or time.monotonic() - self._last_line >= PLAIN_SECONDS):
+            self._bar.update(step - self._bar.n)
+        elif step == self._total or time.monotonic() - self._last_line >= PLAIN_SECONDS:
             self._last_line = time.monotonic()
-            left = tqdm.format_interval((self._total - step) * seconds)
-            log.info("Step %d/%d: %s, %s left", step, self._total, status, left)
+            log.info("Step %d/%d: %s", step, self._total, status)
 
     def record(self, record: Record) -> None:
         valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
@@ -59,7 +62,8 @@ class Reporter:
             log.info("Step %d: sample\n%s", record["step"], text)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
         self._file.close()
 
 

@@ -9,7 +9,10 @@ from oxjax.exports.folder import is_export
 from oxjax.run_folder import RunFolder
 
 # These give the saved arrays and the position in the data their meaning. Anything else may change on the way.
-FIXED = ("model.", "optim.name", "train.seq_len", "train.seed", "data.seed", "data.val_tokens", "tokenizer.vocab_size")
+FIXED = (
+    *("model.", "optim.name", "optim.skinny_to_adamw", "tst.bag_size", "tokenizer.vocab_size"),
+    *("train.seq_len", "train.seed", "data.seed", "data.val_"),
+)
 AFRESH = "give another --workdir, or delete that folder, to start afresh"
 
 

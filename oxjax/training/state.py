@@ -56,9 +56,15 @@ def shardings_of(state: TrainState) -> TrainState:
 def initial_state(
     weights: dict[str, Weight], optimizer: optax.GradientTransformation, mesh: Mesh, seed: int
 ) -> TrainState:
+    return state_around(initialise(weights, seed, mesh), weights, optimizer, mesh)
+
+
+def state_around(
+    params: Params, weights: dict[str, Weight], optimizer: optax.GradientTransformation, mesh: Mesh
+) -> TrainState:
+    """Consumes `params`."""
     shardings = shardings_of(abstract_state(weights, optimizer, mesh))
-    start = jax.jit(lambda p: _around(p, optimizer), out_shardings=shardings, donate_argnums=0)
-    return start(initialise(weights, seed, mesh))
+    return jax.jit(lambda p: _around(p, optimizer), out_shardings=shardings, donate_argnums=0)(params)
 
 
 def named(state: TrainState) -> dict[str, Any]:

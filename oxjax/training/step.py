@@ -7,36 +7,47 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from oxjax.config.model import MoEConfig
 from oxjax.config.schema import LossConfig
 from oxjax.data.batch import Batch
-from oxjax.loss import cross_entropy
+from oxjax.loss import cross_entropy, equalise_slots
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.sharding import RULES
 from oxjax.training.state import TrainState, abstract_state, shardings_of
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, Any]
 
 
 def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale: Any = 1.0) -> tuple[Params, Metrics]:
     """Of the mean loss over all the valid targets of `batch`, whose first axis counts micro-batches."""
-    targets = jnp.maximum(batch.weights.sum(), 1)
+    targets, batch = jnp.maximum(batch.weights.sum(), 1), batch._replace(weights=equalise_slots(batch.weights))
 
     def objective(params: Params, micro: Batch) -> tuple[jax.Array, Metrics]:
         out = model(params, micro.tokens, micro.segment_ids)
         loss, entropy = cross_entropy(out.hidden, model.head(params), micro.targets, micro.weights, cfg)
-        balance = (out.balance * micro.weights.sum((1, 2))).sum()
-        metrics = {"loss": entropy / targets} | (
-            {"balance_loss": balance / targets} if "moe" in model.cfg.kinds else {}
-        )
-        return (loss + cfg.balance * balance) * (scale / targets), metrics
+        metrics: Metrics = {"loss": entropy / targets}
+        if out.routing:
+            by_row = jnp.stack([layer.balance for layer in out.routing.values()]).mean(0)
+            balance = (by_row * micro.weights.sum((1, 2))).sum()
+            loss += cfg.balance * balance
+            metrics |= {"balance_loss": balance / targets, "load": {i: r.load for i, r in out.routing.items()}}
+        return loss * (scale / targets), metrics
 
     def accumulate(total: Params, micro: Batch) -> tuple[Params, Metrics]:
         grads, metrics = jax.grad(objective, has_aux=True)(params, micro)
         return optax.tree.add(total, grads), metrics
 
     grads, metrics = jax.lax.scan(accumulate, optax.tree.zeros_like(params), batch)
-    return optax.tree.scale(1 / scale, grads), jax.tree.map(jnp.sum, metrics)
+    return optax.tree.scale(1 / scale, grads), jax.tree.map(lambda x: x.sum(0), metrics)
+
+
+def _even_out(cfg: MoEConfig, params: Params, load: dict[int, jax.Array]) -> Params:
+    """Raises the selection bias of experts with less than the mean load, and lowers the others' (arXiv 2408.15664)."""
+    if cfg.router != "sigmoid":
+        return params
+    moves = {f"layers.{i}.mlp.gate.selection_bias": jnp.sign(n.mean() - n) for i, n in load.items()}
+    return params | {name: params[name] + cfg.bias_rate * move for name, move in moves.items()}
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
@@ -51,7 +62,8 @@ def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransforma
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             grads, metrics = gradients(model, cfg, state.params, batch, state.scale.loss_scale if scaled else 1.0)
             updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-        new = optax.tree.add_scale(state.params, factor, updates), optimizer_state
+        params = optax.tree.add_scale(state.params, factor, updates)
+        new = _even_out(model.cfg.moe, params, metrics.pop("load", {})), optimizer_state
         metrics["grad_norm"] = optax.tree.norm(grads)
         if scaled:
             metrics["loss_scale"] = state.scale.loss_scale

@@ -7,8 +7,6 @@ from oxjax import costs
 from oxjax.model import Model
 from oxjax.training.plan import Plan
 
-OPERATIONS = {"gqa": "attention", "mla": "attention", "mamba2": "ssd"}
-
 
 def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
     return {
@@ -25,7 +23,10 @@ def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
 
 def plan_facts(plan: Plan) -> dict[str, Any]:
     model = plan.model
-    kernels = {OPERATIONS[mixer]: model.kernels for mixer, _ in model.cfg.blocks}
+    choices: dict[str, set[str]] = {}
+    for mixer, (kind, _) in zip(model.mixers, model.cfg.blocks, strict=True):
+        choices.setdefault(mixer.operation, set()).add(model.implementation(kind))
+    kernels = {operation: " and ".join(sorted(used)) for operation, used in choices.items()}
     return model_facts(model, plan.shape[2]) | {
         "device": plan.device.device_kind,
         "mesh": dict(plan.mesh.shape),

@@ -36,6 +36,13 @@ def test_segment_ids_in_any_order():
     assert_equals_reference(ids, *problem())
 
 
+def test_window():
+    ids, inputs = documents(T, [40]), problem(heads=1)
+    got = with_gradients(lambda ids, *x: mosaic.attention(*x, ids, 0.125, 20, interpret=True))(ids, *inputs)
+    want = with_gradients(lambda ids, *x: reference.attention(*x, ids, 0.125, 20))(ids, *inputs)
+    assert_close(NAMES, got, want, TOLERANCE["float32"])
+
+
 def test_scores_too_large_for_exp():
     (q, k, v), dy = problem()
     # Scores of several hundred carry float32 rounding errors of 1e-5 each, in the reference too.

@@ -1,6 +1,12 @@
-"""Grouped-query attention (arXiv 2305.13245): o_proj softmax(q kᵀ / √K + mask) v, with QK-norm and partial rotary."""
+"""Grouped-query attention (arXiv 2305.13245): o_proj softmax(q kᵀ / √K + mask) v.
+
+Options: QK-norm, partial rotary, a sliding window, a sigmoid gate on the heads' outputs (arXiv 2505.06708), and value
+residual (arXiv 2410.17897), in which every layer after the first uses v ← λ₁ v¹ + λ₂ v.
+"""
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -10,7 +16,7 @@ from oxjax.layers.context import Context
 from oxjax.layers.kv_cache import KVCache, attend_to_cache
 from oxjax.layers.mixers.base import Mixer
 from oxjax.layers.rotary import angles, rotate
-from oxjax.params import normal
+from oxjax.params import Role, constant, normal, param
 from oxjax.sharding import KERNEL_AXES
 
 
@@ -33,13 +39,21 @@ class GQA(Mixer):
             k = RMSNorm(self.model.norm_eps, name="k_norm")(k)
         angle = angles(ctx.positions, cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta)
         q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
+        if cfg.value_residual and ctx.first_values is None:
+            ctx = ctx.replace(first_values=v)
+        elif cfg.value_residual:
+            mix = param(self, "value_mix", (2,), axes=(None,), role=Role.OTHER, init=constant(0.5))
+            v = (mix[0] * ctx.first_values + mix[1] * v).astype(x.dtype)
 
         if cache is None:
-            y = attention(q, k, v, ctx.segment_ids, implementation=ctx.kernels, axes=KERNEL_AXES)
+            y = attention(q, k, v, ctx.segment_ids, window=cfg.window, implementation=ctx.kernels, axes=KERNEL_AXES)
         else:
             cache, slots = cache.append(ctx, k, v)
             k, v = cache.entries
-            y = attend_to_cache(q, k, v, slots, ctx.positions, cfg.head_dim**-0.5)
+            reach = jnp.minimum(ctx.positions, cfg.window - 1) if cfg.window else ctx.positions
+            y = attend_to_cache(q, k, v, slots, reach, cfg.head_dim**-0.5)
+        if cfg.output_gate:
+            y *= jax.nn.sigmoid(to_heads("gate_proj", cfg.heads))
         return Linear(x.shape[-1], ("embed", "heads"), init, name="o_proj")(y.reshape(*x.shape[:2], -1)), ctx, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
@@ -47,4 +61,5 @@ class GQA(Mixer):
         return KVCache.empty(batch, cfg.kv_heads, capacity, (cfg.head_dim, cfg.head_dim), dtype)
 
     def mixing_flops(self, seq_len: int) -> int:
-        return 2 * seq_len * self.model.gqa.heads * self.model.gqa.head_dim  # A token meets half of the row.
+        cfg = self.model.gqa
+        return 4 * min(seq_len // 2, cfg.window or seq_len) * cfg.heads * cfg.head_dim  # A token meets half of a row.
