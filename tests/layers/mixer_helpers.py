@@ -30,11 +30,17 @@ def in_pieces(cfg, params, x, segment_ids, size):
 
 def assert_matches_upstream(cfg, vectors):
     """Outputs, gradients, packed outputs and token-by-token decoding, against one `layer_*` file."""
-    params, x, packing = vectors.under("param."), vectors["in.x"], vectors["in.segment_ids"]
+    params, x = vectors.under("param."), vectors["in.x"]
+    packing = vectors["in.segment_ids"] + 1  # The files number documents from 0, which here is padding.
     whole = np.ones_like(packing)
-    y, pull = jax.vjp(lambda params, x: run_mixer(cfg, params, x, whole)[0], params, x)
+
+    @jax.jit
+    def both_passes(params, x, ids, dy):
+        y, pull = jax.vjp(lambda params, x: apply_mixer(cfg, params, x, ids)[0], params, x)
+        return y, *pull(dy)
+
+    y, d_params, dx = both_passes(params, x, whole, vectors["cot.y"])
     assert_close(y, vectors["out.y"], 2e-5)
-    d_params, dx = pull(vectors["cot.y"])
     assert_close(d_params | {"x": dx}, vectors.under("grad."), 1e-4)
-    assert_close(run_mixer(cfg, params, x, packing)[0], vectors["out.y_packed"], 2e-5)
+    assert_close(both_passes(params, x, packing, vectors["cot.y"])[0], vectors["out.y_packed"], 2e-5)
     assert_close(in_pieces(cfg, params, x, whole, 1), vectors["out.y"], 2e-5)

@@ -17,8 +17,13 @@ from tests.layers.mixer_helpers import in_pieces, run_mixer
 
 CASES = {
     "gqa": {"heads": 4, "kv_heads": 2, "head_dim": 8, "rotary_dim": 4, "qk_norm": True, "rope_theta": 500},
+    "gqa-window": {"heads": 2, "kv_heads": 1, "head_dim": 8, "window": 20, "output_gate": True},
     "mla": {"heads": 2, "q_latent_dim": 12, "kv_latent_dim": 10, "head_dim": 8, "rotary_dim": 4, "value_dim": 6},
+    "mamba1": {"state_size": 4, "dt_rank": 3, "conv_size": 3},
     "mamba2": {"heads": 4, "head_dim": 8, "state_size": 6, "groups": 2, "conv_size": 3},
+    "mamba3": {"heads": 4, "head_dim": 8, "state_size": 8, "groups": 2},
+    "mamba3-mimo": {"heads": 2, "head_dim": 8, "state_size": 8, "mimo_rank": 3, "conv_size": 3, "output_norm": True},
+    "gdn2": {"heads": 2, "head_dim": 8, "conv_size": 3, "allow_neg_eigval": True, "gate_in_kernel": True},
 }
 LENGTHS = [63, 1, 1, 62, 2, 21], [1, 64, 63, 22]  # Documents start on, before and after chunk edges.
 PACKED = segments(*LENGTHS)

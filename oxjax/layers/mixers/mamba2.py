@@ -5,7 +5,6 @@ S_t = exp(−exp(A_log) Δ_t) S_{t−1} + Δ_t x_t B_tᵀ       y_t = S_t C_t + 
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -19,6 +18,7 @@ from oxjax.layers.basic import Linear, RMSNorm
 from oxjax.layers.context import Context
 from oxjax.layers.conv import CausalConv
 from oxjax.layers.mixers.base import Mixer
+from oxjax.layers.mixers.ssm_init import a_log_init, dt_init, out_proj_init
 from oxjax.params import Role, ones, param, uniform
 from oxjax.sharding import KERNEL_AXES
 
@@ -26,16 +26,6 @@ from oxjax.sharding import KERNEL_AXES
 class Mamba2Cache(NamedTuple):
     state: Float[Array, "B H P N"]
     window: Float[Array, "B W C"]
-
-
-def dt_init(key: Array, shape: tuple[int, ...]) -> Array:
-    """softplus⁻¹ of a step size that is log-uniform in [0.001, 0.1]."""
-    dt = jnp.exp(jax.random.uniform(key, shape, minval=math.log(0.001), maxval=math.log(0.1)))
-    return dt + jnp.log(-jnp.expm1(-dt))
-
-
-def a_log_init(key: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
 
 
 class Mamba2(Mixer):
@@ -67,8 +57,7 @@ class Mamba2(Mixer):
         y = (y + d[:, None] * x).reshape(z.shape) * jax.nn.silu(z)
         y = RMSNorm(cfg.norm_eps, cfg.groups, name="norm")(y).astype(u.dtype)
 
-        sublayers = sum(1 + bool(feed_forward) for _, feed_forward in self.model.blocks)
-        y = Linear(width, ("embed", "heads"), uniform((inner * sublayers) ** -0.5), name="out_proj")(y)
+        y = Linear(width, ("embed", "heads"), out_proj_init(self.model, inner), name="out_proj")(y)
         return y, ctx, None if window is None else Mamba2Cache(state, window)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Mamba2Cache:

@@ -1,0 +1,42 @@
+"""The scan of Mamba-3: SSD's recurrence under the trapezoidal rule, with R writes and reads for each token."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes
+from kernels_pallas.mamba3 import reference, via_ssd
+from kernels_pallas.mamba3.reference import State
+from kernels_pallas.ssd import ssd
+
+
+def mamba3(
+    x: Float[Array, "B T H R P"],
+    log_decay: Float[Array, "B T H"],
+    gamma: Float[Array, "B T H"],
+    rho: Float[Array, "B T H"],
+    b: Float[Array, "B T H R N"],
+    c: Float[Array, "B T H R N"],
+    segment_ids: Int[Array, "B T"],
+    state: State | None = None,
+    *,
+    implementation: Implementation = "chunked",
+    axes: MeshAxes = UNSHARDED,
+    chunk_size: int = 64,
+) -> tuple[Float[Array, "B T H R P"], State]:
+    """Returns the outputs and the final state. `b` and `c` are already rotated.
+
+    `gamma` weighs a token's own write and `rho` that of the token before it; they and `log_decay` are float32.
+    `segment_ids` never decrease along a row, and `state` belongs to the document of the row's first token. Every
+    implementation but the reference is that of `ssd`, whose `chunk_size` counts tokens × R.
+    """
+    if state is None:
+        matrix = jnp.zeros((len(x), x.shape[2], x.shape[-1], b.shape[-1]), jnp.float32)
+        state = State(matrix, jnp.zeros_like(x[:, 0]), jnp.zeros_like(b[:, 0]))
+    if implementation == "reference":
+        y, matrix = reference.mamba3(x, log_decay, gamma, rho, b, c, segment_ids, state)
+    else:
+        scan = functools.partial(ssd, implementation=implementation, axes=axes, chunk_size=chunk_size)
+        y, matrix = via_ssd.mamba3(x, log_decay, gamma, rho, b, c, segment_ids, state, scan)
+    return y, State(matrix, x[:, -1], b[:, -1])
