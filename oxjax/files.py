@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -55,20 +56,23 @@ def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
     """The fields of a JSON object in a format no newer than `version`. Hand-written files may leave theirs out."""
+    fields = parse_json(path, path.read_bytes())
+    require_version(path, fields.pop("format_version", version), version)
+    return fields
 
+
+def parse_json(path: Path, contents: str | bytes) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if repeated := sorted({key for key in keys if keys.count(key) > 1}):
+        if repeated := sorted(key for key, count in Counter(key for key, _ in pairs).items() if count > 1):
             raise ValueError(f"{', '.join(repeated)} is given more than once")
         return dict(pairs)
 
     try:
-        fields = json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except ValueError as error:
+        fields = json.loads(contents, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise UserError(f"{path} must hold a JSON object")
-    require_version(path, fields.pop("format_version", version), version)
     return fields
 
 

@@ -1,6 +1,7 @@
-"""The arguments that several commands share: CONFIG with its overrides, and MODEL."""
+"""What several commands share: the parser, `--config.a.b` overrides, and MODEL."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -10,17 +11,8 @@ from oxjax.errors import UserError
 if TYPE_CHECKING:
     from oxjax.trained import TrainedModel
 
-# Flag: the config field that it sets, the name of its value, and its help.
-SHORT_FORMS = {
-    "--tokenizer": ("tokenizer.path", "PATH", "a SentencePiece model (default: train one)"),
-    "--workdir": ("workdir", "DIR", "the run folder (default: runs/<config name>)"),
-    "--max-steps": ("train.max_steps", "N", "the length of the run"),
-    "--batch-size": ("train.batch_size", "N", "rows in a micro-batch, over all devices"),
-    "--seq-len": ("train.seq_len", "N", "tokens in a row"),
-    "--grad-accum": ("train.grad_accum", "N", "micro-batches in a step"),
-    "--dtype": ("train.dtype", "TYPE", "auto, float32, bfloat16 or float16"),
-}
 PREFIX = "--config."
+FLAG = re.compile(r"-[-A-Za-z]")  # Which a negative number is not.
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,28 +32,8 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             rest.append(word)
             continue
         name, equals, value = word.removeprefix(PREFIX).partition("=")
-        overrides[name] = value if equals else words.pop(0) if words and not words[0].startswith("--") else "true"
+        overrides[name] = value if equals else words.pop(0) if words and not FLAG.match(words[0]) else "true"
     return rest, overrides
-
-
-def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG") -> None:
-    parser.add_argument("first", nargs="?", metavar=metavar, help="a preset's name, or a .py or .json config file")
-    parser.add_argument("-f", "--config", help="CONFIG, as a flag")
-    parser.add_argument(
-        "-d", "--data", action="append", metavar="PATH", help="a text file, token file or folder; may be repeated"
-    )
-    for flag, (field, value, text) in SHORT_FORMS.items():
-        parser.add_argument(flag, dest=field, metavar=value, help=text)
-    parser.epilog = "Any field can be set with --config.a.b=value, such as --config.optim.muon_lr=0.01."
-    parser.set_defaults(takes_config=True)
-
-
-def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
-    short = {field: vars(args)[field] for field, _, _ in SHORT_FORMS.values()} | {"data.paths": args.data}
-    short = {field: value for field, value in short.items() if value is not None}
-    if twice := sorted(short.keys() & args.overrides.keys()):
-        raise UserError(f"{twice[0]} is set both by its short flag and by {PREFIX}{twice[0]}: keep one")
-    return short | args.overrides
 
 
 def only_one(what: str, *given: str | None) -> str:
@@ -69,12 +41,6 @@ def only_one(what: str, *given: str | None) -> str:
     if len(values) != 1:
         raise UserError(f"give one {what}" + (f", not {' and '.join(values)}" if values else ""))
     return values[0]
-
-
-def config_of(args: argparse.Namespace) -> "oxjax.Config":
-    return oxjax.load_config(
-        only_one("CONFIG, such as nano or configs/nano.py", args.first, args.config), overrides_of(args)
-    )
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

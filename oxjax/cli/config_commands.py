@@ -6,52 +6,72 @@ import json
 import logging
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import oxjax
-from oxjax.cli.arguments import add_config, config_of, only_one, overrides_of
-from oxjax.config.loading import presets
+from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
+from oxjax.cli.resume_flag import apply_resume
+from oxjax.config.importers import oxidizr
+from oxjax.config.importers.translation import tokenizer_on_disk
+from oxjax.config.loading import Loaded, Source, default_workdir, presets
+from oxjax.config.values import convert, flatten
+from oxjax.config.writing import write_config
 from oxjax.console import printable
 from oxjax.errors import UserError
 
-if TYPE_CHECKING:
-    from oxjax.training.plan import Plan
-
+NOT_BENCHED = ("data.", "train.max_", "train.epochs", "init.", "eval.", "sample.", "checkpoint.", "export.", "log.")
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("train", help="train a model, or resume its run")
     add_config(parser)
-    parser.add_argument("--resume", default="auto", type=str.lower, choices=("auto", "never"), help="default: auto")
+    text = "auto (default), never, or a run folder or its checkpoints/STEP to go on from"
+    parser.add_argument("--resume", metavar="HOW", help=text)
     parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
     parser.set_defaults(run=train)
 
     parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
     add_config(parser, "CONFIG|MODEL")
     parser.add_argument("--model", help="a run folder or an exported folder")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
+    parser.add_argument("--force", action="store_true", help="let --output replace a file")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=info)
 
     parser = commands.add_parser("bench", help="tokens per second, MFU and peak memory of a config's train step")
     add_config(parser)
-    parser.add_argument("--iters", type=int, default=8, metavar="N", help="timed steps (default: 8)")
-    parser.add_argument("--warmup", type=int, default=2, metavar="N", help="untimed steps before them (default: 2)")
+    add_flags(parser, BENCH)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=bench)
 
 
 def train(args: argparse.Namespace) -> None:
-    config = config_of(args)
-    result = oxjax.train(config, resume=args.resume, headless=args.headless)
+    source = Source(source_of(args))
+    loaded = load(source, args, overrides_of(args))
+    if loaded.translation.command == "bench":
+        log.info("%s has the mode bench, so nothing is trained%s", source.path, " or resumed" if args.resume else "")
+        return _bench(loaded, as_json=args.headless)
+    if obstacles := loaded.translation.refusals + loaded.translation.missing:
+        raise UserError(f"{source.path}: {'; '.join(obstacles)}")
+    config, resume = apply_resume(loaded, args.resume)
+    loaded.warn()
+    if unused := [name for name in loaded.translation.overrides if name.startswith("bench.")]:
+        log.warning("%s has no effect on train", ", ".join(unused))
+
+    result = oxjax.train(config, resume=resume, headless=args.headless)
     folder, score = shlex.quote(str(result.workdir)), result.validation
     line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
     if score:
         line += f": validation loss {score.loss:.3f}"
         line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
     lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
+    if not (result.workdir / "tokenizer.model").exists():
+        lines[-1] += " --tokenizer PATH"
     if not result.steps_taken:
-        lines.append(f"Extend it:  repeat the command with --max-steps {2 * result.step}")
+        flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
+        instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
+        lines.append(f"Extend it:  repeat the command with {flag} {2 * result.step}{instead}")
         lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
     if args.headless:
         log.info("%s", "\n".join(lines))
@@ -59,47 +79,78 @@ def train(args: argparse.Namespace) -> None:
         print(printable("\n".join(lines)))
 
 
-def _plan(config: "oxjax.Config") -> "Plan":
+def _vocab_size(loaded: Loaded) -> int:
     """Without reading any data."""
     from oxjax.data.corpus import vocab_size_of
     from oxjax.tokenizer import Tokenizer
-    from oxjax.training.plan import make_plan
 
-    tokenizer = Tokenizer.load(config.tokenizer.path) if config.tokenizer.path else None
-    return make_plan(config, vocab_size_of(config, tokenizer))
+    config, name = loaded.config, loaded.config.tokenizer.path
+    at_hand = name and ("tokenizer.path" in loaded.translation.overrides or tokenizer_on_disk(name))
+    size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
+    if name and not at_hand:
+        log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)
+    return size
 
 
 def info(args: argparse.Namespace) -> None:
-    source = only_one("CONFIG or MODEL", args.first, args.config, args.model)
-    is_model = source not in presets() and Path(source).expanduser().is_dir()
-    if is_model and overrides_of(args):
-        raise UserError(f"{source} is a model, whose settings cannot change: give a config, or no overrides")
-    config = None if is_model else oxjax.load_config(source, overrides_of(args))
+    name, overrides = source_of(args, "CONFIG or MODEL"), overrides_of(args)
+    if args.force and not args.output:
+        raise UserError("--force has no meaning without --output")
+    if name in presets() or not Path(name).expanduser().is_dir():
+        return _config_info(load(Source(name), args, overrides), args)
+    if overrides:
+        raise UserError(f"{name} is a model, whose settings cannot change: give a config, or no overrides")
+    if args.output:
+        raise UserError(f"{name} is a model, and --output writes a config: give the config.json of a run")
     from oxjax.exports.loading import read_architecture
     from oxjax.training import summary
 
-    if config:
-        plan = _plan(config)
-        facts = summary.plan_facts(plan) | {"config": dataclasses.asdict(plan.config)}
-    else:
-        model, seq_len = read_architecture(Path(source).expanduser())
-        facts = summary.model_facts(model, seq_len) | {"config": {"model": dataclasses.asdict(model.cfg)}}
+    model, seq_len = read_architecture(Path(name).expanduser())
+    facts = summary.model_facts(model, seq_len) | {"config": {"model": dataclasses.asdict(model.cfg)}}
     print(json.dumps(facts) if args.json else summary.table(summary.in_words(facts)))
 
 
-def bench(args: argparse.Namespace) -> None:
-    if args.iters < 1 or args.warmup < 0:
-        raise UserError(f"--iters {args.iters} must be at least 1, and --warmup {args.warmup} at least 0")
-    config = config_of(args)
-    if unused := sorted(overrides_of(args).keys() & {"data.paths", "workdir", "train.max_steps"}):
-        log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
+def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
+    config, t = loaded.config, loaded.translation
+    if args.output:
+        named = config.workdir != default_workdir(loaded.path)  # Otherwise the new file's name gives its own.
+        unnamed = dataclasses.replace(config, workdir=None)
+        write_config(config if named else unnamed, Path(args.output).expanduser(), args.force)
+        log.info("Wrote %s", args.output)
+    loaded.warn()
+    for obstacle in t.refusals + t.missing:
+        log.warning("Before it can train: %s", obstacle)
     from oxjax.training import summary
-    from oxjax.training.bench import bench as measure
+    from oxjax.training.plan import make_plan
 
-    facts = measure(_plan(config), args.iters, args.warmup)
-    lines = summary.in_words(facts) | {
-        "Speed": f"{facts['tokens_per_second']:,.0f} tokens/s, the median of {args.iters} steps",
-        "MFU": f"{facts['mfu']:.0%} of {facts['peak_flops'] / 1e9:,.0f} GFLOP/s ({facts['peak_flops_source']})",
-        "Peak": summary.size_in_words(facts["peak_memory_bytes"]) if facts["peak_memory_bytes"] else "unknown",
-    }
-    print(json.dumps(facts) if args.json else summary.table(lines))
+    plan = make_plan(config, _vocab_size(loaded))
+    facts = summary.plan_facts(plan) | {"config": dataclasses.asdict(plan.config)}
+    lines = [summary.table(summary.in_words(facts))]
+    if t.trainer:
+        origins = loaded.origins()
+        facts["translation"] = {"from": t.trainer, "origins": origins, "notices": loaded.notices()}
+        values = dict(flatten(dataclasses.asdict(config)))
+        lines.append(f"\nTranslated from {t.trainer}; other fields have their defaults:")
+        lines += [f"  {f'{field} = {values[field]!r}':<56}  {origin}" for field, origin in origins.items()]
+    print(json.dumps(facts) if args.json else printable("\n".join(lines)))
+
+
+def bench(args: argparse.Namespace) -> None:
+    iters, warmup = vars(args)["--iters"] or "8", vars(args)["--warmup"] or "2"
+    if convert(int, iters, "--iters") < 1 or convert(int, warmup, "--warmup") < 0:
+        raise UserError(f"--iters {iters} must be at least 1, and --warmup {warmup} at least 0")
+    _bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
+
+
+def _bench(loaded: Loaded, as_json: bool) -> None:
+    config, overrides = loaded.config, loaded.translation.overrides
+    loaded.warn()
+    sizes, idle = config.bench.batch_sizes, NOT_BENCHED + (() if config.bench.profile else ("workdir",))
+    if "train.batch_size" in overrides and "bench.batch_sizes" not in overrides:
+        sizes = ()
+    if unused := sorted(name for name in overrides if name.startswith(idle + ("train.batch_size",) * bool(sizes))):
+        log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
+    from oxjax.training import bench, summary
+
+    facts = bench.sweep(config, _vocab_size(loaded), sizes or (config.train.batch_size,))
+    print(json.dumps(facts) if as_json else printable(summary.table(bench.in_words(facts))))

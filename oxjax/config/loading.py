@@ -1,29 +1,112 @@
-"""Reads a config from a preset, a Python file or JSON, and applies overrides to it."""
+"""Finds a config, native or another trainer's, and applies overrides to it."""
 
+import copy
 import dataclasses
 import logging
 import os
-import runpy
-import traceback
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from oxjax import files
-from oxjax.config.model import FEED_FORWARDS, MIXERS
-from oxjax.config.schema import LENGTHS, Config
-from oxjax.config.values import build, flatten
+from oxjax.config import importers
+from oxjax.config.importers.translation import Translation
+from oxjax.config.reading import read_document
+from oxjax.config.schema import FIELDS, LENGTHS, Config
+from oxjax.config.unused import why_unused
+from oxjax.config.values import build, convert, flatten
 from oxjax.errors import UserError, suggest
 
 FORMAT_VERSION = 1
+# An override of the first field unsets the file's others, which would otherwise win or end the run first.
+DISPLACES = {f"train.{name}": [f"train.{other}" for other in LENGTHS] for name in LENGTHS} | {
+    "schedule.warmup_steps": ["schedule.warmup_fraction"],
+    "data.val_fraction": ["data.val_tokens"],
+}
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    path: Path
+    config: Config
+    translation: Translation
+
+    def notices(self) -> list[str]:
+        """Names every key and override that has no effect."""
+        config, t = self.config, self.translation
+        if t.missing:  # Without its tokenizer, a config is counted with tokenizer.vocab_size.
+            config = dataclasses.replace(config, tokenizer=dataclasses.replace(config.tokenizer, path=None))
+        active = {key for field, keys in t.origins.items() if not why_unused(config, field) for key in keys}
+        idle = t.unread | ({key for keys in t.origins.values() for key in keys} - active)
+        groups = {
+            "no meaning in oxjax": t.meaningless,
+            "no effect, since oxjax lacks the feature": t.unsupported,
+            "no effect with these layers and settings": [key for key in t.given if key in idle],
+        }
+        lines = [f"{self.path.name} has keys with {what}: {', '.join(keys)}" for what, keys in groups.items() if keys]
+        reasons = {name: why_unused(self.config, name) for name in t.overrides}
+        return lines + [f"{name} has no effect, since {reason}" for name, reason in reasons.items() if reason]
+
+    def origins(self) -> dict[str, str]:
+        """Where the value of each translated or overridden field comes from, in the schema's order."""
+        t = self.translation
+        origins = {field: ", ".join(keys) or f"as in {t.trainer}" for field, keys in t.origins.items()}
+        origins |= dict.fromkeys([*_displaced(t.overrides).keys() & origins.keys(), *t.overrides], "the command line")
+        return {field: origins[field] for field in FIELDS if field in origins}
+
+    def warn(self) -> None:
+        for notice in self.notices():
+            log.warning("%s", notice)
+
+
+class Source:
+    """A config file, read once, to which overrides can be applied."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.path = path = presets().get(str(source), Path(source).expanduser())
+        if not path.is_file():
+            raise UserError(f"{source} is neither a config file nor a preset: {suggest(path.stem, presets())}")
+        self.document = read_document(path)
+        self.format = None if path.suffix.lower() == ".py" else importers.recognise(self.document)
+        version = self.document.pop("format_version", FORMAT_VERSION)
+        files.require_version(path, int(version) if str(version).isdecimal() else version, FORMAT_VERSION)
+
+    def load(self, overrides: Mapping[str, Any]) -> Loaded:
+        translation = self._translate(overrides)
+        values = {} if self.format else copy.deepcopy(self.document)
+        for name, value in (translation.values | _displaced(overrides) | dict(overrides)).items():
+            _require_field(name, translation)
+            _assign(values, name, value)
+        try:
+            config = build(Config, values)
+        except UserError as error:
+            raise UserError(_with_origins(str(error), self.path, translation)) from None
+        config = dataclasses.replace(config, workdir=config.workdir or default_workdir(self.path))
+        return Loaded(self.path, config, translation)
+
+    def _translate(self, overrides: Mapping[str, Any]) -> Translation:
+        if not self.format:
+            return Translation(None, {}, overrides)
+        for name in overrides.keys() & FIELDS.keys():  # First, so that the file is not blamed for a flag.
+            convert(FIELDS[name], overrides[name], name)
+        try:
+            return importers.translate(self.format, self.document, overrides)
+        except UserError as error:
+            raise UserError(f"{self.path}: {error}") from None
 
 
 def default_config() -> ConfigDict:
     """Every field at its default, for a config file to change. Names and values are checked when it is loaded."""
     return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+
+
+def default_workdir(path: Path) -> str:
+    return str(Path("runs", path.stem))
 
 
 def presets() -> dict[str, Path]:
@@ -35,24 +118,15 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """`source` is a preset's name or a `.py` or `.json` file. `overrides` look like `{"train.max_steps": 100}`."""
-    path = presets().get(str(source), Path(source).expanduser())
-    if not path.is_file():
-        raise UserError(f"{source} is neither a config file nor a preset: {suggest(path.stem, presets())}")
-    if path.suffix not in (".py", ".json"):
-        raise UserError(f"{source} is not a config: give a .py or .json file, or a preset ({', '.join(presets())})")
-    values = _run(path) if path.suffix == ".py" else files.read_json(path, FORMAT_VERSION)
-    overrides = dict(overrides or {})
-    # A length given here replaces the file's, which might otherwise end the run first.
-    if any(f"train.{name}" in overrides for name in LENGTHS):
-        overrides = {f"train.{name}": None for name in LENGTHS} | overrides
-    for name, value in overrides.items():
-        _assign(values, name, value)
-    config = build(Config, values)
-    for name in overrides:
-        if reason := _why_unused(config, name):
-            log.warning("%s has no effect, since %s", name, reason)
-    return dataclasses.replace(config, workdir=config.workdir or str(Path("runs", path.stem)))
+    """`source` is a preset's name, or a native, oxidizr, krill or Oleander config file.
+
+    `overrides` name native fields, as in `{"train.max_steps": 100}`.
+    """
+    loaded = Source(source).load(overrides or {})
+    if refusals := loaded.translation.refusals:
+        raise UserError(f"{loaded.path}: {refusals[0]}")
+    loaded.warn()
+    return loaded.config
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -64,29 +138,22 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {name: (before[name], value) for name, value in after.items() if before[name] != value}
 
 
-def _run(path: Path) -> dict[str, Any]:
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        values = get_config() if get_config else None
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{where}: {type(error).__name__}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, ConfigDict | dict):
-        raise UserError(f"{path} must define get_config(), which returns a ConfigDict")
-    return values.to_dict() if isinstance(values, ConfigDict) else values
+def _displaced(overrides: Mapping[str, Any]) -> dict[str, None]:
+    return {other: None for name in overrides for other in DISPLACES.get(name, ())}
+
+
+def _require_field(name: str, translation: Translation) -> None:
+    if name in FIELDS:
+        return
+    if inside := [field for field in FIELDS if field.startswith(f"{name}.")]:
+        raise UserError(f"{name} is a section: set its fields one by one, such as {inside[0]}")
+    translated = [field for field, keys in translation.origins.items() if name in keys]
+    elsewhere = translated[:1] or [field for field in FIELDS if field.rpartition(".")[2] == name.rpartition(".")[2]]
+    hint = f"did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(name, FIELDS)
+    raise UserError(f"unknown field {name}: {hint if hint.endswith('?') else '`oxjax info CONFIG --json` lists all'}")
 
 
 def _assign(values: dict[str, Any], name: str, value: Any) -> None:
-    known = dict(flatten(dataclasses.asdict(Config())))
-    if name not in known:
-        if inside := [field for field in known if field.startswith(f"{name}.")]:
-            raise UserError(f"{name} is a section: set its fields one by one, such as {inside[0]}")
-        elsewhere = [field for field in known if field.rpartition(".")[2] == name.rpartition(".")[2]]
-        hint = f"did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(name, known)
-        raise UserError(
-            f"unknown field {name}: {hint if hint.endswith('?') else '`oxjax info CONFIG --json` lists all'}"
-        )
     *sections, field = name.split(".")
     for section in sections:
         values = values.setdefault(section, {})
@@ -95,15 +162,9 @@ def _assign(values: dict[str, Any], name: str, value: Any) -> None:
     values[field] = value
 
 
-def _why_unused(config: Config, name: str) -> str | None:
-    for kind in {*MIXERS, *FEED_FORWARDS} - config.model.kinds:
-        if name.startswith(f"model.{kind}.") or (kind, name) == ("moe", "loss.balance"):
-            return f"no layer is {kind} (see model.pattern)"
-    if name.startswith("optim.muon_") and config.optim.name != "muon":
-        return f"optim.name is {config.optim.name}"
-    decay = ("schedule.stable_until", "schedule.decay_shape", "schedule.min_lr_ratio")
-    if name in decay and config.schedule.name == "constant":
-        return "schedule.name is constant"
-    if name == "tokenizer.vocab_size" and config.tokenizer.path:
-        return "tokenizer.path is set"
-    return None
+def _with_origins(message: str, path: Path, translation: Translation) -> str:
+    """A section's complaint gives its first field in full and the others by their last names."""
+    section = message.partition("=")[0].rpartition(".")[0]
+    fields = [f"{section}.{name}" for name in re.findall(r"(\w+)=", message)]
+    keys = [key for field in fields if field not in translation.overrides for key in translation.origins.get(field, ())]
+    return f"{message} (see {' and '.join(dict.fromkeys(keys))} in {path})" if keys else message

@@ -17,11 +17,11 @@ def _require_divisor(section: Any, part: str, whole: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class GQAConfig:
-    heads: Count = 6
+    heads: Count = 6  # Query heads.
     kv_heads: Count = 2  # Each is shared by heads / kv_heads query heads.
-    head_dim: Count = 64
+    head_dim: Count = 64  # Of queries, keys and values.
     rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
-    rope_theta: Positive = 10_000.0
+    rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
     qk_norm: bool = False  # RMSNorm on each head's query and key.
     value_residual: bool = False  # Blend in the values of the first GQA layer, by two learnt scalars.
     output_gate: bool = False  # Multiply the heads' outputs by a sigmoid of the layer's input.
@@ -37,13 +37,13 @@ class GQAConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MLAConfig:
-    heads: Count = 6
+    heads: Count = 6  # Query heads.
     q_latent_dim: Count | None = 192  # None: one full-rank query matrix.
-    kv_latent_dim: Count = 192
+    kv_latent_dim: Count = 192  # The width of the latent from which keys and values come.
     head_dim: Count = 64  # The channels of a query or key that carry no position.
     rotary_dim: Count = 16  # Further channels that do. One rotary key serves all heads.
-    value_dim: Count = 64
-    rope_theta: Positive = 10_000.0
+    value_dim: Count = 64  # The channels of each head's value.
+    rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2:
@@ -53,18 +53,18 @@ class MLAConfig:
 @dataclass(frozen=True, kw_only=True)
 class Mamba1Config:
     expand: Count = 2  # The inner width as a multiple of hidden_size.
-    state_size: Count = 16
+    state_size: Count = 16  # Numbers of state for each inner channel.
     dt_rank: Count | None = None  # Of the projection that gives the step size. None: hidden_size / 16, rounded up.
-    conv_size: Count = 4
+    conv_size: Count = 4  # Taps of the causal convolution.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2Config:
     heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
-    head_dim: Count = 64
-    state_size: Count = 64
+    head_dim: Count = 64  # The channels of a head.
+    state_size: Count = 64  # Numbers of state for each inner channel.
     groups: Count = 1  # Each B and C is shared by heads / groups heads.
-    conv_size: Count = 4
+    conv_size: Count = 4  # Taps of the causal convolution.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     chunk_size: Count = 64  # Tokens in a chunk of the chunked scan. It changes the speed, not the result.
 
@@ -75,8 +75,8 @@ class Mamba2Config:
 @dataclass(frozen=True, kw_only=True)
 class Mamba3Config:
     heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
-    head_dim: Count = 64
-    state_size: Count = 64
+    head_dim: Count = 64  # The channels of a head.
+    state_size: Count = 64  # Numbers of state for each inner channel.
     groups: Count = 1  # Each B and C is shared by heads / groups heads.
     mimo_rank: Count = 1  # Writes and reads of the state for each token. 1 is SISO.
     rope_fraction: Share = 0.5  # The share of the state's channels that rotate with the data. 0: no rotation.
@@ -92,9 +92,9 @@ class Mamba3Config:
 
 @dataclass(frozen=True, kw_only=True)
 class GDN2Config:
-    heads: Count = 6
+    heads: Count = 6  # Each has a state of head_dim × head_dim.
     head_dim: Count = 64  # Of keys and of values.
-    conv_size: Count = 4
+    conv_size: Count = 4  # Taps of the causal convolutions.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     allow_neg_eigval: bool = False  # The erase gate reaches 2, so the state can reflect as well as shrink.
     gate_in_kernel: bool = False  # Form the log-decay inside the scan, which stores less. The result is the same.
@@ -102,13 +102,13 @@ class GDN2Config:
 
 @dataclass(frozen=True, kw_only=True)
 class MLPConfig:
-    width: Count = 1024
+    width: Count = 1024  # The hidden channels of the SwiGLU.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    experts: Count = 4
-    top_k: Count = 2
+    experts: Count = 4  # Routed experts in each layer.
+    top_k: Count = 2  # How many of them a token uses.
     width: Count = 384  # Of each expert.
     shared_experts: Natural = 1  # Used by every token, and stored as one MLP this many times as wide.
     router: Literal["softmax", "unnormalised", "sigmoid"] = "softmax"  # Mixtral's, DeepSeek-V2's or DeepSeek-V3's.
@@ -122,11 +122,11 @@ class MoEConfig:
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: Count | None = None  # Rows of the embedding. None: the size of the tokenizer.
-    hidden_size: Count = 384
-    num_layers: Count = 8
+    hidden_size: Count = 384  # The width of the residual stream.
+    num_layers: Count = 8  # The number of blocks.
     pattern: tuple[str, ...] = ("gqa+mlp",)  # Blocks, as "mixer" or "mixer+feed-forward", repeated to num_layers.
     tie_embeddings: bool = True  # The embedding is also the output head.
-    norm_eps: Positive = 1e-6
+    norm_eps: Positive = 1e-6  # Of every RMSNorm whose section has no norm_eps of its own.
     init_std: Positive = 0.02  # Of the embedding, the head, and the matrices of attention, MLPs and experts.
     attn_res_block: Count | None = None  # Attention residuals, with this many sublayers to a block; 1 is the full form.
     residual_dtype: Literal["float32", "bfloat16"] = "float32"  # In which the residual stream is kept.

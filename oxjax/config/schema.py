@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import Count, Momentum, Natural, NonNegative, Positive, Rule, Seed, Share, Text
+from oxjax.config.values import Count, Momentum, Natural, NonNegative, Positive, Rule, Seed, Share, Text, field_types
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 Kernels = Literal["auto", "chunked", "pallas", "pallas_interpret"]
@@ -21,7 +21,7 @@ class TokenizerConfig:
 class DataConfig:
     paths: tuple[Text, ...] = ()  # Text files, token files and folders, or "random". Empty: Python's standard library.
     val_tokens: Natural | None = None  # Held out from the end; 0 for no validation. None: val_fraction, to 10 million.
-    val_fraction: Share = 0.05
+    val_fraction: Share = 0.05  # The share of the tokens that is held out.
     doc_masking: bool = True  # Keep apart the documents that share a row.
     prefetch: Natural = 2  # Batches prepared ahead.
     seed: Seed = 0  # Of the order of rows.
@@ -29,13 +29,13 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    seq_len: Count = 512
+    seq_len: Count = 512  # Tokens in a row.
     batch_size: Count = 4  # Rows in a micro-batch, over all devices.
     batch_per_device: bool = False  # batch_size is for each device, as in other trainers. The run records the total.
     grad_accum: Count = 1  # Micro-batches in a step.
     max_steps: Count | None = None  # The run ends at the first of these three lengths. With none, after one epoch.
-    max_tokens: Count | None = None
-    epochs: Positive | None = None
+    max_tokens: Count | None = None  # Tokens to train on.
+    epochs: Positive | None = None  # Passes over the training data.
     dtype: Precision = "auto"  # Of matrix products; weights stay float32. "auto": the fastest that the hardware has.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
     seed: Seed = 0  # Of the initial weights and the samples.
@@ -45,17 +45,17 @@ class TrainConfig:
 class OptimConfig:
     name: Literal["muon", "adamw"] = "muon"  # "muon": Muon on matrices and AdamW on the rest.
     grad_clip: Positive | None = 1.0  # The largest global norm of a step's gradient.
-    muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muon"
+    muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muon"  # "muoneq_r" normalises each row first.
     muon_scale: Literal["spectral", "rms"] | None = None  # None: "rms" for Moonlight, otherwise "spectral".
     muon_lr: Positive | None = None  # None: 0.02 with the spectral scale, adamw_lr with the rms scale.
-    muon_momentum: Momentum = 0.95
-    muon_nesterov: bool = True
-    muon_ns_steps: Count = 5
-    muon_wd: NonNegative = 0.01
+    muon_momentum: Momentum = 0.95  # The decay of the running sum of gradients.
+    muon_nesterov: bool = True  # Look ahead along the momentum.
+    muon_ns_steps: Count = 5  # Newton–Schulz iterations.
+    muon_wd: NonNegative = 0.01  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = False  # Give AdamW the matrices with one side at least 8 times the other.
-    adamw_lr: Positive = 0.003
-    adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)
-    adamw_eps: Positive = 1e-8
+    adamw_lr: Positive = 0.003  # AdamW's peak rate.
+    adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)  # The decays of the first and second moments.
+    adamw_eps: Positive = 1e-8  # Added to the root of the second moment.
     adamw_wd: NonNegative = 0.0  # On embeddings, routers and any matrices that AdamW takes.
     decay_everything: bool = False  # adamw_wd also acts on norms, biases, convolutions and decay rates.
 
@@ -71,10 +71,10 @@ class OptimConfig:
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
     name: Literal["wsd", "constant"] = "wsd"  # Warm-up, stable, decay; or warm-up and then the peak rate throughout.
-    warmup_steps: Natural = 10
+    warmup_steps: Natural = 10  # Over which the rate rises linearly to its peak.
     warmup_fraction: Share | None = None  # The warm-up as a share of all steps, in place of warmup_steps.
     stable_until: Share = 0.8  # The share of all steps at which the decay starts.
-    decay_shape: Literal["1-sqrt", "linear", "cosine"] = "1-sqrt"
+    decay_shape: Literal["1-sqrt", "linear", "cosine"] = "1-sqrt"  # How the rate falls from its peak.
     min_lr_ratio: Share = 0.0  # The final rate as a share of the peak.
 
 
@@ -130,10 +130,10 @@ class EvalConfig:
 @dataclass(frozen=True, kw_only=True)
 class SampleConfig:
     every: Natural = 250  # Steps between samples. 0: only at the end.
-    prompt: Text = "The"
+    prompt: Text = "The"  # The text that each sample continues.
     max_tokens: Natural = 64  # 0: no samples.
-    temperature: NonNegative = 0.7
-    top_k: Natural = 40
+    temperature: NonNegative = 0.7  # 0 is greedy.
+    top_k: Natural = 40  # Draw from this many of the likeliest tokens. 0: from all.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,3 +182,6 @@ class Config:
     export: ExportConfig = ExportConfig()
     bench: BenchConfig = BenchConfig()
     log: LogConfig = LogConfig()
+
+
+FIELDS = dict(field_types(Config))

@@ -29,6 +29,8 @@ Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "between 0 and 1")]
 Momentum = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Text = Annotated[str, Rule(bool, "some text")]
 
+SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+
 
 def build(cls: type[T], values: object, prefix: str = "") -> T:
     """An instance of the dataclass `cls`. Its `__post_init__` starts any complaint with a field's name."""
@@ -38,7 +40,7 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
     for name in values:
         if name not in kinds:
             raise UserError(f"unknown field {prefix}{name}: {suggest(str(name), kinds)}")
-    fields = {name: _convert(kinds[name], value, prefix + name) for name, value in values.items()}
+    fields = {name: convert(kinds[name], value, prefix + name) for name, value in values.items()}
     try:
         return cls(**fields)
     except UserError as error:
@@ -53,27 +55,37 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
-def _convert(kind: Any, value: Any, name: str) -> Any:
+def field_types(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every field of the dataclass `cls` and of its sections, by dotted name."""
+    for field in dataclasses.fields(cls):
+        if dataclasses.is_dataclass(field.type):
+            yield from field_types(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+def convert(kind: Any, value: Any, name: str) -> Any:
+    """`value` as the type `kind`. An error calls it `name`."""
     origin, args = get_origin(kind), get_args(kind)
     word = value.strip().lower() if isinstance(value, str) else None
     if dataclasses.is_dataclass(kind):
         return build(kind, value, f"{name}.")  # type: ignore[arg-type]
     if origin in (Union, types.UnionType):  # Only ever `X | None`.
-        return None if value is None or word in ("none", "null") else _convert(args[0], value, name)
+        return None if value is None or word in ("none", "null") else convert(args[0], value, name)
     if origin is Annotated:
-        value = _convert(args[0], value, name)
+        value = convert(args[0], value, name)
         if not args[1].holds(value):
             raise UserError(f"{name}={value!r} must be {args[1].text}")
         return value
     if origin is Literal:
-        if word not in args:
-            raise UserError(f"{name}={value!r} is unknown: {suggest(str(value), args)}")
+        if (word := SPELLINGS.get(word or "", word)) not in args:
+            raise UserError(f"{name}={value!r} is unknown: {suggest(str(value).lower(), args)}")
         return word
     if origin is tuple:
         items = _items(value)
         if args[-1] is not Ellipsis and len(items) != len(args):
             raise UserError(f"{name}={value!r} must have {len(args)} values")
-        return tuple(_convert(args[0], item, name) for item in items)
+        return tuple(convert(args[0], item, name) for item in items)
     if kind is bool:
         if isinstance(value, bool) or word in ("true", "false"):
             return value is True or word == "true"

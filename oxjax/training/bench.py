@@ -1,7 +1,12 @@
 """The speed and memory of a config's real train step, on random tokens."""
 
+import functools
+import logging
 import statistics
 import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,25 +15,69 @@ import numpy as np
 
 from kernels_pallas.precision import matmul
 from oxjax import runtime
+from oxjax.config.schema import Config
 from oxjax.data.batch import make_batch
-from oxjax.training.plan import Plan
+from oxjax.errors import UserError
+from oxjax.training import summary
+from oxjax.training.plan import Plan, make_plan
 from oxjax.training.state import initial_state
-from oxjax.training.summary import plan_facts
 
 # NVIDIA's figures for dense 16-bit products, by the start of the device's name.
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA A100": 312e12, "Tesla T4": 65e12}
+FIGURES = ("batch_size", "tokens_per_second", "mfu", "peak_memory_bytes")
+log = logging.getLogger(__name__)
 
 
-def bench(plan: Plan, steps: int, warmup: int) -> dict[str, Any]:
-    facts, rng = plan_facts(plan), np.random.default_rng(0)
-    state = initial_state(plan.model.weights, plan.optimizer, plan.mesh, plan.config.train.seed)
-    step_fn, times = plan.compile_step(), []
-    for _ in range(warmup + steps):
+def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[str, Any]:
+    """The fastest size's result, with every size's figures under "sweep"."""
+    results, too_large = [], []
+    for size in sorted({*batch_sizes}):  # Rising, since the peak of memory is that of the whole process so far.
+        plan = make_plan(replace(config, train=replace(config.train, batch_size=size)), vocab_size)
+        log.info("Measuring batch size %d", size)
+        try:
+            results.append({"batch_size": size} | bench(plan))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            too_large.append(size)
+    if not results:
+        raise UserError(f"batch size {too_large[0]} runs out of memory: lower --batch-size, or set train.remat")
+    figures = [{name: result[name] for name in FIGURES} for result in results]
+    return max(results, key=lambda result: result["tokens_per_second"]) | {"sweep": figures, "out_of_memory": too_large}
+
+
+def in_words(facts: dict[str, Any]) -> dict[str, str]:
+    lines = summary.in_words(facts) | {
+        "Speed": f"{facts['tokens_per_second']:,.0f} tokens/s, the median of {facts['iters']} steps",
+        "MFU": f"{facts['mfu']:.0%} of {facts['peak_flops'] / 1e9:,.0f} GFLOP/s ({facts['peak_flops_source']})",
+        "Peak": summary.size_in_words(facts["peak_memory_bytes"]) if facts["peak_memory_bytes"] else "unknown",
+    }
+    sizes = [f"{result['batch_size']}: {result['tokens_per_second']:,.0f} tokens/s" for result in facts["sweep"]]
+    sizes += [f"{size}: out of memory" for size in facts["out_of_memory"]]
+    if len(sizes) > 1:
+        lines["Batch"] = f"{facts['batch_size']} is the fastest of {'; '.join(sizes)}"
+    return lines | ({"Profile": facts["profile"]} if facts["profile"] else {})
+
+
+def bench(plan: Plan) -> dict[str, Any]:
+    config, facts, rng = plan.config, summary.plan_facts(plan), np.random.default_rng(0)
+    state = initial_state(plan.model.weights, plan.optimizer, plan.mesh, config.train.seed)
+    step_fn = plan.compile_step()
+
+    def timed_step() -> float:
+        nonlocal state
         rows = rng.integers(facts["vocab_size"], size=(plan.rows_per_step, plan.shape[2] + 1))
         batch, started = make_batch(list(rows), plan.shape, None), time.perf_counter()
         state, _ = jax.block_until_ready(step_fn(state, batch, 1.0))
-        times.append(time.perf_counter() - started)
-    speed, memory = plan.tokens_per_step / statistics.median(times[warmup:]), runtime.peak_memory(plan.device)
+        return time.perf_counter() - started
+
+    times = [timed_step() for _ in range(config.bench.warmup + config.bench.iters)][config.bench.warmup :]
+    speed, memory = plan.tokens_per_step / statistics.median(times), runtime.peak_memory(plan.device)
+    trace = None
+    if config.bench.profile:
+        trace = str(Path(config.workdir or "", "profile", f"batch_{config.train.batch_size}").expanduser())
+        with jax.profiler.trace(trace):
+            timed_step()
 
     listed = [flops for name, flops in PEAK_FLOPS.items() if facts["device"].startswith(name)]
     listed = listed if facts["dtype"] != "float32" else []
@@ -41,9 +90,12 @@ def bench(plan: Plan, steps: int, warmup: int) -> dict[str, Any]:
         "peak_flops": peak,
         "peak_flops_source": "data sheet" if listed else "measured",
         "peak_memory_bytes": memory,
+        "iters": len(times),
+        "profile": trace,
     }
 
 
+@functools.cache
 def matmul_ceiling(dtype: str, size: int) -> float:
     """FLOP/s of the best of a few large square products."""
     x, product = jnp.ones((size, size), dtype), jax.jit(lambda x: matmul("IJ,JK->IK", x, x, dtype))

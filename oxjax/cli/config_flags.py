@@ -1,0 +1,144 @@
+"""CONFIG and the flags that change it: oxjax's short forms, oxidizr's and xtrain's."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from oxjax.cli.arguments import PREFIX, only_one
+from oxjax.config.importers import oxidizr
+from oxjax.config.loading import Loaded, Source
+from oxjax.config.schema import Config
+from oxjax.config.values import Count, convert
+from oxjax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Flag(NamedTuple):
+    field: str
+    metavar: str
+    help: str
+
+
+SHORT_FORMS = {
+    "--tokenizer": Flag("tokenizer.path", "PATH", "a SentencePiece model, or none to train one (the default)"),
+    "--workdir": Flag("workdir", "DIR", "the run folder (default: runs/<config name>)"),
+    "--max-steps": Flag("train.max_steps", "N", "the length of the run; for an oxidizr file, a limit on its epochs"),
+    "--batch-size": Flag("train.batch_size", "N", "rows in a micro-batch: in all, or per device for foreign configs"),
+    "--seq-len": Flag("train.seq_len", "N", "tokens in a row"),
+    "--grad-accum": Flag("train.grad_accum", "N", "micro-batches in a step"),
+    "--dtype": Flag("train.dtype", "TYPE", "auto, float32, bfloat16 or float16; also f32, bf16, fp16 and so on"),
+}
+OXIDIZR = {
+    "--max-checkpoints": Flag("checkpoint.keep", "N", "the latest checkpoints to keep; 0 keeps all"),
+    "--prefetch": Flag("data.prefetch", "N", "batches prepared ahead"),
+    "--target-device": Flag("mesh.platform", "gpu|cpu", "gpu falls back to the CPU if there is none"),
+    "--gpus": Flag("mesh.devices", "0,1", "the indices of the devices to use"),
+}
+XTRAIN = {
+    "--heads": Flag("model.gqa.heads", "N", "attention heads; the width becomes heads × head size"),
+    "--head-dim": Flag("model.gqa.head_dim", "N", "the size of a head"),
+    "--layers": Flag("model.num_layers", "N", "the depth"),
+    "--ffn": Flag("model.mlp.width", "N", "the width of the MLPs"),
+    "--steps": Flag("train.max_steps", "N", "the length of the run"),
+    "--batch": Flag("train.batch_size", "N", "as --batch-size"),
+    "--seq": Flag("train.seq_len", "N", "as --seq-len"),
+    "--max-lr": Flag("optim.adamw_lr", "RATE", "AdamW's peak rate"),
+    "--val-tokens": Flag("data.val_tokens", "N", "tokens held out from the end"),
+    "--eval-every": Flag("eval.every", "N", "steps between validations"),
+}
+BENCH = {
+    "--iters": Flag("bench.iters", "N", "timed steps (default: 8)"),
+    "--warmup": Flag("bench.warmup", "N", "untimed steps before them (default: 2)"),
+}
+FIELD_OF = {name: flag.field for name, flag in (SHORT_FORMS | OXIDIZR | XTRAIN | BENCH).items()} | {
+    "--data": "data.paths"
+}
+SYNC_BACKENDS = ("cpu", "single", "none", "cpu_staging", "cpustaging", "nccl")
+OXIDIZR_DEFAULT, XTRAIN_PRESET = "models/nano.yaml", "tiny"
+
+
+def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG") -> None:
+    text = "a preset's name, or a config file: .py, .json, or oxidizr's, krill's or Oleander's"
+    parser.add_argument("first", nargs="?", metavar=metavar, help=text)
+    parser.add_argument("-f", "--config", help="CONFIG, as a flag")
+    text = "a text file, token file or folder, or random; may be repeated"
+    parser.add_argument("-d", "--data", dest="--data", action="append", metavar="PATH", help=text)
+    add_flags(parser, SHORT_FORMS)
+    add_flags(group := parser.add_argument_group("oxidizr's flags"), OXIDIZR)
+    group.add_argument("--sync-backend", type=str.lower, choices=SYNC_BACKENDS, metavar="NAME", help="has no effect")
+    add_flags(parser.add_argument_group(f"xtrain's flags (with no CONFIG, for the preset {XTRAIN_PRESET})"), XTRAIN)
+    parser.epilog = "Any field can be set with --config.a.b=value, such as --config.optim.muon_lr=0.01."
+    parser.set_defaults(takes_config=True)
+
+
+def add_flags(parser: Any, flags: dict[str, Flag]) -> None:
+    for name, flag in flags.items():
+        parser.add_argument(name, dest=name, metavar=flag.metavar, help=flag.help)
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in FIELD_OF and value is not None}
+
+
+def source_of(args: argparse.Namespace, what: str = "CONFIG, such as nano or configs/nano.py") -> str:
+    named = args.first, args.config, vars(args).get("model")
+    if named == (None, None, None):
+        if _given(args).keys() & XTRAIN:
+            return XTRAIN_PRESET
+        if Path(OXIDIZR_DEFAULT).is_file():
+            log.info("No CONFIG is given, so it is %s", OXIDIZR_DEFAULT)
+            return OXIDIZR_DEFAULT
+    return only_one(what, *named)
+
+
+def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields that flags set directly."""
+    values = _given(args)
+    flags: dict[str, str] = {}
+    if args.sync_backend:
+        log.warning("--sync-backend has no meaning in oxjax, where XLA sums the gradients")
+    if "--target-device" in values:
+        device = convert(Literal["gpu", "cpu"], values["--target-device"], "--target-device")
+        values["--target-device"] = "cpu" if device == "cpu" else "auto"
+    for name in values:
+        if (field := FIELD_OF[name]) in args.overrides:
+            raise UserError(f"{field} is set both by its short flag and by {PREFIX}{field}: keep one")
+        if flags.setdefault(field, name) != name:
+            raise UserError(f"{flags[field]} and {name} both set {field}: keep one")
+    return {field: values[name] for field, name in flags.items()} | args.overrides
+
+
+def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any]) -> Loaded:
+    """With what the other trainers' flags imply for fields besides their own."""
+    given, overrides = _given(args), dict(overrides)
+    shape = {FIELD_OF[name]: overrides.pop(FIELD_OF[name]) for name in ("--heads", "--head-dim") if name in given}
+    if source.format is oxidizr and "--max-steps" in given:
+        limit = overrides.pop("train.max_steps")
+        epochs = source.load(overrides).config.train.epochs
+        overrides |= {"train.epochs": epochs, "train.max_steps": None if limit == "0" else limit}
+    if shape:
+        overrides = _attention_shape(source.load(overrides).config, given) | overrides
+    loaded = source.load(overrides)
+    config = loaded.config
+    if "--gpus" in given and config.mesh.platform == "cpu":
+        raise UserError(f"--gpus {given['--gpus']} cannot apply to a run on the CPU: give --target-device gpu")
+    if "--max-lr" in given and config.optim.name == "muon" and config.optim.muon_rate != config.optim.adamw_lr:
+        log.warning("--max-lr sets AdamW's rate; Muon's stays %s (%soptim.muon_lr)", config.optim.muon_rate, PREFIX)
+    return loaded
+
+
+def _attention_shape(config: Config, given: dict[str, Any]) -> dict[str, int]:
+    gqa = config.model.gqa
+    if "gqa" not in config.model.kinds:
+        raise UserError(f"--heads and --head-dim size gqa layers, and this config has none: use {PREFIX}model.a.b")
+    heads = convert(Count, given.get("--heads", gqa.heads), "--heads")
+    size = convert(Count, given.get("--head-dim", gqa.head_dim), "--head-dim")
+    sharing = gqa.heads // gqa.kv_heads  # Query heads to a key head, which is kept where it can be.
+    return {
+        "model.hidden_size": heads * size,
+        "model.gqa.heads": heads,
+        "model.gqa.kv_heads": gqa.kv_heads if heads % sharing else heads // sharing,
+        "model.gqa.head_dim": size,
+    }

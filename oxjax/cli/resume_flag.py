@@ -1,0 +1,58 @@
+"""What `--resume` and krill's `train.resume` ask for."""
+
+import dataclasses
+from pathlib import Path
+
+from oxjax.config.loading import Loaded
+from oxjax.config.schema import Config, InitConfig
+from oxjax.errors import UserError
+
+
+def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
+    """The config, and "auto" or "never" for its own run folder."""
+    config, workdir = loaded.config, Path(loaded.config.workdir or "").expanduser()
+    if flag is None:
+        mode = loaded.translation.resume
+        if mode == "remote":
+            raise UserError(f"{loaded.path}: train.resume is remote, and oxjax cannot read the Hub: give --resume auto")
+        if mode == "local" and not _steps(workdir):
+            raise UserError(f"{loaded.path}: train.resume needs a checkpoint in {workdir}: give --resume auto to start")
+        return config, "never" if mode == "never" else "auto"
+    if flag.lower() in ("auto", "never"):
+        return config, flag.lower()
+
+    run, step = _find_checkpoint(flag)
+    if run == workdir.resolve():
+        if step not in (None, max(_steps(run))):
+            raise UserError(f"--resume {flag} is not the run's latest checkpoint: give another --workdir to branch off")
+        return config, "auto"
+    if any(name.startswith("init.") for name in loaded.translation.overrides):
+        raise UserError(f"--resume {flag} and --config.init both say where to start: keep one")
+    init = InitConfig(path=str(run), checkpoint=None if step is None else str(step), state=True)
+    return dataclasses.replace(config, init=init), "auto"
+
+
+def _steps(run: Path) -> list[int]:
+    return [int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal()]
+
+
+def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
+    """`flag` is a run folder, its checkpoints/, or one step in there."""
+    path = Path(flag).expanduser().resolve()
+    if not flag or not path.exists():
+        raise UserError(f"--resume {flag!r} must be auto, never, or a run folder that exists")
+    if _steps(path):
+        return path, None
+    if path.name == "checkpoints" and _steps(path.parent):
+        return path.parent, None
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        return path.parents[1], int(path.name)
+    weights = [path] if path.suffix == ".safetensors" else list(path.glob("*.safetensors"))
+    if any(file.name != "model.safetensors" for file in weights):
+        raise UserError(
+            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba and MLA layers compute "
+            "other functions than the papers': leave out --resume to train afresh"
+        )
+    if weights:
+        raise UserError(f"--resume {flag} has weights only: start from an oxjax export with --config.init.path")
+    raise UserError(f"--resume {flag} holds no oxjax checkpoint: give a run folder, or its checkpoints/STEP")

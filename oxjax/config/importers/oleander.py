@@ -1,0 +1,135 @@
+"""Oleander's JSON. Its trainer is not public, so some meanings are inferred from the keys' names and values."""
+
+from typing import Any, Literal
+
+from oxjax.config.importers.translation import Translation
+from oxjax.config.values import Count, Natural, Text
+from oxjax.errors import UserError, suggest
+
+NAME = "Oleander"
+# The preset "full", which the file's keys override. Each key sets the field of the same name, or that in RENAMED.
+FULL: dict[str, dict[str, Any]] = {
+    "data": {"prefetch": 6, "seed": 42},
+    "model": {"vocab_size": 32_770, "hidden_size": 576, "mlp_hidden": 1600, "max_seq_len": 1024, "norm_eps": 1e-6}
+    | {"init_std": 0.02, "tie_embeddings": True, "residual_dtype": "bfloat16"},
+    "model.gdn2": {"heads": 9, "head_dim": 64, "conv_size": 4, "norm_eps": 1e-5}
+    | {"allow_neg_eigval": False, "gate_in_kernel": False},
+    "model.gqa": {"q_heads": 9, "kv_heads": 3, "head_dim": 64, "rotary_dim": 32, "rope_theta": 1e5}
+    | {"qk_norm": True, "value_residual": True},
+    "train": {"micro_batch": 32, "grad_accum_steps": 16, "max_steps": 28_820, "grad_clip": 1.0, "seed": 42}
+    | {"dtype": "auto"},
+    "optim": {"muon_variant": "muoneq_r", "muon_lr": 0.02, "muon_momentum": 0.95, "muon_nesterov": True}
+    | {"muon_ns_steps": 5, "muon_wd": 0.01, "skinny_to_adamw": False}
+    | {"adamw_lr": 0.0015, "adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8, "adamw_wd": 0.0},
+    "schedule": {"warmup_steps": 100, "stable_until": 0.825, "decay_shape": "1-sqrt", "min_lr_ratio": 0.0},
+    "tst": {"phase_fraction": 0.3, "bag_size": 6, "alog_shift_at_switch": False, "reset_opt_at_switch": False},
+    "loss": {"chunk_tokens": 8192, "z_loss": 0.0},
+    "compile": {"enabled": True, "precompile": True, "fallback_to_eager": True},
+    "generation": {"every_n_steps": 1000, "prompt": "Once upon a time", "max_new_tokens": 64, "temperature": 0.8}
+    | {"top_k": 50},
+    "save": {"work_dir": None, "log_steps": 20, "eval_steps": 500, "save_steps": 500, "keep_last_n": 2}
+    | {"export_dtype": "float32", "cpt_checkpoint": True},
+    "bench": {"micro_batches": (16, 32), "iters": 8, "warmup": 3, "profile": True},
+}
+COPIED = {f"{section}.{key}": value for section, keys in FULL.items() for key, value in keys.items()}
+RENAMED = {
+    "model.mlp_hidden": "model.mlp.width",
+    "model.max_seq_len": "train.seq_len",
+    "model.gqa.q_heads": "model.gqa.heads",
+    "train.micro_batch": "train.batch_size",
+    "train.grad_accum_steps": "train.grad_accum",
+    "train.grad_clip": "optim.grad_clip",
+    "generation.every_n_steps": "sample.every",
+    "generation.prompt": "sample.prompt",
+    "generation.max_new_tokens": "sample.max_tokens",
+    "generation.temperature": "sample.temperature",
+    "generation.top_k": "sample.top_k",
+    "save.work_dir": "workdir",
+    "save.log_steps": "log.every",
+    "save.eval_steps": "eval.every",
+    "save.save_steps": "checkpoint.every",
+    "save.keep_last_n": "checkpoint.keep",
+    "save.export_dtype": "export.dtype",
+    "save.cpt_checkpoint": "checkpoint.cpt",
+    "bench.micro_batches": "bench.batch_sizes",
+}
+# Keys that are more than a copy: each one's type, and its value in the preset.
+DERIVED: dict[str, tuple[Any, Any]] = {
+    "model.num_groups": (Count, 7),
+    "model.group_pattern": (tuple[Text, ...], ("gdn2", "gdn2", "gdn2", "gqa")),
+    "model.attn_res": (bool, True),
+    "data.val_rows": (Natural, 2048),
+    "save.eval_batches": (Count, 64),
+    "tst.enabled": (bool, True),
+    "generation.enabled": (bool, True),
+}
+OFF_IF_NULL = ("train.grad_clip", "loss.chunk_tokens", "model.gqa.rotary_dim")
+UNSUPPORTED = {
+    "hf": "token output_repo_id private push resume_from_hub auto_map",
+    "data": "train_split val_split max_train_rows shuffle_block_rows",
+    "model": "arch_name",
+    "save": "push_steps resume_push_steps",
+    "export": "model_name license write_modeling_files write_tokenizer_files write_readme write_training_meta "
+    "write_generation_config meta_extra tokenizer_files",
+    "diloco": "enabled is_leader worker_id n_workers inner_steps outer_lr outer_momentum outer_nesterov delta_dtype "
+    "min_workers quorum_grace_s poll_s outlier_factor support_repo_id transport local_dir reset_support force_leader "
+    "lease_ttl_s lease_beat_s keep_rounds outer_state_rounds opt_snapshot_rounds ramp_steps og_push_rounds "
+    "sample_every_rounds squash_every_rounds",
+}
+IDLE = [f"{section}.{key}" for section, keys in UNSUPPORTED.items() for key in keys.split()]
+KEYS = {
+    *COPIED,
+    *DERIVED,
+    *IDLE,
+    *("preset", "mode", "compile.mode"),
+    *(f"data.{key}" for key in ("source", "dataset_repo_id", "tokenizer_id", "doc_masking")),
+}
+
+
+def translate(t: Translation) -> None:
+    t.command = t.read("mode", Literal["train", "bench"], "train")
+    if (preset := t.read("preset", Text, "full")).strip().lower() != "full":
+        for key in (*COPIED, *DERIVED):
+            if key not in t.given and key not in t.nulls:
+                raise UserError(f"preset={preset!r} is unknown, and {key} is left to it: give that key, or use 'full'")
+    groups, group, attn_res, val_rows, eval_batches, tst, samples = (t.read(k, *how) for k, how in DERIVED.items())
+    tst = tst or "tst.bag_size" in t.overrides
+    switched_off = ("tst.",) * (not tst) + ("generation.",) * (not samples)
+    for key, default in COPIED.items():
+        if key in OFF_IF_NULL and key in t.nulls:
+            t.set(RENAMED.get(key, key), None)
+        elif not key.startswith(switched_off):
+            t.copy(key, RENAMED.get(key, key), default)
+    if not samples:
+        t.set("sample.max_tokens", 0, "generation.enabled")
+
+    group = [mixer.strip().lower() for mixer in group]
+    for mixer in group or [""]:
+        if mixer not in ("gdn2", "gqa"):
+            raise UserError(f"model.group_pattern has the unknown layer {mixer!r}: {suggest(mixer, ('gdn2', 'gqa'))}")
+    t.set("model.pattern", tuple(f"{mixer}+mlp" for mixer in group), "model.group_pattern")
+    t.set("model.num_layers", groups * len(group), "model.num_groups", "model.group_pattern")
+    t.set("model.attn_res_block", 2 * len(group) if attn_res else None, "model.attn_res")  # A block for each group.
+    t.set("tokenizer.vocab_size", max(512, t["model.vocab_size"] or 0), "model.vocab_size")  # With --tokenizer none.
+    t.set("train.batch_per_device", True)
+    t.set("data.val_tokens", val_rows * t["train.seq_len"], "data.val_rows")
+    t.set("eval.max_tokens", eval_batches * t["train.batch_size"] * t["train.seq_len"], "save.eval_batches")
+    _data(t)
+
+    if t.read("diloco.enabled", bool, False):
+        t.refusals.append("diloco.enabled is true, and oxjax has no DiLoCo: set it to false to train as one worker")
+    t.unread |= t.given.keys() & {"diloco.enabled"}  # To be named with the rest of its section.
+    t.meaningless += t.take("compile.mode")
+    t.unsupported += t.take("hf.", "export.", "diloco.", *IDLE)
+
+
+def _data(t: Translation) -> None:
+    # "auto" masks where document ends can be found, which is what true does here.
+    if str(t.given.get("data.doc_masking")).strip().lower() == "auto":
+        t.given["data.doc_masking"] = True
+    t.copy("data.doc_masking", "data.doc_masking", True)
+    source, key = t.read("data.source", Text, "hub"), "data.dataset_repo_id"
+    if source.strip().lower() != "hub" and "data.paths" not in t.overrides:
+        t.refusals.append(f"data.source={source!r} is unknown: give --data, or --data random for dummy tokens")
+    t.use_data({key: name} if (name := t.read(key, str, "")) else {})
+    t.use_tokenizer("data.tokenizer_id")

@@ -1,0 +1,31 @@
+"""Which fields the rest of a config leaves without effect, so that setting one is never ignored in silence."""
+
+from oxjax.config.model import FEED_FORWARDS, MIXERS
+from oxjax.config.schema import Config
+
+DECAY = ("schedule.stable_until", "schedule.decay_shape", "schedule.min_lr_ratio", "checkpoint.cpt")
+SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k")
+
+
+def why_unused(config: Config, name: str) -> str | None:
+    model, optim, data = config.model, config.optim, config.data
+    for kind in {*MIXERS, *FEED_FORWARDS} - model.kinds:
+        if name.startswith(f"model.{kind}.") or (kind == "moe" and name == "loss.balance"):
+            return f"no layer is {kind} (see model.pattern)"
+    # The fields, by the start of their names; whether they are idle; and why.
+    rules: list[tuple[str | tuple[str, ...], object, str]] = [
+        ("model.moe.bias_rate", model.moe.router != "sigmoid", f"model.moe.router is {model.moe.router}"),
+        ("tokenizer.vocab_size", config.tokenizer.path, "tokenizer.path is set"),
+        ("data.val_fraction", data.val_tokens is not None, "data.val_tokens is set"),
+        ("eval.", data.val_tokens == 0, "data.val_tokens is 0"),
+        (("optim.muon_", "optim.skinny_"), optim.name != "muon", f"optim.name is {optim.name}"),
+        ("optim.decay_everything", not optim.adamw_wd, "optim.adamw_wd is 0"),
+        (DECAY, config.schedule.name == "constant", "schedule.name is constant"),
+        ("schedule.warmup_steps", config.schedule.warmup_fraction is not None, "schedule.warmup_fraction is set"),
+        (("tst.phase_", "tst.alog_", "tst.reset_"), config.tst.bag_size == 1, "tst.bag_size is 1"),
+        ("tst.alog_", not model.kinds & {"mamba1", "mamba2", "gdn2"}, "no layer has an A_log"),
+        (("init.checkpoint", "init.state"), not config.init.path, "init.path is not set"),
+        (("compile.precompile", "compile.fallback_"), not config.compile.enabled, "compile.enabled is false"),
+        (SAMPLING, not config.sample.max_tokens, "sample.max_tokens is 0"),
+    ]
+    return next((reason for fields, idle, reason in rules if idle and name.startswith(fields)), None)
