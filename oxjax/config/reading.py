@@ -34,12 +34,12 @@ def read_document(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} {NOT_A_CONFIG}")
     if text.lstrip().startswith("{"):
         return files.parse_json(path, text)
-    document = _parse_yaml(path, text)
-    if isinstance(document, dict):
-        return document
-    if path.suffix.lower() == ".json":
-        return files.parse_json(path, text)
-    raise UserError(f"{path} {NOT_A_CONFIG}")
+    try:
+        return _parse_yaml(path, text)
+    except UserError:
+        if path.suffix.lower() != ".json":
+            raise
+    return files.parse_json(path, text)  # Its complaint is the one that fits the file's name.
 
 
 def _decode(data: bytes) -> str:
@@ -47,21 +47,25 @@ def _decode(data: bytes) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
-    # Text copied from a web page may be indented with no-break spaces, which YAML would take as part of a key.
-    return re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text.rstrip("\x1a"))
+    # Text copied from a web page may bring its code fence, and no-break spaces in indents and after keys.
+    text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.rstrip("\x1a"))
+    return re.sub(r'(?m)^[ \xa0]*(-[ \xa0]+)?("?\w+"?:[ \xa0]+)?', lambda start: start[0].replace("\xa0", " "), text)
 
 
-def _parse_yaml(path: Path, text: str) -> Any:
+def _parse_yaml(path: Path, text: str) -> dict[str, Any]:
     try:
         if repeated := list(_repeated_keys(yaml.compose(text, _Loader))):
             raise UserError(f"{path}: {', '.join(repeated)} is given more than once: keep one")
-        return yaml.load(text, _Loader)
+        document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a token.
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         problem = "YAML takes spaces, not tabs" if r"'\t'" in str(error.problem) else error.problem
         raise UserError(f"{path}{line} is not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError):
-        raise UserError(f"{path} {NOT_A_CONFIG}") from None
+        document = None
+    if not isinstance(document, dict):
+        raise UserError(f"{path} {NOT_A_CONFIG}")
+    return document
 
 
 def _repeated_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[str]:
