@@ -1,0 +1,201 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from oxjax import UserError, load_config
+from oxjax.config.loading import Source
+from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
+
+MAMBA3 = MAMBA | {"model.mamba3_enabled": True}
+TRANSLATIONS = {
+    "oxidizr attention": (OXIDIZR, {}, {
+        "workdir": "out", "model.pattern": ("gqa+mlp",), "model.gqa.head_dim": 8, "model.gqa.kv_heads": 2,
+        "model.gqa.rope_theta": 500, "model.mlp.width": 128, "model.tie_embeddings": False, "model.norm_eps": 1e-5,
+        "data.paths": ("random",), "data.val_tokens": 0, "data.doc_masking": False, "train.batch_per_device": True,
+        "train.grad_accum": 2, "train.epochs": 3, "train.max_steps": None, "train.dtype": "float32",
+        "optim.name": "adamw", "optim.adamw_lr": 0.001, "optim.adamw_betas": (0.9, 0.999), "optim.adamw_wd": 0.01,
+        "optim.decay_everything": True, "schedule.name": "constant", "schedule.warmup_steps": 0, "log.every": 5,
+        "checkpoint.every": 50, "checkpoint.keep": 10, "mesh.devices": (0,),
+    }),
+    "oxidizr hybrid": (OXIDIZR, MAMBA | MLA | {"trainer.load_balance_alpha": 0.5}, {
+        "model.pattern": ("mamba2", "mla+moe"), "model.num_layers": 4, "model.mamba2.heads": 8,
+        "model.mamba2.groups": 2, "model.mamba2.conv_size": 3, "model.mamba2.chunk_size": 8,
+        "model.mla.kv_latent_dim": 12, "model.mla.q_latent_dim": 20, "model.mla.rotary_dim": 4,
+        "model.mla.head_dim": 8, "model.mla.value_dim": 8, "model.moe.experts": 3, "model.moe.top_k": 1,
+        "model.moe.width": 24, "model.moe.shared_experts": 1, "loss.balance": 0.5,
+    }),
+    "oxidizr no shared expert": (OXIDIZR, MLA | {"model.shared_expert_enabled": False}, {
+        "model.moe.shared_experts": 0,
+    }),
+    "oxidizr mamba1": (OXIDIZR, {"model.mamba_layers": [3, 9]}, {"model.pattern": (*["gqa+mlp"] * 3, "mamba1")}),
+    "oxidizr mamba3": (OXIDIZR, MAMBA3, {
+        "model.pattern": ("mamba3", "gqa+mlp"), "model.mamba3.state_size": 16, "model.mamba3.mimo_rank": 1,
+        "model.mamba3.rope_fraction": 0.5, "model.mamba3.conv_size": 0,
+    }),
+    "oxidizr mimo": (
+        OXIDIZR,
+        MAMBA3 | {"model.mamba3_mimo_rank": 4, "model.mamba3_complex_rope": False, "model.mamba3_use_conv": True},
+        {"model.mamba3.mimo_rank": 4, "model.mamba3.rope_fraction": 0, "model.mamba3.conv_size": 3},
+    ),
+    "oxidizr gpus": (
+        OXIDIZR,
+        {"trainer.distributed": {"enabled": True, "gpu_ids": [1, 2]}, "model.dtype": "BF16", "trainer.max_steps": 9},
+        {"mesh.devices": (1, 2), "train.dtype": "bfloat16", "export.dtype": "bfloat16", "train.max_steps": 9},
+    ),
+    "oxidizr cpu": (OXIDIZR, {"trainer.target_device": "CPU"}, {"mesh.platform": "cpu"}),
+    "krill llama": (KRILL, {}, {
+        "workdir": "out", "model.gqa.head_dim": 4, "model.gqa.qk_norm": False, "model.gqa.rope_theta": 1e4,
+        "model.vocab_size": None, "tokenizer.path": "someone/tokenizer", "tokenizer.vocab_size": 32_000,
+        "data.paths": ("someone/stories",), "data.val_fraction": 0.001, "train.seq_len": 64, "train.batch_size": 1,
+        "train.batch_per_device": True, "train.epochs": 1, "optim.muon_variant": "moonlight", "optim.muon_lr": 3e-4,
+        "optim.adamw_lr": 3e-4, "optim.adamw_wd": 0.01, "schedule.warmup_fraction": 0.05,
+        "schedule.stable_until": 0.05, "schedule.decay_shape": "cosine", "checkpoint.keep": 3, "eval.every": 100,
+    }),
+    "krill micro": (KRILL, {"train.model_config_name": "micro"}, {"model.init_std": 1 / 16}),
+    "krill qwen3": (
+        KRILL,
+        {"train.arch": "Qwen3", "train.model_config_name": "MICRO", "preprocess.sequence_len": 8192},
+        {"model.gqa.head_dim": 128, "model.gqa.qk_norm": True, "model.init_std": 0.02, "model.gqa.rope_theta": 1e6},
+    ),
+    "krill kellerjordan": (
+        KRILL,
+        {"train.muon_implementation": "kellerjordan", "train.learning_rate": "1e-3", "train.weight_decay": 0.2},
+        {"optim.muon_variant": "muon", "optim.muon_lr": 0.001, "optim.muon_wd": 0.2, "optim.adamw_wd": 0.2},
+    ),
+    "oleander": (OLEANDER, {"data.doc_masking": "Auto"}, {
+        "model.pattern": ("gdn2+mlp", "gqa+mlp"), "model.num_layers": 4, "model.attn_res_block": 4,
+        "model.gqa.heads": 9, "model.mlp.width": 1600, "data.val_tokens": 10 * 1024, "data.doc_masking": True,
+        "eval.max_tokens": 3 * 4 * 1024, "train.batch_per_device": True, "tst.bag_size": 6, "sample.max_tokens": 64,
+    }),
+    "oleander switched off": (
+        OLEANDER,
+        {"tst": {"enabled": False, "bag_size": 4}, "generation.enabled": False, "model.attn_res": False}
+        | {"train.grad_clip": None, "data.doc_masking": False},
+        {"tst.bag_size": 1, "sample.max_tokens": 0, "model.attn_res_block": None, "optim.grad_clip": None}
+        | {"data.doc_masking": False},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("document", "changes", "expected"), TRANSLATIONS.values(), ids=TRANSLATIONS)
+def test_translation(document, changes, expected):
+    assert_fields(load_config(write(document, changes)), expected)
+
+
+@pytest.mark.parametrize(
+    ("document", "overrides", "expected"),
+    [
+        (OXIDIZR, {"model.hidden_size": "64"}, {"model.gqa.head_dim": 16, "model.mlp.width": 256}),
+        (OXIDIZR, {"model.hidden_size": "66", "model.gqa.head_dim": "6"}, {"model.gqa.head_dim": 6}),
+        (OXIDIZR, {"mesh.fsdp": "2"}, {"mesh.devices": ()}),
+        (
+            KRILL,
+            {"train.seq_len": "8192", "optim.adamw_lr": "0.5"},
+            {"model.gqa.rope_theta": 1e6, "optim.muon_lr": 0.5},
+        ),
+        (KRILL, {"schedule.warmup_steps": "7"}, {"schedule.warmup_steps": 7, "schedule.warmup_fraction": None}),
+        (OLEANDER, {"train.seq_len": "8", "train.batch_size": "2"}, {"data.val_tokens": 80, "eval.max_tokens": 48}),
+        (OLEANDER, {"train.seq_len": "8", "data.val_tokens": "5"}, {"data.val_tokens": 5}),
+    ],
+)
+def test_derived_values_follow_overrides(document, overrides, expected):
+    assert_fields(load_config(write(document), overrides), expected)
+
+
+@pytest.mark.parametrize("document", [OXIDIZR, KRILL, OLEANDER])
+@pytest.mark.parametrize("name", ["sample.json", "sample.yml", "sample.txt", "sample"])
+def test_recognised_by_content(document, name):
+    assert load_config(write(document, name=name)) == load_config(write(document))
+
+
+@pytest.mark.parametrize(
+    ("document", "changes", "message"),
+    [
+        (OXIDIZR, {"model.hiden_size": 3}, "unknown key model.hiden_size: did you mean model.hidden_size"),
+        (OXIDIZR, {"model.batch_size": 3}, "unknown key model.batch_size: did you mean trainer.batch_size"),
+        (OXIDIZR, {"Trainer.x": 3}, "unknown key Trainer: did you mean trainer"),
+        (OXIDIZR, {"trainer.learning_rate": "fast"}, "trainer.learning_rate='fast' must be a finite number"),
+        (OXIDIZR, {"trainer.gradient_accumulation": 0}, "trainer.gradient_accumulation=0 must be at least 1"),
+        (OXIDIZR, {"model.kv_heads": None}, "model.kv_heads is missing"),
+        (OXIDIZR, {"model.kv_heads": 3}, r"must divide heads=4 \(see model.kv_heads and model.num_heads in sample"),
+        (OXIDIZR, {"model.num_heads": 6}, "model.num_heads=6 must divide model.hidden_size=32"),
+        (OXIDIZR, MAMBA | {"model.mamba2_expand": 3}, "model.mamba2_expand=3 must equal model.mamba2_num_heads=8"),
+        (OXIDIZR, MLA | {"model.experts_per_tok": 4}, "see model.experts_per_tok and model.num_experts"),
+        (OXIDIZR, {"trainer.distributed": True}, "trainer.distributed is a section"),
+        (KRILL, {"train.model_config_name": "smal"}, "train.model_config_name='smal' is unknown: did you mean small"),
+        (KRILL, {"train.resume": "perhaps"}, "train.resume='perhaps' is unknown"),
+        (KRILL, {"datasets": [{"path": "a", "spilt": "b"}]}, r"did you mean datasets\[0\].split"),
+        (KRILL, {"datasets": [{"path": "a", "split": "train[:5]"}]}, r"datasets\[0\].split='train\[:5\]' picks a part"),
+        (KRILL, {"datasets": []}, "names no data set: give --data"),
+        (OLEANDER, {"data.dataset_repo_id": ""}, "names no data set: give --data"),
+        (OLEANDER, {"data.source": "disk"}, "data.source='disk' is unknown"),
+        (OLEANDER, {"diloco.enabled": True}, "diloco.enabled is true"),
+        (OLEANDER, {"preset": "smoke"}, "preset='smoke' is unknown"),
+        (OLEANDER, {"model.group_pattern": ["gdn"]}, "model.group_pattern .* did you mean gdn2"),
+        (OLEANDER, {"model.gqa.q_heads": 4}, "see model.gqa.q_heads in sample.json"),
+    ],
+)
+def test_errors_name_the_foreign_key(document, changes, message):
+    with pytest.raises(UserError, match=message):
+        load_config(write(document, changes))
+
+
+def test_an_override_by_the_foreign_name_gets_the_native_one():
+    with pytest.raises(UserError, match=r"did you mean optim\.adamw_lr"):
+        load_config(write(OXIDIZR), {"trainer.learning_rate": 1})
+
+
+def test_notices_name_every_idle_key():
+    changes = {"trainer.group_size": 4, "trainer.beta_kl": 0.1, "trainer.distributed.backend": "nccl"}
+    changes |= {"model.name": "x", "model.num_experts": 2, "trainer.load_balance_alpha": 0.1}
+    notices = Source(write(OXIDIZR, changes)).load({}).notices()
+    assert [set(notice.partition(": ")[2].split(", ")) for notice in notices] == [
+        {"trainer.group_size", "trainer.beta_kl", "trainer.distributed.backend"},
+        {"model.name"},
+        {"model.num_experts", "trainer.load_balance_alpha"},
+    ]
+    assert Source(write(OXIDIZR)).load({}).notices() == []
+
+
+@pytest.mark.parametrize("document", [KRILL, OLEANDER])
+def test_train_asks_for_data_and_tokenizer(cli, document):
+    path = write(document)
+    assert "is not on disk, and oxjax cannot read the Hub: give --data" in cli("train", path, status=2).err
+    error = cli("train", path, "-d", "story.txt", status=2).err
+    assert "give --tokenizer" in error and "--data" not in error and error.count("\n") == 1
+    assert cli("train", path, "-d", "story.txt", "--tokenizer", "my.model").config.tokenizer.path == "my.model"
+    assert cli("train", path, "-d", "story.txt", "--tokenizer", "none").config.tokenizer.path is None
+    bare = cli("train", path, "-d", "tokens.bin")
+    assert bare.config.tokenizer.path is None
+    assert "tokenizer.hub_id" in bare.err or "data.tokenizer_id" in bare.err
+
+
+def test_names_that_are_on_disk_are_used(cli):
+    for name in ("someone/stories/a.txt", "someone/tokenizer/tokenizer.model"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    expected = {"data.paths": ("someone/stories",), "tokenizer.path": "someone/tokenizer"}
+    assert_fields(cli("train", write(KRILL)).config, expected)
+
+
+def test_diloco_stops_train_but_not_info(cli):
+    path = write(OLEANDER, {"diloco.enabled": True, "model.group_pattern": ["gqa"]})
+    assert "diloco.enabled is true" in cli("train", path, "-d", "random", status=2).err
+    shown = cli("info", path, "--json")
+    assert json.loads(shown.out)["vocab_size"] == 600
+    assert "diloco.enabled is true" in shown.err
+    assert "someone/tokenizer is not on disk, so this counts with the config's vocabulary" in shown.err
+
+
+def test_a_token_is_never_shown_or_saved(cli):
+    secret = "hf_abcdefgh"
+    path = write(OLEANDER, {"hf.token": secret, "model.group_pattern": ["gqa"]})
+    results = [cli("info", path, "--json", "-o", "native.json"), cli("info", path), cli("train", path, "-d", "random")]
+    assert "hf.token" in results[0].err
+    for changes in ({"hf": secret}, {"hf.tokn": secret}, {"token": secret}):
+        results.append(cli("train", write(OLEANDER, changes), status=2))
+    for text in (f'{{"hf": {{"token": "{secret}" "x"}}}}', f'hf:\n  token: "{secret}" x\n', f"hf: {secret}\n"):
+        path.write_text(text)
+        results.append(cli("train", path, status=2))
+    assert secret not in repr(results) + Path("native.json").read_text()
