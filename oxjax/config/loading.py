@@ -100,9 +100,10 @@ class Source:
             raise UserError(f"{self.path}: {error}") from None
 
 
-def default_config() -> ConfigDict:
-    """Every field at its default, for a config file to change. Names and values are checked when it is loaded."""
-    return ConfigDict(dataclasses.asdict(Config()), type_safe=False)
+def default_config(preset: str | None = None) -> ConfigDict:
+    """Every field at its default, or as in `preset`, for a config file to change. Values are checked on loading."""
+    config = dataclasses.replace(load_config(preset), workdir=None) if preset else Config()
+    return ConfigDict(dataclasses.asdict(config), type_safe=False)
 
 
 def default_workdir(path: Path) -> str:

@@ -17,8 +17,7 @@ class Batch(NamedTuple):
 def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int | None, bag_size: int = 1) -> Batch:
     """Fills `shape`, which ends with T, from rows of up to T + 1 tokens. A document ends with `eos_id`, if given.
 
-    For bags of G tokens (arXiv 2605.06546), G rows are joined into one, with a new document at each join. A position
-    belongs to the document of its bag's last token, and predicts those tokens of the next bag that do too.
+    For bags of G tokens, G rows are joined into one, with a new document at each join.
     """
     length = shape[-1]
     tokens = np.zeros((math.prod(shape[:-1]), (length + 1) * bag_size), np.int32)
@@ -28,7 +27,12 @@ def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int |
         span, ends = slice(part * length, part * length + len(row)), row == eos_id
         first = 1 + segments[line, span.start - 1] if part else 1
         tokens[line, span], segments[line, span] = row, first + ends.cumsum() - ends
-    tokens, segments = (x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments))
+    return from_bags(*(x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments)))
+
+
+def from_bags(tokens: np.ndarray, segments: np.ndarray) -> Batch:
+    """Both are `[... T+1 G]`. A position is in the document of its bag's last token, and predicts those tokens of the
+    next bag that are too (arXiv 2605.06546)."""
     own = segments[..., :-1, -1:]
     valid = (segments[..., 1:, :] == own) & (own != 0)
     return Batch(tokens[..., :-1, :], tokens[..., 1:, :], valid.astype(np.float32), own[..., 0])

@@ -36,8 +36,8 @@ class CausalConv(nn.Module):
 def _convolve(
     history: Float[Array, "B S C"], positions: Int[Array, "B T"], taps: Float[Array, "W C"], bias: Array | int
 ) -> Float[Array, "B T C"]:
-    y, length = jnp.asarray(bias), positions.shape[1]
+    y, length, x = jnp.asarray(bias), positions.shape[1], history.astype(jnp.float32)
     for i, tap in enumerate(taps):
         in_document = positions[..., None] >= len(taps) - 1 - i
-        y += tap * jnp.where(in_document, history[:, i : i + length], 0)
+        y += tap * jnp.where(in_document, x[:, i : i + length], 0)
     return jax.nn.silu(y).astype(history.dtype)

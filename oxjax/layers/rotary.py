@@ -21,6 +21,8 @@ def rotate(
     The result always has half pairing. Dot products of queries and keys do not depend on the order of channels.
     """
     m = angle.shape[-1]
-    a, b = (x[..., :m], x[..., m : 2 * m]) if pairing == "half" else (x[..., : 2 * m : 2], x[..., 1 : 2 * m : 2])
+    # The gradient of a split is one concatenation. That of slices is a sum of padded copies, which is much slower.
+    pairs, rest = jnp.split(x, [2 * m], axis=-1)
+    a, b = jnp.split(pairs, 2, -1) if pairing == "half" else jnp.unstack(pairs.reshape(*x.shape[:-1], m, 2), axis=-1)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, x[..., 2 * m :]], axis=-1).astype(x.dtype)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)

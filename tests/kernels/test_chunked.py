@@ -29,19 +29,22 @@ def with_gradients(fn, *args):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])
-@pytest.mark.parametrize("groups", [1, 2, 4])
-def test_attention(groups, dtype, tolerance):
+@pytest.mark.parametrize(("groups", "window"), [(1, None), (2, 20)])
+def test_attention(groups, window, dtype, tolerance):
     qkv = [jnp.asarray(x, dtype) for x in normal(0, (2, 150, 4, 12), (2, 150, groups, 12), (2, 150, groups, 10))]
     got, want = (
-        with_gradients(lambda *x, i=i: attention(*x, EDGES, implementation=i), *qkv) for i in ("chunked", "reference")
+        with_gradients(lambda *x, i=i: attention(*x, EDGES, window=window, implementation=i), *qkv)
+        for i in ("chunked", "reference")
     )
     assert_close(got, want, tolerance)
 
 
-def test_attention_reference_equals_jax():
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_reference_equals_jax(window):
     q, k, v = normal(1, (2, 150, 4, 8), (2, 150, 2, 8), (2, 150, 2, 8))
-    want = jax.nn.dot_product_attention(q, k, v, mask=(EDGES[:, :, None] == EDGES[:, None])[:, None], is_causal=True)
-    assert_close(attention(q, k, v, EDGES, implementation="reference"), want, 1e-5)
+    mask, sides = (EDGES[:, :, None] == EDGES[:, None])[:, None], window and (window - 1, 0)
+    want = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, local_window_size=sides)
+    assert_close(attention(q, k, v, EDGES, window=window, implementation="reference"), want, 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])

@@ -17,7 +17,9 @@ from tests.helpers import assert_close, random_params, segments, tiny
 @pytest.mark.parametrize("tied", [True, False])
 def test_decoding_equals_the_full_pass_for_any_blocks(tied):
     pattern = ("gqa+moe", "mamba2+mlp", "mla") if tied else ("mamba2+moe", "gqa")
-    model = Model(tiny(vocab_size=50, num_layers=len(pattern), pattern=pattern, tie_embeddings=tied).model)
+    depth = {"num_layers": 4, "attn_res_block": None if tied else 3}
+    config = tiny({"model.gqa.value_residual": True}, vocab_size=50, pattern=pattern, tie_embeddings=tied, **depth)
+    model = Model(config.model)
     params, ids = jax.device_put(random_params(model.weights)), segments([7, 5], [12])
     tokens = np.random.default_rng(0).integers(50, size=(2, 12, 1))
     assert ("lm_head.weight" in params) != tied

@@ -16,16 +16,25 @@ def unfused(tensors):
     return unflatten_dict(tensors | {"experts.gate_proj": gate, "experts.up_proj": up}, sep=".")
 
 
-@pytest.fixture
-def upstream():
+def upstream(router="softmax"):
     c = (v := Vectors("layer_moe")).config
-    moe = MoE(MoEConfig(experts=c["num_experts"], top_k=c["experts_per_tok"], width=c["intermediate_size"]), normal(1))
-    return v, unfused(v.under("param.")), jax.jit(lambda params, x, real: moe.apply({"params": params}, x, real))
+    cfg = MoEConfig(experts=c["num_experts"], top_k=c["experts_per_tok"], width=c["intermediate_size"], router=router)
+    params = unfused(
+        v.under("param.") | ({"gate.selection_bias": v["in.selection_bias"]} if router == "sigmoid" else {})
+    )
+    return v, params, jax.jit(lambda params, x, real: MoE(cfg, normal(1)).apply({"params": params}, x, real))
 
 
 @pytest.mark.reference
-def test_layer_moe(upstream):
-    v, params, run = upstream
+@pytest.mark.parametrize("router", ["unnormalised", "sigmoid"])
+def test_layer_moe_with_other_routers(router):
+    v, params, run = upstream(router)
+    assert_close(run(params, v["in.x"], np.ones(v["in.x"].shape[:2], bool))[0], v[f"out.y_{router}"], 2e-5)
+
+
+@pytest.mark.reference
+def test_layer_moe():
+    v, params, run = upstream()
     y, pull = jax.vjp(lambda params, x: run(params, x, np.ones(x.shape[:2], bool))[0], params, v["in.x"])
     assert_close(y, v["out.y"], 2e-5)
     d_params, dx = pull(v["cot.y"])
@@ -33,11 +42,11 @@ def test_layer_moe(upstream):
 
 
 @pytest.mark.reference
-def test_balance_loss_and_its_gradient_ignore_padding(upstream):
-    v, params, run = upstream
+def test_balance_loss_and_its_gradient_ignore_padding():
+    v, params, run = upstream()
     row = v["in.x"].reshape(1, -1, v["in.x"].shape[-1])  # Upstream takes the loss over all its tokens together.
     x, real = np.concatenate([row, row[:, :9] + 1], axis=1), np.arange(row.shape[1] + 9)[None] < row.shape[1]
-    loss, grads = jax.value_and_grad(lambda params: run(params, x, real)[1][0])(params)
+    loss, grads = jax.value_and_grad(lambda params: run(params, x, real)[1].balance[0])(params)
     assert_close(loss, v["out.balance_loss"], 2e-5)
     assert_close(grads["gate"]["weight"], v["out.balance_loss_grad_gate"], 1e-4)
 

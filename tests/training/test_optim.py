@@ -1,3 +1,6 @@
+import dataclasses
+import re
+
 import jax
 import numpy as np
 import optax
@@ -7,7 +10,7 @@ import oxjax
 from oxjax.config.loading import presets
 from oxjax.config.schema import OptimConfig, ScheduleConfig
 from oxjax.model import Model
-from oxjax.optim import make_optimizer
+from oxjax.optim import make_optimizer, optimizer_of
 from oxjax.optim.schedule import rate_factor
 from oxjax.params import Role, Weight, ones
 from tests.helpers import Vectors, assert_close
@@ -72,6 +75,7 @@ def test_train_wsd(shape):
 def test_constant_schedule_and_floor():
     constant = ScheduleConfig(name="constant", warmup_steps=2)
     assert [rate_factor(constant, t, 4) for t in range(4)] == [0.5, 1, 1, 1]
+    assert [rate_factor(ScheduleConfig(warmup_fraction=0.04), t, 100) for t in (0, 3)] == [0.25, 1]
     floor = ScheduleConfig(warmup_steps=0, stable_until=0.5, decay_shape="linear", min_lr_ratio=0.5)
     assert [rate_factor(floor, t, 4) for t in range(4)] == [1, 1, 1, 0.75]
 
@@ -114,20 +118,44 @@ def test_clipping_is_by_the_global_norm():
 MUON = {
     *("in_proj", "out_proj", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
+    *("x_proj", "dt_proj", "b_proj", "w_proj", "f_proj", "g_proj"),
 }
 DECAYED = {"embed_tokens", "lm_head", "gate"}
 UNDECAYED = {"norm", "mixer_norm", "mlp_norm", "q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"}
-UNDECAYED |= {"conv1d", "A_log", "dt_bias", "D"}
+UNDECAYED |= {"conv1d", "A_log", "dt_bias", "D", "q_conv1d", "k_conv1d", "v_conv1d", "o_norm", "B_norm", "C_norm"}
+UNDECAYED |= {"bias", "B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o", "query", "value_mix"}
 
 
-@pytest.mark.parametrize("preset", presets())
-def test_each_weight_of_each_preset_has_its_optimiser_and_decay(preset):
+def decay_rates(weights, **settings):
     """With no gradient only weight decay acts, and its size tells the three groups apart."""
-    weights = Model(oxjax.load_config(preset, {"model.vocab_size": 8}).model).weights
-    optimizer = make_optimizer(OptimConfig(muon_lr=1, muon_wd=2, adamw_lr=1, adamw_wd=1), weights, "float32")
+    optimizer = make_optimizer(
+        OptimConfig(muon_lr=1, muon_wd=2, adamw_lr=1, adamw_wd=1, **settings), weights, "float32"
+    )
     params = {name: np.ones((1, 1), np.float32) for name in weights}
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
-    table = dict.fromkeys(MUON, -2) | dict.fromkeys(DECAYED, -1) | dict.fromkeys(UNDECAYED, 0)
-    for name, update in updates.items():
-        part = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-        assert update.item() == table[part], name
+    return {name: -update.item() for name, update in updates.items()}
+
+
+def test_each_weight_of_each_preset_has_its_optimiser_and_decay():
+    models = {
+        dataclasses.replace(m := oxjax.load_config(p).model, vocab_size=8, num_layers=len(m.pattern)) for p in presets()
+    }
+    models = {(m.pattern, m.gqa.qk_norm, m.mamba3.mimo_rank): m for m in models}.values()
+    weights = {f"{i}.{name}": w for i, m in enumerate(models) for name, w in Model(m).weights.items()}
+    parts = {(re.sub(r"(\.\d)?\.weight$", "", name).rpartition(".")[2], w.role): w for name, w in weights.items()}
+    assert len({part for part, _ in parts}) == len(parts)  # A name has one role.
+    table = dict.fromkeys(MUON, 2) | dict.fromkeys(DECAYED, 1) | dict.fromkeys(UNDECAYED, 0)
+    rates = decay_rates({part: w for (part, _), w in parts.items()})
+    assert rates == {part: table[part] for part in rates}
+    assert decay_rates({"norm": parts["norm", Role.OTHER]}, decay_everything=True) == {"norm": 1}
+
+
+def test_oleander_divides_as_the_recipe_says():
+    config = oxjax.load_config("oleander_150m", {"model.vocab_size": 32_770})
+    weights = Model(config.model).weights.values()
+
+    def on_muon(cfg):
+        return sum(w.size for w in weights if optimizer_of(cfg, w) == "muon")
+
+    assert (sum(w.size for w in weights), on_muon(config.optim)) == (147_652_553, 128_507_904)
+    assert on_muon(dataclasses.replace(config.optim, skinny_to_adamw=True)) == 128_507_904 - 3_096_576

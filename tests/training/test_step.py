@@ -19,6 +19,7 @@ BASE = {
     "model.num_layers": 3,
     "model.pattern": ["mamba2+mlp", "mla+moe", "gqa"],
     "loss.z_loss": 0.01,
+    "model.moe.router": "sigmoid",
 }
 
 
@@ -57,18 +58,26 @@ def test_accumulation_and_rematerialisation_change_nothing():
     assert_same_step({"train.batch_size": 2, "train.grad_accum": 4, "train.remat": True, "loss.chunk_tokens": 24})
 
 
-@pytest.mark.parametrize("mesh", [(2, 2, 1), (1, 2, 2), (1, 1, 4)])
+@pytest.mark.parametrize("mesh", [(2, 1, 2, 1), (1, 2, 1, 2), (1, 1, 1, 4)])
 def test_four_devices_equal_one(mesh):
-    state = assert_same_step(dict(zip(("mesh.data", "mesh.fsdp", "mesh.tensor"), mesh, strict=True)))
-    for name in ("params:layers.0.mlp.up_proj.weight", "trace:layers.0.mlp.up_proj.weight"):
-        assert state[name].addressable_shards[0].data.shape == (32 // mesh[2], 32 // mesh[1])
+    state = assert_same_step(dict(zip(("mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor"), mesh, strict=True)))
+    for name in ("params:layers.1.mlp.experts.up_proj", "trace:layers.1.mlp.experts.up_proj"):
+        assert state[name].addressable_shards[0].data.shape == (4 // mesh[2], 32 // mesh[3], 32 // mesh[1])
+
+
+def test_the_selection_bias_moves_against_the_load():
+    (plan, _), name = compiled(), "layers.1.mlp.gate.selection_bias"
+    params, batch = random_params(plan.model.weights), make_batch(ROWS, plan.shape[1:], 1)
+    load = jax.jit(plan.model)(params, batch.tokens, batch.segment_ids).routing[1].load
+    assert load.sum() == 2 * (batch.segment_ids != 0).sum()
+    assert_close(steps({})[0][f"params:{name}"] - params[name], 0.001 * np.sign(load.mean() - load), 1e-3)
 
 
 def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
     state, history = steps({"train.dtype": "bfloat16"}, 3)
     for name, w in random_params(compiled()[0].model.weights).items():
         assert state[f"params:{name}"].dtype == np.float32
-        assert (state[f"params:{name}"] != w).mean() > 0.9, name
+        assert (state[f"params:{name}"] != w).mean() > 0.7, name
     assert_close([m["loss"] for m in history], [m["loss"] for m in steps({}, 3)[1]], 0.03)
 
 

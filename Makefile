@@ -1,0 +1,22 @@
+# `make train ARGS="--data my_text.txt"` and `make test ARGS="-k mamba2"` pass flags on.
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: train test lint
+
+train: $(VENV)/.installed
+	$(BIN)/python -m oxjax.main --config=configs/nano.py $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not slow and not aot" $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable ".[lint]"
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	sh scripts/setup_venv.sh $(VENV)
+	touch $@

@@ -1,0 +1,13 @@
+"""nano's width and recipe, with Gated DeltaNet-2 and an MLP in each of four layers: about as many weights."""
+
+from ml_collections import ConfigDict
+
+from oxjax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config("nano")
+    config.model.update(num_layers=4, pattern=("gdn2+mlp",))
+    config.model.gdn2.update(heads=6, head_dim=64)
+    config.model.mlp.width = 1024
+    return config

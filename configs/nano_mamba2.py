@@ -1,0 +1,11 @@
+"""nano with its Mamba-2 in every layer."""
+
+from ml_collections import ConfigDict
+
+from oxjax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config("nano")
+    config.model.pattern = ("mamba2",)
+    return config

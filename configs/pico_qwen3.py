@@ -1,0 +1,11 @@
+"""pico as Qwen3: heads of 128 at any width, with a norm on their queries and keys."""
+
+from ml_collections import ConfigDict
+
+from oxjax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config("pico")
+    config.model.gqa.update(head_dim=128, qk_norm=True)
+    return config

@@ -1,0 +1,35 @@
+#!/bin/sh
+# Makes the virtual environment $1, with the best Python and the right JAX for this machine. PYTHON and EXTRAS override.
+set -eu
+venv=$1
+
+suits() { "$1" -c "import ensurepip, sys; sys.exit(sys.version_info < (3, $2))" 2>/dev/null; }
+
+find_python() {
+    # The GPU kernels need 3.12; the rest runs on 3.11. A pyenv shim fails unless its version is active.
+    for minimum in 12 11; do
+        for python in python3 python3.12 python3.13 python3.14 python3.11 \
+            "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-9]*/bin/python3; do
+            if suits "$python" "$minimum"; then
+                echo "$python"
+                return
+            fi
+        done
+    done
+    echo "oxjax needs Python 3.11 or later with its venv module (on Debian and Ubuntu: python3-venv)." >&2
+    exit 1
+}
+
+find_extras() {
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1)
+    case ${driver%%.*} in
+        "" | *[!0-9]*) echo test ;;
+        *) if [ "${driver%%.*}" -ge 580 ]; then echo test,cuda13; else echo test,cuda12; fi ;;
+    esac
+}
+
+python=${PYTHON:-$(find_python)}
+extras=${EXTRAS:-$(find_extras)}
+[ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
+echo "Installing oxjax[$extras] into $venv, on $("$venv/bin/python" --version)" >&2
+"$venv/bin/python" -m pip install --quiet --editable ".[$extras]"
