@@ -10,7 +10,8 @@ exp(G_i) exp(−G_j) would overflow. So the chunk is halved again and again, and
 that parts it. With p the last token of the earlier half, exp(G_i − G_p) and exp(G_p − G_j) are both at most 1, and
 each folds into one side of a product.
 
-The backward pass keeps only the inputs and each chunk's S. Axes: N rows × heads, I and J tokens, Z levels.
+The backward pass keeps the inputs and each chunk's S, Q and (I + A)⁻¹, and recomputes the rest.
+Axes: N rows × heads, I and J tokens of a chunk, Z levels.
 """
 
 import functools
@@ -18,11 +19,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.delta_rule.reference import log_decay
 from kernels_pallas.precision import matmul
 
+KEPT = "chunk_matrices"
 _exact = functools.partial(jnp.einsum, precision="highest")
 
 
@@ -58,7 +61,8 @@ def delta_rule(
     seg_before = jnp.concatenate([seg[:1, :, :1], seg[:-1, :, -1:]])
     g = chunks(g, constant_values=-np.inf if gate else 0)
     inputs = (chunks(q), chunks(k), chunks(v), g, chunks(b), chunks(w), seg, seg_before)
-    last, o = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state.reshape(batch * heads, -1, width), inputs)
+    step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+    last, o = jax.lax.scan(step, state.reshape(batch * heads, -1, width), inputs)
     return o.swapaxes(0, 1).reshape(batch, -1, heads, width)[:, :length], last.reshape(state.shape)
 
 
@@ -80,12 +84,13 @@ def _chunk(
         return jnp.exp(total).reshape(len(g), *spans.shape[:-1], -1)
 
     def with_earlier_keys(x: Array) -> Array:
-        return (matmul("NZIK,NZJK->NZIJ", x[:, None] * pivoted, keys, dtype) * parted).sum(1) * same
+        levels = matmul("NZIK,NZJK->NZIJ", x[:, None] * pivoted, keys, dtype) * parted
+        return sum(jnp.unstack(levels, axis=1)) * same  # On a CPU, a reduction over so short an axis is slower.
 
     pivoted = decay(to_pivot)
     keys = k[:, None] * pivoted
     from_start, to_end = decay(np.tri(size)) * resumes, decay(1 - np.tri(size)) * same[:, -1, :, None]
-    scores = with_earlier_keys(q) + jnp.eye(size) * (q * k).sum(-1, keepdims=True)
+    scores = checkpoint_name(with_earlier_keys(q) + jnp.eye(size) * (q * k).sum(-1, keepdims=True), KEPT)
 
     u = w * v - matmul("NIK,NKV->NIV", erased * from_start, state, dtype)
     u = _exact("NIJ,NJV->NIV", _inverse(with_earlier_keys(erased)), u)
@@ -119,4 +124,4 @@ def _inverse_backward(x: Array, dx: Array) -> tuple[Array]:
     return (-_exact("NJI,NJK->NIK", x, _exact("NJI,NKI->NJK", dx, x)),)
 
 
-_inverse.defvjp(lambda a: (_inverse(a),) * 2, _inverse_backward)
+_inverse.defvjp(lambda a: (checkpoint_name(_inverse(a), KEPT),) * 2, _inverse_backward)

@@ -5,8 +5,8 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes
-from kernels_pallas.mamba3 import reference, via_ssd
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device
+from kernels_pallas.mamba3 import chunked, reference, via_ssd
 from kernels_pallas.mamba3.reference import State
 from kernels_pallas.ssd import ssd
 
@@ -28,15 +28,21 @@ def mamba3(
     """Returns the outputs and the final state. `b` and `c` are already rotated.
 
     `gamma` weighs a token's own write and `rho` that of the token before it; they and `log_decay` are float32.
-    `segment_ids` never decrease along a row, and `state` belongs to the document of the row's first token. Every
-    implementation but the reference is that of `ssd`, whose `chunk_size` counts tokens × R.
+    `segment_ids` never decrease along a row, and `state` belongs to the document of the row's first token. `ssd`
+    does the work, except in the reference and in MIMO's chunked form. `chunk_size` counts tokens × R.
     """
     if state is None:
         matrix = jnp.zeros((len(x), x.shape[2], x.shape[-1], b.shape[-1]), jnp.float32)
         state = State(matrix, jnp.zeros_like(x[:, 0]), jnp.zeros_like(b[:, 0]))
+    tokens = x, log_decay, gamma, rho, b, c, segment_ids
     if implementation == "reference":
-        y, matrix = reference.mamba3(x, log_decay, gamma, rho, b, c, segment_ids, state)
+        y, matrix = reference.mamba3(*tokens, state)
+    elif implementation == "chunked" and x.shape[3] > 1:  # On a CPU, SSD takes about 1.5 times as long at R = 4.
+        signature = "BTHRP,BTH,BTH,BTH,BTHRN,BTHRN,BT,BHPN,BHRP,BHRN->BTHRP,BHPN"
+        y, matrix = per_device(
+            functools.partial(chunked.mamba3, chunk_size=chunk_size), signature, axes, *tokens, *state
+        )
     else:
         scan = functools.partial(ssd, implementation=implementation, axes=axes, chunk_size=chunk_size)
-        y, matrix = via_ssd.mamba3(x, log_decay, gamma, rho, b, c, segment_ids, state, scan)
+        y, matrix = via_ssd.mamba3(*tokens, state, scan)
     return y, State(matrix, x[:, -1], b[:, -1])
