@@ -83,7 +83,8 @@ class Decoder(nn.Module):
         ctx = Context.of(segment_ids, cache.cursor if cache else None, "chunked")
         embedded = Table(cfg, name="embed_tokens")()[tokens].mean(2)
         sources: Sources = (constrain(embedded.astype(cfg.residual_dtype), "batch", None, None),)
-        states, routing = [], {}
+        states: list[Any] = []
+        routing: dict[int, Routing] = {}
         for i in range(cfg.num_layers):
             sources, ctx, state, routed = block(self.model, i, name=f"layers_{i}")(
                 sources, ctx, cache and cache.layers[i]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+import os
 import platform
 import re
 import sys
@@ -16,19 +17,13 @@ from oxjax.config.schema import Precision
 
 log = logging.getLogger(__name__)
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 
 
 @functools.cache
 def start() -> None:
     """Call before JAX first touches a device."""
-    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-    if libc and not _accelerator_plugin():
-        # XLA allocates a step's scratch memory anew each time. By default glibc hands such blocks back to the kernel,
-        # and faulting them in again costs up to a third of the step. Keep them, in the one arena that can hold them.
-        libc.mallopt(M_ARENA_MAX, 1)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
+    reuse_scratch(0)
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -37,6 +32,23 @@ def start() -> None:
             "JAX is set to the CPU" if jax.config.jax_platforms == "cpu" else "install oxjax's extra cuda13 or cuda12"
         )
         log.warning("This machine has an NVIDIA GPU, but the run uses the CPU: %s", cause)
+
+
+def reuse_scratch(size: int) -> None:
+    """Tunes glibc's allocator for steps on the CPU that need `size` bytes of scratch memory.
+
+    XLA allocates that memory anew for each step. By default glibc hands such blocks back to the kernel, and faulting
+    them in again costs up to a third of the step. Kept in the heap, a block may be stranded there two or three times
+    over, so one that is a large share of the machine's memory is still handed back.
+    """
+    if platform.libc_ver()[0] != "glibc" or _accelerator_plugin():
+        return
+    libc, keep = ctypes.CDLL(None), size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 10
+    libc.mallopt(M_ARENA_MAX, 1)  # Only the main arena holds blocks above 64 MB.
+    libc.mallopt(M_MMAP_MAX, 0 if keep else 1 << 16)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    libc.malloc_trim(0)  # What the compiler has left behind.
 
 
 def nvidia_gpu_present() -> bool:

@@ -33,7 +33,11 @@ KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
 
 def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices("cpu" if cfg.platform == "cpu" else None)
-    if cfg.devices:
+    if cfg.devices and len(devices) == 1 and devices[0].platform == "cpu" and cfg.devices != (0,):
+        log.warning(
+            "mesh.devices=%s has no effect: there is no accelerator, so the run uses the CPU", list(cfg.devices)
+        )
+    elif cfg.devices:
         if max(cfg.devices) >= len(devices) or len(set(cfg.devices)) < len(cfg.devices):
             have = f"this machine has {len(devices)} ({devices[0].device_kind})"
             raise UserError(f"mesh.devices={list(cfg.devices)} must be distinct devices, counted from 0: {have}")

@@ -100,7 +100,7 @@ class InitConfig:
 @dataclass(frozen=True, kw_only=True)
 class CompileConfig:
     enabled: bool = True  # False runs each operation by itself, which is far slower but easy to debug.
-    precompile: bool = True  # Compile every phase and the evaluation before the first step, so a failure shows at once.
+    precompile: bool = True  # Compile the evaluation before the first step too, so that a failure shows at once.
     fallback_to_eager: bool = False  # If compiling fails, warn and go on without it.
 
 

@@ -13,6 +13,14 @@ class Batch(NamedTuple):
     weights: Any  # [... T G] float32; 0 for padding and for a target in another document
     segment_ids: Any  # [... T] int32; 0 is padding
 
+    def as_bags(self, size: int) -> "Batch":
+        """Single tokens in the shape of bags, with the same loss: each fills its bag, and has one valid target."""
+        copies = size // self.tokens.shape[-1]
+        if copies == 1:
+            return self
+        weights = np.concatenate([self.weights, *[0 * self.weights] * (copies - 1)], axis=-1)
+        return Batch(self.tokens.repeat(copies, -1), self.targets.repeat(copies, -1), weights, self.segment_ids)
+
 
 def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int | None, bag_size: int = 1) -> Batch:
     """Fills `shape`, which ends with T, from rows of up to T + 1 tokens. A document ends with `eos_id`, if given.

@@ -67,7 +67,7 @@ def bench(plan: Plan) -> dict[str, Any]:
     def timed_step() -> float:
         nonlocal state
         rows = rng.integers(facts["vocab_size"], size=(plan.rows_per_step, plan.shape[2] + 1))
-        batch, started = make_batch(list(rows), plan.shape, None), time.perf_counter()
+        batch, started = make_batch(list(rows), plan.shape, None).as_bags(plan.config.tst.bag_size), time.perf_counter()
         state, _ = jax.block_until_ready(step_fn(state, batch, 1.0))
         return time.perf_counter() - started
 

@@ -1,4 +1,4 @@
-"""The train step of each phase, compiled as `config.compile` asks."""
+"""The train step, compiled as `config.compile` asks."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Step = Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]
 log = logging.getLogger(__name__)
 
 
-def step_for(plan: Plan, bag_size: int) -> Step:
+def step_for(plan: Plan) -> Step:
     def eager(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
         with jax.disable_jit(), jax.set_mesh(plan.mesh):
             state, metrics = plan.step(state, jax.device_put(batch, batch_sharding(plan.mesh)), factor)
@@ -22,9 +22,9 @@ def step_for(plan: Plan, bag_size: int) -> Step:
 
     if not plan.config.compile.enabled:
         return eager
-    log.info("Compiling the train step%s", f" for bags of {bag_size}" if bag_size > 1 else "")
+    log.info("Compiling the train step")
     try:
-        return plan.compile_step(bag_size)
+        return plan.compile_step()
     except jax.errors.JaxRuntimeError as error:
         if not plan.config.compile.fallback_to_eager:
             raise

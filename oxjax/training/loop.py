@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import jax
 
@@ -37,13 +39,17 @@ class Loop:
     progress: checkpoint.Progress
     reporter: Reporter
     writer: checkpoint.Writer
-    steps: dict[int, Step] = field(default_factory=dict)  # By bag size.
     bad_steps: int = 0  # In a row.
 
+    @functools.cached_property
+    def step_fn(self) -> Step:
+        return step_for(self.plan)
+
     def precompile(self) -> None:
-        for phase in phases(self.plan.config.tst, self.progress):
-            self._step_for(phase.bag_size)
-        self._score(min(1, len(self.corpus.held_out)))
+        """The compiler mostly uses one core, so the step and the evaluation compile side by side."""
+        with ThreadPoolExecutor(1) as pool:
+            evaluation = pool.submit(self._score, min(1, len(self.corpus.held_out)))
+            _ = self.step_fn, evaluation.result()
 
     def advance(self, until: int) -> None:
         config, progress = self.plan.config, self.progress
@@ -57,12 +63,7 @@ class Loop:
             progress.bag_size = phase.bag_size
             reading = config.data, self.plan.shape, self.trained().separator, phase.bag_size, progress.rows
             with contextlib.closing(training_batches(self.corpus.train, *reading)) as batches:
-                self._run(self._step_for(phase.bag_size), batches, min(until, phase.until))
-
-    def _step_for(self, bag_size: int) -> Step:
-        if bag_size not in self.steps:
-            self.steps[bag_size] = step_for(self.plan, bag_size)
-        return self.steps[bag_size]
+                self._run(self.step_fn, batches, min(until, phase.until))
 
     def _run(self, step_fn: Step, batches: Iterator[Batch], until: int) -> None:
         config, progress, saved = self.plan.config, self.progress, self.progress.step
@@ -73,7 +74,7 @@ class Loop:
         while progress.step < until:
             started = time.perf_counter()
             try:
-                batch = next(batches)
+                batch = next(batches).as_bags(config.tst.bag_size)
             except UserError:  # A bad token deep in a large file: keep the steps made so far.
                 if progress.step > saved:
                     self.writer.save(named(self.state), progress)

@@ -59,8 +59,13 @@ class Plan:
     def step(self) -> jax.stages.Wrapped:
         return make_step(self.model, self.config.loss, self.optimizer, self.mesh)
 
-    def compile_step(self, bag_size: int = 1) -> jax.stages.Compiled:
-        return self.step.lower(self.state, make_batch([], self.shape, None, bag_size), 1.0).compile()
+    def compile_step(self) -> jax.stages.Compiled:
+        """One program serves every phase: it always takes bags of `tst.bag_size`."""
+        batch = make_batch([], self.shape, None, self.config.tst.bag_size)
+        compiled = self.step.lower(self.state, batch, 1.0).compile()
+        if self.device.platform == "cpu" and (memory := compiled.memory_analysis()):
+            runtime.reuse_scratch(memory.temp_size_in_bytes)
+        return compiled
 
     def memory_estimate(self) -> int:
         """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""

@@ -9,6 +9,7 @@ from oxjax.loss import cross_entropy, equalise_slots
 from oxjax.model import Model
 from oxjax.training.phases import leave_bags, phases
 from oxjax.training.state import LossScale, TrainState
+from oxjax.training.step import gradients
 from tests.helpers import Vectors, assert_close, random_params, tiny
 
 
@@ -37,6 +38,13 @@ def test_a_bag_enters_the_model_as_the_mean_of_its_embeddings():
     table[3] = (2 * table[0] + table[1]) / 3
     bags, singles = np.array([[[0, 1, 0], [2, 2, 2]]]), np.array([[[3], [2]]])
     assert_close(*(jax.jit(model)(params, tokens, ids).hidden for tokens in (bags, singles)), 1e-5)
+
+
+def test_single_tokens_as_bags_give_the_same_gradients():
+    model = Model(tiny(vocab_size=9, num_layers=1, pattern=("gqa",)).model)
+    params, batch = random_params(model.weights), make_batch([np.array([2, 3, 1, 4, 8])], (1, 1, 4), 1)
+    run = jax.jit(lambda params, batch: gradients(model, LossConfig(z_loss=0.1), params, batch))
+    assert_close(run(params, batch.as_bags(3)), run(params, batch), 1e-5)
 
 
 def test_bags_respect_documents_and_joins():

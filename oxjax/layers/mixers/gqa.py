@@ -41,7 +41,7 @@ class GQA(Mixer):
         q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
         if cfg.value_residual and ctx.first_values is None:
             ctx = ctx.replace(first_values=v)
-        elif cfg.value_residual:
+        elif ctx.first_values is not None:
             mix = param(self, "value_mix", (2,), axes=(None,), role=Role.OTHER, init=constant(0.5))
             v = (mix[0] * ctx.first_values + mix[1] * v).astype(x.dtype)
 
