@@ -15,6 +15,7 @@ Axes: N rows × heads, I and J tokens of a chunk, Z levels.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def delta_rule(
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     (batch, length, heads, width), size = v.shape, min(chunk_size, v.shape[1])
 
-    def chunks(x: Array, **padding: str | float) -> Array:
+    def chunks(x: Array, **padding: Any) -> Array:
         # Tokens that neither decay nor write, in the last document, leave the state as it is.
         x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2), **padding)
         return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)

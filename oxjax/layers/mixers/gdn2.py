@@ -55,7 +55,6 @@ class GDN2(Mixer):
         inner, heads = cfg.heads * cfg.head_dim, (*x.shape[:2], cfg.heads, cfg.head_dim)
         a_log = param(self, "A_log", (cfg.heads,), axes=(None,), role=Role.OTHER, init=a_log_init)
         dt_bias = param(self, "dt_bias", (inner,), axes=(None,), role=Role.OTHER, init=dt_init).reshape(heads[2:])
-        state, windows = cache or (None, (None,) * 3)
 
         def project(name: str) -> Array:
             return Linear(inner, ("heads", "embed"), init, name=f"{name}_proj")(x)
@@ -64,7 +63,7 @@ class GDN2(Mixer):
             y, window = CausalConv(cfg.conv_size, False, init, name=f"{name}_conv1d")(project(name), ctx, window)
             return y.reshape(heads), window
 
-        (q, k, v), windows = zip(*map(convolve, "qkv", windows), strict=True)
+        (q, k, v), windows = zip(*map(convolve, "qkv", cache.windows if cache else [None] * 3), strict=True)
         b, w = (jax.nn.sigmoid(project(name)).reshape(heads) for name in "bw")
         b = 2 * b if cfg.allow_neg_eigval else b
         f = LowRank(cfg.head_dim, inner, init, name="f_proj")(x).reshape(heads)
@@ -74,7 +73,7 @@ class GDN2(Mixer):
         q, k, f = _with_length(q, cfg.head_dim**-0.5), _with_length(k, real), jnp.where(real, f, -jnp.inf)
         g, gate = (f, (a_log, dt_bias)) if cfg.gate_in_kernel else (log_decay(f, a_log, dt_bias), None)
         scan = functools.partial(delta_rule, gate=gate, implementation=ctx.kernels, axes=KERNEL_AXES)
-        o, state = scan(q, k, v, g, b, w, ctx.documents, ctx.resume(state))
+        o, state = scan(q, k, v, g, b, w, ctx.documents, ctx.resume(cache.state if cache else None))
 
         o = RMSNorm(cfg.norm_eps, name="o_norm")(o).reshape(*x.shape[:2], inner)
         o *= jax.nn.sigmoid(LowRank(cfg.head_dim, inner, init, zeros, name="g_proj")(x))

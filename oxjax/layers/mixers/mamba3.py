@@ -32,7 +32,7 @@ NORM_EPS, LEAST_RATE = 1e-5, 1e-4
 
 class Mamba3Cache(NamedTuple):
     state: State
-    angle: Float[Array, "B H M"]
+    angle: Float[Array, "B H M"] | None
     window: Float[Array, "B W C"] | None
 
 
@@ -101,7 +101,8 @@ class Mamba3(Mixer):
         )
         channels = cfg.heads * cfg.head_dim + 2 * cfg.mimo_rank * cfg.groups * cfg.state_size
         window = jnp.zeros((batch, cfg.conv_size - 1, channels), dtype) if cfg.conv_size else None
-        return Mamba3Cache(state, jnp.zeros((batch, cfg.heads, self._angles()), jnp.float32), window)
+        angle = jnp.zeros((batch, cfg.heads, self._angles()), jnp.float32) if self._angles() else None
+        return Mamba3Cache(state, angle, window)
 
     def mixing_flops(self, seq_len: int) -> int:
         cfg = self.model.mamba3
