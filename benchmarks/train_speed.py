@@ -25,6 +25,7 @@ SHAPES = {
     "mamba2": {"pattern": ["mamba2"], "mamba2": {"heads": 12, "head_dim": 64, "state_size": 64}},
 }
 PEERS = ("bfloat16", "float32")  # Without bfloat16 instructions, float32 is PyTorch's faster type.
+SETTLED = 10  # A peer this many times slower is run only once: it takes minutes for each step, and noise cannot matter.
 
 
 def json_lines(*command: object) -> list[dict]:
@@ -62,6 +63,8 @@ def main() -> None:
             ours = run_oxjax(shape, args.steps)
             speeds["oxjax"].append(ours["tokens_per_second"])
             for dtype in args.peers:
+                if speeds[dtype] and ours["tokens_per_second"] > SETTLED * speeds[dtype][0]:
+                    continue
                 peer = json_lines(
                     args.peer_python, Path(__file__).with_name("peer.py"), shape, dtype, "--steps", args.steps
                 )[-1]

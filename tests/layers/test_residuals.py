@@ -70,7 +70,7 @@ def test_model_hybrid(block):
     (loss, logits), grads = with_gradients(params, np.ones_like(ids))
     assert_close((loss, logits), (v["out.loss_block4"], v["out.logits_block4"]), 1e-4)
     assert_close({name: grads[name] for name in want}, want, 1e-3)
-    assert_close(with_gradients(params, v["in.segment_ids"])[0][1], v["out.logits_block4_packed"], 1e-4)
+    assert_close(with_gradients(params, v["in.segment_ids"] + 1)[0][1], v["out.logits_block4_packed"], 1e-4)
 
 
 def gqa(params, x, first_values=None, **settings):
