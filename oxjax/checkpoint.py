@@ -26,11 +26,12 @@ class Progress:
     rows: int = 0  # Consumed, not prefetched. This is the position in the data.
     tokens: int = 0  # Read so far, on any data.
     bag_size: int = 1  # Of the last step. While it is above 1, the switch to single tokens is still to come.
+    row_shards: int = 1  # The devices that shared the rows at the start, by which a per-device batch is multiplied.
     skipped_steps: int = 0
     validation: dict[str, Any] | None = None  # The result at this very step, if there is one.
     best_step: int | None = None
     best_loss: float | None = None
-    cpt_step: int | None = None  # The start of the decay.
+    cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -71,7 +72,7 @@ class _Retention:
         if p is None or not self.keep:
             return [True] * len(steps)
         latest = sorted(step for step in steps if step != p.total_steps)[-self.keep :]
-        return [step in (*latest, p.best_step, p.cpt_step, p.total_steps) for step in steps]
+        return [step in (*latest, p.best_step, *p.cpt_steps, p.total_steps) for step in steps]
 
 
 class Writer:

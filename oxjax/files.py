@@ -79,3 +79,20 @@ def parse_json(path: Path, contents: str | bytes) -> dict[str, Any]:
 def require_version(path: Path, found: object, newest: int) -> None:
     if found not in range(1, newest + 1):
         raise UserError(f"{path} has format version {found!r}, and this oxjax reads up to {newest}: upgrade oxjax")
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def is_export(folder: Path) -> bool:
+    return _config_in(folder).get("model_type") == "oxjax"
+
+
+def is_run(folder: Path) -> bool:
+    """Other trainers use the same file names, so the config's contents decide."""
+    return (folder / "checkpoints").is_dir() and _config_in(folder).keys() >= {"format_version", "kernels", "train"}

@@ -44,7 +44,12 @@ class RunFolder:
         if latest is None:
             raise UserError(f"{self.path} has no checkpoint yet")
         final = latest.step if latest.step >= latest.total_steps else None
-        names = {"latest": latest.step, "best": latest.best_step, "final": final, "cpt": latest.cpt_step}
+        names = {
+            "latest": latest.step,
+            "best": latest.best_step,
+            "final": final,
+            "cpt": max(latest.cpt_steps, default=None),
+        }
         names |= {str(step): step for step in steps}
         available = {name: step for name, step in names.items() if step in steps}
         if which not in available:

@@ -31,8 +31,8 @@ RULES: dict[str | None, tuple[str, ...]] = {
 KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
 
 
-def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = devices or jax.devices("cpu" if cfg.platform == "cpu" else None)
+def chosen_devices(cfg: MeshConfig) -> list[Any]:
+    devices = jax.devices("cpu" if cfg.platform == "cpu" else None)
     if cfg.devices and len(devices) == 1 and devices[0].platform == "cpu" and cfg.devices != (0,):
         log.warning(
             "mesh.devices=%s has no effect: there is no accelerator, so the run uses the CPU", list(cfg.devices)
@@ -42,6 +42,11 @@ def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
             have = f"this machine has {len(devices)} ({devices[0].device_kind})"
             raise UserError(f"mesh.devices={list(cfg.devices)} must be distinct devices, counted from 0: {have}")
         devices = [devices[i] for i in cfg.devices]
+    return devices
+
+
+def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = devices or chosen_devices(cfg)
     inner = (cfg.fsdp, cfg.expert, cfg.tensor)
     shape = (cfg.data or max(1, len(devices) // math.prod(inner)), *inner)
     size, asked = math.prod(shape), " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))

@@ -21,11 +21,10 @@ find_python() {
 }
 
 find_extras() {
-    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1)
-    case ${driver%%.*} in
-        "" | *[!0-9]*) echo test ;;
-        *) if [ "${driver%%.*}" -ge 580 ]; then echo test,cuda13; else echo test,cuda12; fi ;;
-    esac
+    # CUDA 13 needs driver 580 and compute capability 7.5.
+    nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | awk -F ', *' '
+        /^[0-9]/ { gpus++; if ($1 + 0 < 580 || $2 + 0 < 7.5) old++ }
+        END { print !gpus ? "test" : old ? "test,cuda12" : "test,cuda13" }'
 }
 
 python=${PYTHON:-$(find_python)}

@@ -86,7 +86,10 @@ class Source:
             config = build(Config, values)
         except UserError as error:
             raise UserError(_with_origins(str(error), self.path, translation)) from None
-        config = dataclasses.replace(config, workdir=config.workdir or default_workdir(self.path))
+        # A run's own config means the folder that it is in, wherever that has been moved or copied to.
+        own = self.path.name == "config.json" and files.is_run(self.path.parent) and "workdir" not in overrides
+        workdir = str(self.path.parent) if own else config.workdir or default_workdir(self.path)
+        config = dataclasses.replace(config, workdir=workdir)
         return Loaded(self.path, config, translation)
 
     def _translate(self, overrides: Mapping[str, Any]) -> Translation:

@@ -92,8 +92,6 @@ def prepare_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus
 
     if tokenizer is None and len(texts) == len(sources):
         wanted = config.tokenizer.vocab_size
-        if config.model.vocab_size and config.model.vocab_size < wanted:
-            raise UserError(f"model.vocab_size={config.model.vocab_size} is less than tokenizer.vocab_size={wanted}")
         tokenizer = cache.trained_tokenizer(texts, wanted)
         if tokenizer.vocab_size < wanted:
             log.info("The text yields a vocabulary of only %s tokens", f"{tokenizer.vocab_size:,}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from oxjax.data.text import NotTextError, TextFile
 from oxjax.data.tokens import TokenFile
 from oxjax.errors import UserError
+from oxjax.files import is_export, is_run
 
 Source = TextFile | TokenFile
 log = logging.getLogger(__name__)
@@ -58,10 +59,10 @@ def _open(path: Path) -> Source:
 
 
 def _walk(root: Path, leave_out: frozenset[str] | set[str] = frozenset()) -> Iterator[Path]:
-    """Files in name order, outside hidden folders. Links to folders are followed, each folder once."""
+    """Files in name order, outside hidden folders, runs and exports. Links are followed, to each folder once."""
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
+        if (real := Path(folder).resolve()) in seen or is_run(real) or is_export(real):
             folders.clear()
             continue
         seen.add(real)

@@ -1,7 +1,6 @@
 """The export format: `model.safetensors`, `config.json` and the tokenizer."""
 
 import dataclasses
-import json
 import os
 import shutil
 from pathlib import Path
@@ -16,6 +15,7 @@ from oxjax import files
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import build
 from oxjax.errors import UserError
+from oxjax.files import is_export
 from oxjax.model import Model
 from oxjax.run_folder import load_tokenizer
 from oxjax.tokenizer import FILE_NAME
@@ -24,13 +24,6 @@ from oxjax.trained import TrainedModel
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 DTYPES = ("float32", "bfloat16", "float16")
-
-
-def is_export(folder: Path) -> bool:
-    try:
-        return json.loads((folder / CONFIG).read_bytes())["model_type"] == "oxjax"
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
 
 
 def describe(folder: Path) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from oxjax import runtime
 from oxjax.checkpoint import restore, saved_steps
 from oxjax.config.schema import Precision
 from oxjax.errors import UserError
-from oxjax.exports.folder import describe, is_export, read_export
+from oxjax.exports.folder import describe, read_export
+from oxjax.files import is_export, is_run
 from oxjax.model import Model
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ def load_model(
         model = read_export(run.path, compute)
     elif checkpoint is None and is_export(run.export) and (not steps or _is_whole(run.export, steps[-1])):
         model = read_export(run.export, compute)
-    elif run.config_file.exists() and run.checkpoints.exists():
+    elif steps or is_run(run.path):
         model = _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), compute)
     else:
         problem = "is neither an oxjax export nor a run with a checkpoint" if run.path.exists() else "does not exist"
@@ -81,7 +82,7 @@ def read_architecture(folder: Path) -> tuple[Model, int]:
     if is_export(folder):
         fields = describe(folder)
         return Model(fields["model"]), fields["seq_len"]
-    if not ((run.config_file.exists() and run.metrics_file.exists()) or saved_steps(run.checkpoints)):
+    if not is_run(folder):
         raise UserError(f"the model {folder} is neither an oxjax export nor a run")
     config = run.config()
     return Model(config.model), config.train.seq_len

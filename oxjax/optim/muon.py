@@ -62,28 +62,27 @@ def _direction(x: Float[Array, "N O I"], cfg: OptimConfig, dtype: DTypeLike) -> 
 
 
 def _newton_schulz(x: Float[Array, "N S L"], steps: int, dtype: DTypeLike) -> Float[Array, "N S L"]:
-    """For wide matrices, several steps at a time act on the small A = X Xᵀ, and their product meets X once.
-
-    That squares the condition number, so it is kept to float32 and to five steps from each A.
-    """
     short, long = x.shape[1:]
-    stride = 5 if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short else 1
-
-    def times(a: Array, b: Array) -> Array:
-        return matmul("NIJ,NJK->NIK", a, b, dtype)
-
-    def polynomial(gram: Array) -> Array:
-        return B * gram + C * times(gram, gram)
-
-    for done in range(0, steps, stride):
+    if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short:
+        for done in range(0, steps, 5):
+            x = _through_gram(x, min(5, steps - done))
+        return x
+    for _ in range(steps):
         gram = matmul("NIL,NJL->NIJ", x, x, dtype)
-        if stride == 1:
-            x = A * x + times(polynomial(gram), x)
-            continue
-        product = step = A * jnp.eye(short) + polynomial(gram)
-        for _ in range(min(stride, steps - done) - 1):
-            gram = times(step, times(gram, step))
-            step = A * jnp.eye(short) + polynomial(gram)
-            product = times(step, product)
-        x = times(product, x)
+        x = A * x + matmul("NIJ,NJL->NIL", B * gram + C * matmul("NIJ,NJK->NIK", gram, gram, dtype), x, dtype)
     return x
+
+
+def _through_gram(x: Float[Array, "N S L"], steps: int) -> Float[Array, "N S L"]:
+    """The same steps for a wide X, at up to half the cost: they act on the small X Xᵀ, and their product meets X once.
+
+    That squares the condition number, so it holds for five steps only, and only in true float32: not in TF32.
+    """
+    with jax.default_matmul_precision("highest"):
+        gram, identity = jnp.einsum("NIL,NJL->NIJ", x, x), jnp.eye(x.shape[1])
+        product = step = A * identity + B * gram + C * (gram @ gram)
+        for _ in range(steps - 1):
+            gram = step @ gram @ step
+            step = A * identity + B * gram + C * (gram @ gram)
+            product = step @ product
+        return product @ x

@@ -85,8 +85,8 @@ class Loop:
             if due(config.sample.every):
                 self.sample()
             if config.checkpoint.cpt and progress.step == decay_start(config.schedule, progress.total_steps):
-                progress.cpt_step = progress.step
-            if due(config.checkpoint.every) or progress.step in (progress.best_step, progress.cpt_step):
+                progress.cpt_steps = (*progress.cpt_steps, progress.step)
+            if due(config.checkpoint.every) or progress.step in (progress.best_step, *progress.cpt_steps):
                 self.writer.save(named(self.state), progress)
                 saved = progress.step
 

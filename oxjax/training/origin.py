@@ -12,8 +12,8 @@ from oxjax.config.loading import differences
 from oxjax.config.schema import InitConfig
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
-from oxjax.exports.folder import is_export
 from oxjax.exports.loading import load_model
+from oxjax.files import is_export
 from oxjax.run_folder import RunFolder
 from oxjax.trained import TrainedModel
 from oxjax.training.plan import Plan

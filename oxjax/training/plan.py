@@ -13,6 +13,7 @@ import optax
 from jax.sharding import Mesh
 
 from oxjax import costs, runtime
+from oxjax.checkpoint import Progress
 from oxjax.config.schema import Config
 from oxjax.data.batch import make_batch
 from oxjax.errors import UserError
@@ -79,26 +80,36 @@ class Plan:
         scratch = (tokens * costs.activation_bytes(self.model) + logits) // ways("mlp", self.mesh)
         return held(self.state) + 2 * held(self.state.params) + scratch
 
-    def total_steps(self, rows: int) -> int:
-        """The shortest of the lengths that the config gives, for `rows` rows of training data."""
+    def total_steps(self, rows: int, progress: Progress) -> int:
+        """The shortest of the config's lengths, for `rows` rows of data. What has been read counts as it was read."""
         train, tst = self.config.train, self.config.tst
-        mean_bag = 1 + tst.phase_fraction * (tst.bag_size - 1)
+        bag = tst.bag_size if progress.step == 0 or progress.bag_size > 1 else 1
+
+        def end(rows_left: float) -> float:
+            return (rows_left / self.rows_per_step + progress.step * bag) / (1 + tst.phase_fraction * (bag - 1))
+
         epochs = train.epochs or (None if train.max_steps or train.max_tokens else 1)
         lengths = (
             train.max_steps,
-            train.max_tokens and train.max_tokens / (mean_bag * self.tokens_per_step),
-            epochs and epochs * rows / (mean_bag * self.rows_per_step),
+            train.max_tokens and end((train.max_tokens - progress.tokens) / train.seq_len),
+            epochs and end(epochs * rows - progress.rows),
         )
-        return math.ceil(min(length for length in lengths if length))
+        return math.ceil(min(length for length in lengths if length is not None))
+
+
+def with_global_batch(config: Config, row_shards: int) -> Config:
+    train = config.train
+    size = train.batch_size * (row_shards if train.batch_per_device else 1)
+    return dataclasses.replace(config, train=dataclasses.replace(train, batch_size=size, batch_per_device=False))
 
 
 def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
     runtime.start()
-    mesh, train = make_mesh(config.mesh, devices), config.train
+    mesh = make_mesh(config.mesh, devices)
     device, parts = mesh.devices.flat[0], ways("batch", mesh)
-    if train.batch_per_device:
-        train = dataclasses.replace(train, batch_size=train.batch_size * parts, batch_per_device=False)
-    config = dataclasses.replace(config, train=train, model=dataclasses.replace(config.model, vocab_size=vocab_size))
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
+    config = with_global_batch(config, parts)
+    train = config.train
     if config.mesh.expert > 1 and ("moe" not in config.model.kinds or config.model.moe.experts % config.mesh.expert):
         raise UserError(f"mesh.expert={config.mesh.expert} needs MoE layers, and must divide model.moe.experts")
     if train.batch_size % parts:

@@ -5,13 +5,13 @@ from oxjax.config.loading import differences
 from oxjax.config.schema import Config
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
-from oxjax.exports.folder import is_export
+from oxjax.files import is_export, is_run
 from oxjax.run_folder import RunFolder
 
 # These give the saved arrays and the position in the data their meaning. Anything else may change on the way.
 FIXED = (
     *("model.", "optim.name", "optim.skinny_to_adamw", "tst.bag_size", "tokenizer.vocab_size"),
-    *("train.seq_len", "train.seed", "data.seed", "data.val_"),
+    *("init.", "train.seq_len", "train.seed", "data.seed", "data.val_"),
 )
 AFRESH = "give another --workdir, or delete that folder, to start afresh"
 
@@ -22,7 +22,7 @@ def require_unused(run: RunFolder) -> None:
         raise UserError(f"the workdir {run.path} is a file")
     if is_export(run.path) or is_export(run.export):
         raise UserError(f"{run.path} holds a model, but no checkpoint to resume from: {AFRESH}")
-    ours = run.metrics_file.exists() and run.checkpoints.is_dir()
+    ours = is_run(run.path)
     for path in (run.config_file, run.metrics_file, run.path / "tokenizer.model", *run.export.glob("*")):
         if path.exists() and not ours:
             raise UserError(f"the workdir {run.path} is not a run, and training would overwrite {path}: choose another")

@@ -1,10 +1,11 @@
 """A whole run: data, a fresh or restored state, the loop, and the export."""
 
 import contextlib
-import dataclasses
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+
+import jax
 
 from oxjax import console, runtime
 from oxjax.checkpoint import Progress, Writer
@@ -14,15 +15,17 @@ from oxjax.config.values import build
 from oxjax.data.corpus import RANDOM, Corpus, prepare_corpus
 from oxjax.errors import UserError
 from oxjax.evaluation import Evaluation
-from oxjax.exports.folder import describe, export, is_export
+from oxjax.exports.folder import describe, export
 from oxjax.exports.loading import load_model
+from oxjax.files import is_export
 from oxjax.run_folder import RunFolder, load_tokenizer
+from oxjax.sharding import chosen_devices, ways
 from oxjax.training import resume as resuming
 from oxjax.training import summary
 from oxjax.training.loop import Loop
 from oxjax.training.origin import find_origin, first_progress, first_state, restored_state
 from oxjax.training.phases import phases
-from oxjax.training.plan import Plan, make_plan
+from oxjax.training.plan import Plan, make_plan, with_global_batch
 from oxjax.training.reporting import Reporter
 from oxjax.training.state import TrainState
 
@@ -39,7 +42,7 @@ class TrainResult:
 
 def train(config: Config, *, resume: str = "auto", headless: bool = False) -> TrainResult:
     """Trains to the end, continuing from the latest checkpoint in `config.workdir` unless `resume` is "never"."""
-    config = build(Config, dataclasses.asdict(config))  # Checks a config that was put together in Python.
+    config = build(Config, asdict(config))  # Checks a config that was put together in Python.
     if resume not in ("auto", "never"):
         raise UserError(f"resume={resume!r} must be auto or never")
     if not config.workdir:
@@ -50,48 +53,65 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         saved = run.latest()
         if saved and resume == "never":
             raise UserError(f"{run.path} already holds a run, at step {saved.step}: {resuming.AFRESH}")
-        progress, steps_taken = _resume(config, run, saved, headless) if saved else _begin(config, run, headless)
+        devices = chosen_devices(config.mesh)
+        with jax.default_device(devices[0]):  # JAX claims most of the memory of any GPU that it touches.
+            if saved:
+                progress, steps_taken = saved, _resume(config, devices, run, saved, headless)
+            else:
+                progress, steps_taken = _begin(config, devices, run, headless)
     validation = Evaluation(**progress.validation) if progress.validation else None
     return TrainResult(run.path, progress.step, steps_taken, validation)
 
 
-def _begin(config: Config, run: RunFolder, headless: bool) -> tuple[Progress, int]:
+def _begin(config: Config, devices: list[jax.Device], run: RunFolder, headless: bool) -> tuple[Progress, int]:
     resuming.require_unused(run)
     origin = find_origin(config.init)
     corpus = prepare_corpus(config, origin.model.tokenizer if origin else None)
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size)
+    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
     progress = first_progress(origin, plan, corpus)
-    progress.total_steps = plan.total_steps(len(corpus.train))
+    progress.row_shards = ways("batch", plan.mesh)
+    progress.total_steps = plan.total_steps(len(corpus.train), progress)
     if progress.total_steps <= progress.step:
         raise UserError(f"init.path {config.init.path} is already at step {progress.step}: give a larger --max-steps")
     log.info("%s", _banner(plan, corpus, run, progress))
     return progress, _train(plan, corpus, run, first_state(origin, plan), progress, headless)
 
 
-def _resume(config: Config, run: RunFolder, progress: Progress, headless: bool) -> tuple[Progress, int]:
+def _resume(config: Config, devices: list[jax.Device], run: RunFolder, progress: Progress, headless: bool) -> int:
+    config = with_global_batch(
+        config if config.init.path else replace(config, init=run.config().init), progress.row_shards
+    )
     corpus = prepare_corpus(config, load_tokenizer(run.path, progress.tokenizer_sha256))
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size)
-    changes, total = resuming.require_same_run(run, plan.config, corpus, progress), plan.total_steps(len(corpus.train))
+    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
+    changes, total = resuming.require_same_run(run, plan.config, corpus, progress), progress.total_steps
+    # With bags, the length worked out anew may be a step off the one that the schedule has followed so far.
+    planned = plan.total_steps(len(corpus.train), progress)
+    if plan.config.train.max_steps == planned or abs(planned - total) >= plan.config.tst.bag_size:
+        total = planned
     if progress.step < total:
         progress.total_steps = total
         log.info("%s", _banner(plan, corpus, run, progress))
         for name, (old, new) in changes.items():
             log.info("%s changes from %r to %r", name, old, new)
-        return progress, _train(plan, corpus, run, restored_state(run, progress.step, plan), progress, headless)
+        return _train(plan, corpus, run, restored_state(run, progress.step, plan), progress, headless)
 
     if progress.step < progress.total_steps:
         raise UserError(f"{run.path} is at step {progress.step} already: give a --max-steps beyond that")
     if changes:
         log.warning("The run is finished, so the new %s had no effect", ", ".join(changes))
-    if not is_export(run.export) or describe(run.export)["step"] != progress.step:
+    # An export of another step that is newer than the final checkpoint is one that the user packed.
+    finished = (run.checkpoints / str(progress.step)).stat().st_mtime
+    if not is_export(run.export) or (
+        describe(run.export)["step"] != progress.step and run.export.stat().st_mtime < finished
+    ):
+        log.info("Exporting the final model, which was missing from %s", run.export)
         export(load_model(run.path, checkpoint="final"), run.export, dtype=config.export.dtype)
-    return progress, 0
+    return 0
 
 
 def _train(plan: Plan, corpus: Corpus, run: RunFolder, state: TrainState, progress: Progress, headless: bool) -> int:
     config, first = plan.config, progress.step
     run.checkpoints.mkdir(parents=True, exist_ok=True)
-    run.metrics_file.touch()
     save_config(config, run.config_file)
     if corpus.tokenizer:
         corpus.tokenizer.save(run.path)
@@ -116,12 +136,12 @@ def _with_absolute_paths(config: Config) -> Config:
         return str(Path(path).expanduser().absolute())
 
     paths = config.data.paths
-    return dataclasses.replace(
+    return replace(
         config,
-        init=dataclasses.replace(config.init, path=config.init.path and absolute(config.init.path)),
+        init=replace(config.init, path=config.init.path and absolute(config.init.path)),
         workdir=config.workdir and absolute(config.workdir),
-        data=dataclasses.replace(config.data, paths=paths if paths == (RANDOM,) else tuple(map(absolute, paths))),
-        tokenizer=dataclasses.replace(config.tokenizer, path=config.tokenizer.path and absolute(config.tokenizer.path)),
+        data=replace(config.data, paths=paths if paths == (RANDOM,) else tuple(map(absolute, paths))),
+        tokenizer=replace(config.tokenizer, path=config.tokenizer.path and absolute(config.tokenizer.path)),
     )
 
 

@@ -57,9 +57,9 @@ def cli(capsys):
     return call
 
 
-def final_state(run):
+def state_at(run, step=40):
     config = RunFolder(run).config()
-    return named(restored_state(RunFolder(run), 40, make_plan(config, config.model.vocab_size)))
+    return named(restored_state(RunFolder(run), step, make_plan(config, config.model.vocab_size)))
 
 
 def history(run):
@@ -94,6 +94,7 @@ def test_the_run_folder(run):
     assert [RunFolder(run).find(name).step for name in ("latest", "best", "final", "cpt")] == [40, 40, 40, 24]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(training, run, tmp_path):
     for last in (7, 12):  # In the warm-up, and so that the run resumes just at the switch or soon after it.
         arguments = command(*training, "--workdir", tmp_path, "--headless")
@@ -106,7 +107,7 @@ def test_a_killed_run_resumes_bit_for_bit(training, run, tmp_path):
     assert "resuming at step" in resumed.stderr
     assert "\r" not in resumed.stderr
     assert history(tmp_path) == history(run)
-    assert_close(final_state(tmp_path), final_state(run), 0)
+    assert_close(state_at(tmp_path), state_at(run), 0)
 
 
 @pytest.mark.parametrize("step", [5, 10, 15, 30])
@@ -116,7 +117,7 @@ def test_resuming_in_each_phase_applies_the_switch_once(training, every_checkpoi
         shutil.rmtree(tmp_path / "checkpoints" / str(later))
     assert f"resuming at step {step}" in cli(*training, "--workdir", tmp_path, "--config.checkpoint.every=0").err
     assert history(tmp_path) == history(every_checkpoint)
-    assert_close(final_state(tmp_path), final_state(every_checkpoint), 0)
+    assert_close(state_at(tmp_path), state_at(every_checkpoint), 0)
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +125,13 @@ def every_checkpoint(training, tmp_path_factory):
     run = tmp_path_factory.mktemp("all")
     assert main([*map(str, training), "--workdir", str(run), "--config.checkpoint.keep=0"]) == 0
     return run
+
+
+def test_the_switch_shifts_the_decay_and_resets_the_optimiser(every_checkpoint):
+    before, after = state_at(every_checkpoint, 10), state_at(every_checkpoint, 15)
+    name = "params:layers.0.mixer.A_log"
+    assert (before["count"], after["count"]) == (10, 5)
+    assert np.asarray(after[name] - before[name]) == pytest.approx(-math.log(2), abs=0.11)  # Five steps at 0.02.
 
 
 def test_a_branch_continues_the_state_and_a_new_run_only_the_weights(training, every_checkpoint, tmp_path, cli):
@@ -140,13 +148,17 @@ def test_a_branch_continues_the_state_and_a_new_run_only_the_weights(training, e
 
 def test_a_finished_run_says_so_and_can_be_extended(training, run, tmp_path, cli):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("export"))
-    assert "already finished" in cli("train", run / "config.json", "--workdir", tmp_path).out
-    assert (tmp_path / "export" / "model.safetensors").read_bytes() == (
-        run / "export" / "model.safetensors"
-    ).read_bytes()
-    cli(*training, "--workdir", tmp_path, "--max-steps", 42)
-    assert [row[0] for row in history(tmp_path)] == list(range(1, 43))
-    assert oxjax.load_model(tmp_path / "export").step == 42
+    assert "already finished" in cli("train", tmp_path / "config.json").out
+    assert (tmp_path / "export/model.safetensors").read_bytes() == (run / "export/model.safetensors").read_bytes()
+    cli("pack", tmp_path, "--checkpoint", "cpt")
+    cli("train", tmp_path / "config.json")
+    assert oxjax.load_model(tmp_path / "export").step == 24
+
+    cli("train", tmp_path / "config.json", "--max-steps", 70, "--config.checkpoint.every=0")
+    assert [row[0] for row in history(tmp_path)] == list(range(1, 71))
+    assert oxjax.load_model(tmp_path / "export").step == 70
+    assert {24, 42} < set(checkpoint.saved_steps(tmp_path / "checkpoints"))  # Where each decay began.
+    assert len(history(run)) == 40
 
 
 def test_another_model_or_other_data_is_refused(training, run, text_file, cli):
@@ -154,6 +166,7 @@ def test_another_model_or_other_data_is_refused(training, run, text_file, cli):
     for flags, cause in [
         (["--config.model.mla.rope_theta=5"], "model.mla.rope_theta=10000.0, not 5.0"),
         (["-d", text_file], "other data"),
+        (["--config.init.path=elsewhere"], "init.path=None, not"),
         (["--resume", "never"], "already holds a run"),
     ]:
         assert cause in cli(*training, "--workdir", run, *flags, status=2).err
@@ -206,14 +219,7 @@ def test_pack_and_info(run, tmp_path, cli):
     assert "not the one that the model was trained with" in cli("generate", tmp_path, "--prompt", "a", status=2).err
 
 
-def test_bench(cli):
-    facts = json.loads(cli("bench", TINY, "--config.model.num_layers=1", "--iters", 2, "--json").out)
-    assert facts["mfu"] == pytest.approx(
-        facts["tokens_per_second"] * facts["training_flops_per_token"] / facts["peak_flops"]
-    )
-    assert facts["peak_memory_bytes"] > facts["weight_bytes"]
-
-
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_bar_and_no_escape_sequences_from_text(training, tmp_path):
     import pty

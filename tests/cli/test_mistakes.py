@@ -42,6 +42,8 @@ def files(tmp_path, monkeypatch):
     }
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "checkpoints").mkdir()  # With config.json and metrics.jsonl, as other trainers have them.
+    (tmp_path / "metrics.jsonl").touch()
     np.zeros(1000, "<u4").tofile("good.bin")
     np.array([0] * 999 + [512], "<u4").tofile("beyond.bin")
     return tmp_path

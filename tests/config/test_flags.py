@@ -133,6 +133,9 @@ def test_bench_sweeps_and_profiles(cli):
     assert list(speeds) == [2, 4]
     assert facts["tokens_per_second"] == speeds[facts["batch_size"]] == max(speeds.values())
     assert (facts["iters"], facts["tokens_per_step"]) == (2, 8 * facts["batch_size"])
+    work = facts["tokens_per_second"] * facts["training_flops_per_token"]
+    assert facts["mfu"] == pytest.approx(work / facts["peak_flops"])
+    assert facts["peak_memory_bytes"] > facts["weight_bytes"]
     assert list(Path("w/profile/batch_2").rglob("*.xplane.pb"))
     assert "no effect" not in result.err
 

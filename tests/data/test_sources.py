@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from oxjax import UserError
+from oxjax import Config, UserError
+from oxjax.config.loading import save_config
 from oxjax.data import tokens
 from oxjax.data.sources import find_sources
 from oxjax.data.text import TextFile
@@ -56,6 +57,8 @@ def test_a_folder_is_read_in_order_and_strays_are_noted(tmp_path, caplog):
         "e.txt": b"",
     }.items():
         (tmp_path / name).write_bytes(content)
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    save_config(Config(), tmp_path / "run" / "config.json")
     assert [read(source.path) for source in find_sources([tmp_path])] == ["a", "b", "c"]
     assert all(name in caplog.text for name in (".env", "x.png", "e.txt"))
 

@@ -15,7 +15,9 @@ X, IDS = normal(0, 1, 192, 1, 64), documents(192, [70])
 
 # `__wrapped__` goes round jit's cache, which must neither hide a patched kernel nor keep it.
 def attend():
-    return jax.block_until_ready(mosaic_forward.forward.__wrapped__(X, X, X, IDS, 0.125, True))
+    return jax.block_until_ready(
+        mosaic_forward.forward.__wrapped__(X, X, X, IDS, mosaic_forward.Scoring(0.125, None), True)
+    )
 
 
 def scan():

@@ -29,6 +29,8 @@ LENGTHS = [63, 1, 1, 62, 2, 21], [1, 64, 63, 22]  # Documents start on, before a
 PACKED = segments(*LENGTHS)
 X = np.random.default_rng(0).normal(size=(*PACKED.shape, 16)).astype(np.float32)
 every_mixer = pytest.mark.parametrize("case", CASES)
+every_type = pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+OUTPUTS, GRADIENTS = {"float32": 2e-5, "bfloat16": 0.05}, {"float32": 1e-4, "bfloat16": 0.1}
 
 
 @functools.cache
@@ -56,24 +58,26 @@ def test_every_mixer_is_covered():
 
 
 @every_mixer
-def test_packed_equals_separate(case):
-    dy = np.cos(X)
-    y, dx = output(case), _pullback(case)(X, PACKED, dy)
+@every_type
+def test_packed_equals_separate(case, dtype):
+    packed, dy = X.astype(dtype), np.cos(X).astype(dtype)
+    y, dx = output(case, packed), _pullback(case)(packed, PACKED, dy)
     for document in range(1, PACKED.max() + 1):
         own = document == PACKED
         first = np.argsort(~own, axis=1, kind="stable")  # The document alone at the start, and padding after it.
         ids = np.take_along_axis(own, first, 1).astype(np.int32)
-        x, cotangent = (np.take_along_axis(v * own[..., None], first[..., None], 1) for v in (X, dy))
-        assert_close(output(case, x, ids)[ids == 1], y[own], 2e-5)
-        assert_close(_pullback(case)(x, ids, cotangent)[ids == 1], dx[own], 1e-4)
+        x, cotangent = (np.take_along_axis(v * own[..., None], first[..., None], 1) for v in (packed, dy))
+        assert_close(output(case, x, ids)[ids == 1], y[own], OUTPUTS[dtype])
+        assert_close(_pullback(case)(x, ids, cotangent)[ids == 1], dx[own], GRADIENTS[dtype])
 
 
 @every_mixer
-def test_gradients_reach_only_earlier_tokens_of_the_same_document(case):
+@every_type
+def test_gradients_reach_only_earlier_tokens_of_the_same_document(case, dtype):
     for t in (0, 62, 63, 64, 65, 127, 128, 129):
-        dy = np.zeros_like(X)
+        dy = np.zeros(X.shape, dtype)
         dy[:, t] = 1
-        reached = np.abs(_pullback(case)(X, PACKED, dy)).max(-1) > 0
+        reached = np.abs(_pullback(case)(X.astype(dtype), PACKED, dy)).max(-1) > 0
         allowed = (PACKED[:, t : t + 1] == PACKED) & (np.arange(PACKED.shape[1]) <= t)
         assert not (reached & ~allowed).any()
         assert reached[:, t].all()
@@ -81,24 +85,26 @@ def test_gradients_reach_only_earlier_tokens_of_the_same_document(case):
 
 @every_mixer
 @pytest.mark.parametrize("size", [1, 75])
-def test_split_equals_whole(case, size):
-    assert_close(in_pieces(*setup(case), X, PACKED, size), output(case), 2e-5)
+@every_type
+def test_split_equals_whole(case, size, dtype):
+    assert_close(in_pieces(*setup(case), X.astype(dtype), PACKED, size), output(case, X.astype(dtype)), OUTPUTS[dtype])
 
 
 @every_mixer
-def test_padded_equals_unpadded(case):
-    rng, want = np.random.default_rng(1), output(case)[:, :100]
+@every_type
+def test_padded_equals_unpadded(case, dtype):
+    rng, want = np.random.default_rng(1), output(case, X.astype(dtype))[:, :100]
 
     def spread(real):
         x, ids = 9 * rng.normal(size=X.shape).astype(np.float32), np.zeros_like(PACKED)
         x[real], ids[real] = X[:, :100].reshape(200, -1), PACKED[:, :100].ravel()
-        return x, ids
+        return x.astype(dtype), ids
 
     at_the_ends = np.array([[0] * 50 + [1] * 100, [0] * 13 + [1] * 100 + [0] * 37], bool)
-    assert_close(output(case, *spread(at_the_ends))[at_the_ends].reshape(want.shape), want, 2e-5)
+    assert_close(output(case, *spread(at_the_ends))[at_the_ends].reshape(want.shape), want, OUTPUTS[dtype])
     for real in (at_the_ends, rng.permuted(at_the_ends, axis=1)):  # With a cache, padding may stand anywhere.
         for size in (1, 75):
-            assert_close(in_pieces(*setup(case), *spread(real), size)[real].reshape(want.shape), want, 2e-5)
+            assert_close(in_pieces(*setup(case), *spread(real), size)[real].reshape(want.shape), want, OUTPUTS[dtype])
 
 
 @every_mixer

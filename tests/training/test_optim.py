@@ -11,6 +11,7 @@ from oxjax.config.loading import presets
 from oxjax.config.schema import OptimConfig, ScheduleConfig
 from oxjax.model import Model
 from oxjax.optim import make_optimizer, optimizer_of
+from oxjax.optim.muon import _through_gram
 from oxjax.optim.schedule import rate_factor
 from oxjax.params import Role, Weight, ones
 from tests.helpers import Vectors, assert_close
@@ -105,6 +106,11 @@ def test_stacked_and_ill_conditioned_matrices_equal_a_per_matrix_reference(steps
     for name, g in grads.items():
         want = np.stack([per_matrix_muon(matrix, steps) for matrix in g.reshape(-1, *g.shape[-2:])])
         assert_close(got[name].reshape(want.shape), want, 1e-2 if name == "steep" else 1e-4, name)
+
+
+def test_the_iteration_through_the_gram_matrix_never_runs_in_tf32():
+    text = jax.jit(_through_gram, static_argnums=1).lower(np.ones((1, 2, 8), np.float32), 5).as_text()
+    assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
 
 
 def test_clipping_is_by_the_global_norm():

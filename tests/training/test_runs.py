@@ -89,7 +89,13 @@ def test_the_best_checkpoint_outlives_the_rotation_and_a_restart(tmp_path):
     ],
 )
 def test_length(overrides, steps):
-    assert make_plan(tiny(overrides), 8).total_steps(rows=100) == steps
+    assert make_plan(tiny(overrides), 8).total_steps(100, checkpoint.Progress("", None)) == steps
+
+
+@pytest.mark.parametrize("length", [{"train.epochs": 1}, {"train.max_tokens": 3200}])
+def test_a_new_batch_size_reads_only_what_is_left(length):
+    progress = checkpoint.Progress("", None, step=20, rows=80, tokens=80 * 32)
+    assert make_plan(tiny(length | {"train.batch_size": 2}), 8).total_steps(100, progress) == 30
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [("6.0", "float32"), ("7.5", "float16"), ("12.0", "bfloat16")])
