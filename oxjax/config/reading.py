@@ -6,7 +6,7 @@ import runpy
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 from ml_collections import ConfigDict
@@ -21,7 +21,7 @@ NOT_A_CONFIG = "is not a config: give a .py, .yaml or .json file, or a preset's 
 class _Loader(yaml.SafeLoader):
     """Leaves numbers and dates as text for the schema to read. To YAML 1.1, 1e-3 is text and 010 is eight."""
 
-    yaml_implicit_resolvers: ClassVar = {
+    yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":bool", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
