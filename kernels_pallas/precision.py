@@ -37,6 +37,9 @@ def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
             size[first] *= size[axis]
             layouts = [layout.replace(axis, "") for layout in layouts]
     a, b = (x.reshape([size[axis] for axis in layout]) for x, layout in zip((a, b), layouts, strict=False))
+    if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu" and set.intersection(*map(set, layouts)):
+        # This XLA fails at run time on some batched 16-bit products. Widening the rounded operands changes no value.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=jnp.float32).reshape(shape)
 
 

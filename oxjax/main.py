@@ -1,5 +1,6 @@
 """`oxjax COMMAND` and `python -m oxjax.main COMMAND`. With no command, the flags mean `train`."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
         words.insert(0, "train")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         words, overrides = split_overrides(words)
         args = make_parser().parse_args(words)

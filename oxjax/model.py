@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,7 @@ class Model:
         self, params: Params, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None = None
     ) -> Output:
         """A position reads the mean embedding of a bag of G tokens. An ordinary token is a bag of one."""
+        chex.assert_shape(tokens, (*segment_ids.shape, None))
         nested = unflatten_dict({name.replace("layers.", "layers_"): w for name, w in params.items()}, sep=".")
         output: Any = Decoder(self).apply({"params": nested}, tokens, segment_ids, cache)
         return output

@@ -1,5 +1,6 @@
 """One run through the real command line, and everything that is done with it afterwards."""
 
+import io
 import json
 import math
 import os
@@ -185,6 +186,12 @@ def test_generate(run, cli):
     assert greedy == text("--top-k", 1) == text("--top-p", 1e-6)
     assert text("--seed", 1) == text("--seed", 1) != text("--seed", 2)
     assert "temperature=-1.0" in cli("generate", run, "--prompt", "a", "--temperature", -1, status=2).err
+
+
+def test_text_that_the_locale_lacks_is_spelt_out(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    assert main(["generate", str(run), "--prompt", "café", "--max-tokens", "1"]) == 0
+    assert raw.getvalue().startswith(rb"caf\xe9")
 
 
 def test_evaluate_does_not_depend_on_the_batch_size(run, tmp_path, cli):
