@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-Implementation = Literal["reference", "chunked", "pallas", "pallas_interpret"]
+Implementation = Literal["reference", "chunked", "pallas", "pallas_interpret", "cudnn"]  # The last is attention's only.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ def select(operation: str, implementation: Implementation, **tuning: int) -> Cal
     """`tuning` goes to the chunked form. Imports late: Mosaic GPU is slow to load, and absent from older JAX."""
     if implementation not in get_args(Implementation):
         raise ValueError(f"implementation={implementation!r} must be one of {', '.join(get_args(Implementation))}")
-    if implementation in ("reference", "chunked"):
+    if implementation == "cudnn" and operation != "attention":
+        raise ValueError(f"cuDNN has no {operation}")
+    if implementation in ("reference", "chunked", "cudnn"):
         fn = getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), operation)
         return functools.partial(fn, **tuning) if implementation == "chunked" else fn
     require_mosaic()

@@ -54,7 +54,8 @@ class Block(nn.Module):
         sources = write(sources, y, sublayer, cfg.attn_res_block)
         if feed_forward:
             if feed_forward == "moe":
-                y, routing = MoE(cfg.moe, normal(cfg.init_std), name="mlp")(read("mlp"), ctx.real)
+                moe = MoE(cfg.moe, normal(cfg.init_std), self.model.implementation("moe"), name="mlp")
+                y, routing = moe(read("mlp"), ctx.real)
             else:
                 y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(read("mlp"))
             sources = write(sources, y, sublayer + 1, cfg.attn_res_block)
@@ -104,7 +105,7 @@ class Model:
 
     cfg: ModelConfig
     dtype: DTypeLike = "float32"
-    kernels: tuple[tuple[str, Implementation], ...] = ()  # By kind of mixer. The others are chunked.
+    kernels: tuple[tuple[str, Implementation], ...] = ()  # By kind of mixer, or "moe". The others are chunked.
     remat: bool = False
 
     def __call__(

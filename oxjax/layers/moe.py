@@ -9,6 +9,7 @@
 balance = n Σ_e f_e p̄_e, where f_e is the share of tokens that chose e and p̄_e the mean of p_e (arXiv 2101.03961).
 """
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -16,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.dispatch import Implementation
 from kernels_pallas.grouped_matmul import grouped_matmul
 from oxjax.config.model import MoEConfig
 from oxjax.layers.basic import MLP
@@ -31,12 +33,13 @@ class Routing(NamedTuple):
 class MoE(nn.Module):
     cfg: MoEConfig
     initialiser: Initialiser
+    kernels: Implementation = "chunked"
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> tuple[Float[Array, "B T D"], Routing]:
         cfg = self.cfg
         p, chosen, gates = Router(cfg, self.initialiser, name="gate")(x)
-        y = Experts(cfg, self.initialiser, name="experts")(x, chosen, gates)
+        y = Experts(cfg, self.initialiser, self.kernels, name="experts")(x, chosen, gates)
         if cfg.shared_experts:
             y += MLP(cfg.shared_experts * cfg.width, self.initialiser, name="shared_experts")(x)
 
@@ -71,6 +74,7 @@ class Router(nn.Module):
 class Experts(nn.Module):
     cfg: MoEConfig
     initialiser: Initialiser
+    kernels: Implementation
 
     @nn.compact
     def __call__(
@@ -86,8 +90,9 @@ class Experts(nn.Module):
 
         gate, up = matrices("gate_proj", "mlp", "embed"), matrices("up_proj", "mlp", "embed")
         down = matrices("down_proj", "embed", "mlp")
+        run = functools.partial(_run_experts, self.kernels)
         if jax.sharding.get_abstract_mesh().size <= 1:
-            return _run_experts(x, chosen, gates, gate, up, down)
+            return run(x, chosen, gates, gate, up, down)
 
         # Each device runs its own channels of its own experts, on the rows of all that share the layer with it.
         rows = partition(x.shape, ("routed", None, None))
@@ -96,17 +101,21 @@ class Experts(nn.Module):
 
         def local(x: Array, chosen: Array, gates: Array, gate: Array, up: Array, down: Array) -> Array:
             first = jax.lax.axis_index(outward[0]) * len(gate) if outward[0] else 0
-            return jax.lax.psum(_run_experts(x, (chosen - first) % cfg.experts, gates, gate, up, down), tuple(sharing))
+            return jax.lax.psum(run(x, (chosen - first) % cfg.experts, gates, gate, up, down), tuple(sharing))
 
         specs = (rows, rows, rows, inward, inward, outward)
         return jax.shard_map(local, in_specs=specs, out_specs=rows, check_vma=False)(x, chosen, gates, gate, up, down)
 
 
-def _run_experts(x: Array, chosen: Array, gates: Array, gate: Array, up: Array, down: Array) -> Array:
+def _run_experts(
+    kernels: Implementation, x: Array, chosen: Array, gates: Array, gate: Array, up: Array, down: Array
+) -> Array:
     """Sorts the B·T·K choices by expert, so that each expert meets one run of rows. Absent experts give zeros."""
     order = jnp.argsort(chosen.ravel(), stable=True)
     sizes = jnp.bincount(chosen.ravel(), length=len(gate))
     rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-    hidden = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
-    y = grouped_matmul(hidden, down, sizes)[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    product = functools.partial(grouped_matmul, sizes=sizes, implementation=kernels)
+    y = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)[jnp.argsort(order)].reshape(
+        *chosen.shape, -1
+    )
     return (gates[..., None] * y).sum(2).astype(x.dtype)

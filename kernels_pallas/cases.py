@@ -1,0 +1,162 @@
+"""One operation at fixed sizes, on realistic random inputs: what is compared with the reference, timed and compiled.
+
+case = Case("ssd", "bfloat16", {"B": 8, "T": 1024, "H": 12, "G": 1, "P": 64, "N": 64})
+case.errors("pallas"), case.seconds("pallas")
+"""
+
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+# On ‖result − reference‖ / ‖reference‖: a few roundings' worth. A GPU's float32 products keep only 11 bits.
+TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
+CHECKED_ROWS = 2  # The references keep a state for every token, so they cannot take a whole batch.
+
+# Each operation's differentiable arguments, in order, and their axes.
+ARGUMENTS = {
+    "attention": {"q": "BTHK", "k": "BTGK", "v": "BTGV"},
+    "ssd": {"x": "BTHP", "log_decay": "BTH", "b": "BTGN", "c": "BTGN", "state": "BHPN"},
+    "mamba3": {"x": "BTHRP", "log_decay": "BTH", "gamma": "BTH", "rho": "BTH", "b": "BTHRN", "c": "BTHRN"},
+    "delta_rule": {"q": "BTHK", "k": "BTHK", "v": "BTHV", "g": "BTHK", "erase": "BTHK", "w": "BTHV", "state": "BHKV"},
+    "selective_scan": {"x": "BTE", "dt": "BTE", "a": "EN", "b": "BTN", "c": "BTN", "state": "BEN"},
+    "grouped_matmul": {"x": "MI", "weights": "EOI"},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Its fields are plain JSON. `options` are the operation's own, but `gate` (of the delta rule) is a flag."""
+
+    operation: str
+    dtype: str
+    sizes: dict[str, int]
+    options: dict[str, Any] = field(default_factory=dict)
+    documents: int = 3  # In a row, on average.
+
+    @property
+    def axes(self) -> dict[str, str]:
+        return ARGUMENTS[self.operation] | ({"a_log": "H", "dt_bias": "HK"} if self.options.get("gate") else {})
+
+    def draw(self, key: Array) -> tuple[Array, dict[str, Array]]:
+        """The segment ids (or the sizes of the groups), and the differentiable arguments."""
+        size, (key, *keys) = self.sizes, jax.random.split(key, len(self.axes) + 1)
+        arrays = {
+            name: self._shaped(name, jax.random.normal(key, [size[axis] for axis in axes]))
+            for key, (name, axes) in zip(keys, self.axes.items(), strict=True)
+        }
+        if self.operation == "grouped_matmul":
+            choices = jax.random.categorical(key, jnp.linspace(0, 2, size["E"]), shape=(size["M"],))
+            return jnp.bincount(choices, length=size["E"]), arrays
+        starts = jax.random.bernoulli(key, (self.documents - 1) / size["T"], (size["B"], size["T"]))
+        return 1 + starts.cumsum(1, dtype=jnp.int32), arrays
+
+    def _shaped(self, name: str, noise: Array) -> Array:
+        """Gives standard normal `noise` the range and type that the argument has in a model."""
+        if name in ("state", "a_log", "dt_bias"):
+            return noise / 2
+        if name == "weights":
+            return noise * noise.shape[-1] ** -0.5
+        if name == "g" and self.options.get("gate"):
+            return (2 * noise - 4).astype(self.dtype)
+        if name in ("log_decay", "g", "a"):  # Mostly weak, and now and then strong enough to wipe the state.
+            return -jnp.exp(2 * noise - (0 if name == "a" else 4))
+        if name in ("dt", "gamma", "rho"):
+            return jnp.exp(noise - 3)
+        if name in ("erase", "w"):
+            noise = jax.nn.sigmoid(noise)
+        elif self.operation == "delta_rule" and name in "qk":
+            noise /= jnp.linalg.norm(noise, axis=-1, keepdims=True)
+        elif name in "bc":
+            noise *= noise.shape[-1] ** -0.25
+        return noise.astype(self.dtype)
+
+    def forward(self, implementation: str, ids: Array, arrays: dict[str, Array]) -> list[Array]:
+        operation = getattr(importlib.import_module(f"{__package__}.{self.operation}"), self.operation)
+        tokens = [arrays[name] for name in ARGUMENTS[self.operation] if name != "state"]
+        options = self.options | {name: arrays[name] for name in ("state",) if name in arrays}
+        if "gate" in options:
+            options["gate"] = (arrays["a_log"], arrays["dt_bias"]) if options["gate"] else None
+        return jax.tree.leaves(operation(*tokens, ids, **options, implementation=implementation))[:2]
+
+    def both_passes(self, implementation: str, ids: Array, arrays: dict[str, Array], cotangents: list[Array]) -> Any:
+        outputs, backward = jax.vjp(functools.partial(self.forward, implementation, ids), arrays)
+        return dict(zip(("output", "final_state"), outputs, strict=False)), *backward(cotangents)
+
+    def arguments(self, key: Array) -> tuple[Array, dict[str, Array], list[Array]]:
+        """Those of `both_passes`. The cotangents are zero except in the rows that are checked."""
+
+        def cotangent(key: Array, like: Array) -> Array:
+            noise = jax.random.normal(key, like.shape, like.dtype)
+            return noise.at[:-CHECKED_ROWS].set(0) if "B" in self.sizes else noise
+
+        key, *keys = jax.random.split(key, 3)
+        ids, arrays = self.draw(key)
+        outputs = jax.eval_shape(functools.partial(self.forward, "reference"), ids, arrays)
+        return ids, arrays, list(map(cotangent, keys, outputs))
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Array, dict[str, Array], list[Array]]:
+        return jax.jit(self.arguments)(jax.random.key(0))
+
+    @functools.cached_property
+    def program(self) -> Callable[..., Any]:
+        """`both_passes`, compiled."""
+        return jax.jit(self.both_passes, static_argnums=0)
+
+    @functools.cached_property
+    def _expected(self) -> dict[str, np.ndarray]:
+        ids, arrays, cotangents = self.inputs
+        arrays = {name: self._checked(x, self.axes[name]).astype(jnp.float32) for name, x in arrays.items()}
+        cotangents = [self._checked(x).astype(jnp.float32) for x in cotangents]
+        return self._results(self.program("reference", self._checked(ids), arrays, cotangents))
+
+    def _checked(self, x: Array, axes: str = "B") -> Array:
+        return x[-CHECKED_ROWS:] if "B" in self.sizes and axes[0] == "B" else x
+
+    def _results(self, results: tuple[dict[str, Array], dict[str, Array]]) -> dict[str, np.ndarray]:
+        outputs, gradients = results
+        named = {name: self._checked(x) for name, x in outputs.items()}
+        named |= {f"d_{name}": self._checked(x, self.axes[name]) for name, x in gradients.items()}
+        return {name: np.asarray(x).astype(np.float64) for name, x in named.items()}
+
+    def errors(self, implementation: str) -> dict[str, float]:
+        """Of each output and gradient in the last rows, relative to the reference in float32. NaN counts as ∞."""
+        found = self._results(self.program(implementation, *self.inputs))
+        errors = {
+            name: np.linalg.norm(found[name] - want) / (np.linalg.norm(want) or 1)
+            for name, want in self._expected.items()
+        }
+        return {name: float(np.inf if np.isnan(error) else error) for name, error in errors.items()}
+
+    def repeats(self, implementation: str) -> bool:
+        """Whether two runs agree to the bit, in all rows. A race shows here first."""
+        first, second = (jax.tree.leaves(self.program(implementation, *self.inputs)) for _ in range(2))
+        return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in zip(first, second, strict=True))
+
+    def seconds(self, implementation: str) -> float:
+        """For the forward and the backward pass together."""
+        return median_seconds(lambda: self.program(implementation, *self.inputs))
+
+
+def median_seconds(call: Callable[[], Any], rounds: int = 5) -> float:
+    """Queues 20 ms of calls for each round, so that a short one is not charged for the wait on its result."""
+
+    def timed(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / count
+
+    timed(1)
+    count = max(1, min(100, round(0.02 / timed(1))))
+    return statistics.median(timed(count) for _ in range(rounds))
