@@ -11,6 +11,7 @@ import jax
 
 from oxjax import files
 from oxjax.errors import UserError
+from oxjax.files import saved_steps as saved_steps
 
 FORMAT_VERSION = 1
 
@@ -32,11 +33,6 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """Orbax gives a step's folder its name only when it is complete."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
 def read_progress(folder: Path, step: int) -> Progress:

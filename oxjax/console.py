@@ -1,12 +1,15 @@
-"""Messages on standard error, and text that cannot take over a terminal."""
+"""Messages and progress on standard error, and text that cannot take over a terminal."""
 
 import contextlib
 import json
 import logging
 import re
 import sys
+import time
 from collections.abc import Iterator
+from typing import Self
 
+PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -44,3 +47,31 @@ def messages(as_json: bool = False) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+class Meter:
+    """Shows how many bytes of text have been read: on one line of a terminal, and otherwise now and then in the log."""
+
+    def __init__(self, label: str) -> None:
+        from tqdm import tqdm
+
+        self._log, self._label, self._size, self._shown = logging.getLogger("oxjax"), label, 0, 0
+        self._start = self._last_line = time.monotonic()
+        wanted = sys.stderr.isatty() and any(isinstance(h, _Handler) and not h.as_json for h in self._log.handlers)
+        self._bar = tqdm(desc=label, unit="B", unit_scale=True, leave=False, delay=0.5, disable=not wanted)
+
+    def add(self, size: int) -> None:
+        self._size += size
+        if self._size - self._shown < 1 << 20:
+            return
+        self._bar.update(self._size - self._shown)
+        self._shown, now = self._size, time.monotonic()
+        if self._bar.disable and now - self._last_line >= PLAIN_SECONDS:
+            self._last_line, megabytes = now, self._size / 1e6
+            self._log.info("%s %s MB, at %.1f MB/s", self._label, f"{megabytes:,.0f}", megabytes / (now - self._start))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()

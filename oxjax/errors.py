@@ -1,7 +1,10 @@
 """The one exception for mistakes that a user can put right."""
 
 import difflib
+import importlib
+import re
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(ValueError):
@@ -13,3 +16,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's complaint, short enough to quote. Addresses are left out, since they may be signed."""
+    line = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return re.sub(r"\w+://[^\s'\"]+", "…", line)[:240].rstrip(". ")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs oxjax's extra `{extra}`, which is not installed ({error})") from None

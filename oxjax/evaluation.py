@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from oxjax.config.schema import LossConfig
+from oxjax.config.schema import DataConfig, LossConfig
+from oxjax.config.values import build
 from oxjax.data.batch import Batch, make_batch
-from oxjax.data.corpus import Rows, open_stream
-from oxjax.data.sources import find_sources
+from oxjax.data.corpus import read_whole
+from oxjax.data.rows import Rows, RowSet
+from oxjax.data.sources import training_sources
 from oxjax.errors import UserError
 from oxjax.loss import cross_entropy
 from oxjax.model import Model
@@ -31,22 +33,33 @@ class Evaluation:
 
 
 def evaluate(
-    model: TrainedModel, data: Path | Sequence[Path], *, seq_len: int | None = None, batch_size: int = 4
+    model: TrainedModel,
+    data: Path | Sequence[Path],
+    *,
+    seq_len: int | None = None,
+    batch_size: int = 4,
+    split: str | None = None,
+    column: str | None = None,
+    separator: str | None = None,
 ) -> Evaluation:
-    """Scores every token of the files or folders in `data`, in rows of `seq_len` (by default that of training)."""
+    """Scores every token of `data`, in rows of `seq_len` (by default that of training). Nothing is filtered.
+
+    `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
+    """
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     seq_len = model.seq_len if seq_len is None else seq_len
     if not paths or seq_len < 1 or batch_size < 1:
         raise UserError(f"evaluation needs data, and seq_len={seq_len} and batch_size={batch_size} at least 1")
-    stream = open_stream(find_sources(paths), model.tokenizer, len(model.model.head(model.params)))
-    rows = Rows(stream, 0, len(stream), seq_len)
+    reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
+    cfg, vocab_size = build(DataConfig, reading | {"separator": separator}), len(model.model.head(model.params))
+    rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).rows(seq_len)
     if (result := score(model, rows, range(len(rows)), batch_size, LossConfig())) is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 
 
 def score(
-    model: TrainedModel, rows: Rows, chosen: Sequence[int], batch_size: int, cfg: LossConfig
+    model: TrainedModel, rows: Rows | RowSet, chosen: Sequence[int], batch_size: int, cfg: LossConfig
 ) -> Evaluation | None:
     sums, tokens, size = [], 0, 0
     for start in range(0, len(chosen), batch_size):

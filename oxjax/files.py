@@ -1,6 +1,7 @@
 """Where caches live, and writing files so that a crash leaves the old version or the new one."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -19,11 +20,16 @@ def cache_dir(name: str) -> Path:
     return path
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes | bytearray) -> None:
     draft = _beside(path)
     try:
         with draft.open("wb") as file:
@@ -96,3 +102,8 @@ def is_export(folder: Path) -> bool:
 def is_run(folder: Path) -> bool:
     """Other trainers use the same file names, so the config's contents decide."""
     return (folder / "checkpoints").is_dir() and _config_in(folder).keys() >= {"format_version", "kernels", "train"}
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """Orbax gives a step's folder its name only when it is complete."""
+    return sorted(int(path.name) for path in checkpoints.glob("*") if path.name.isdecimal())

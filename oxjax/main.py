@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import config_commands, model_commands
+from oxjax.cli import config_commands, data_commands, model_commands
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError
 from oxjax.version import __version__
@@ -18,6 +18,7 @@ def make_parser() -> Parser:
     parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     config_commands.add_commands(commands)
+    data_commands.add_commands(commands)
     model_commands.add_commands(commands)
     return parser
 

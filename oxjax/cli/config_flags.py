@@ -21,8 +21,14 @@ class Flag(NamedTuple):
     help: str
 
 
-SHORT_FORMS = {
-    "--tokenizer": Flag("tokenizer.path", "PATH", "a SentencePiece model, or none to train one (the default)"),
+READING = {
+    "--split": Flag("data.split", "NAME", "of a Hugging Face data set, such as train[:1000]"),
+    "--column": Flag("data.column", "NAME", "of records (default: text, content or input_ids)"),
+    "--separator": Flag("data.separator", "TEXT", "between a text file's documents: <|endoftext|>, blank-lines, ..."),
+}
+TOKENIZER = {"--vocab-size": Flag("tokenizer.vocab_size", "N", "special tokens included")}
+SHORT_FORMS = READING | {
+    "--tokenizer": Flag("tokenizer.path", "PATH", "a file, folder, Hub id or name such as gpt2; none trains one"),
     "--workdir": Flag("workdir", "DIR", "the run folder (default: runs/<config name>)"),
     "--max-steps": Flag("train.max_steps", "N", "the length of the run; for an oxidizr file, a limit on its epochs"),
     "--batch-size": Flag("train.batch_size", "N", "rows in a micro-batch: in all, or per device for foreign configs"),
@@ -52,9 +58,8 @@ BENCH = {
     "--iters": Flag("bench.iters", "N", "timed steps (default: 8)"),
     "--warmup": Flag("bench.warmup", "N", "untimed steps before them (default: 2)"),
 }
-FIELD_OF = {name: flag.field for name, flag in (SHORT_FORMS | OXIDIZR | XTRAIN | BENCH).items()} | {
-    "--data": "data.paths"
-}
+FLAGS = SHORT_FORMS | OXIDIZR | XTRAIN | BENCH | TOKENIZER
+FIELD_OF = {name: flag.field for name, flag in FLAGS.items()} | {"--data": "data.paths", "--val-data": "data.val_paths"}
 SYNC_BACKENDS = ("cpu", "single", "none", "cpu_staging", "cpustaging", "nccl")
 OXIDIZR_DEFAULT, XTRAIN_PRESET = "models/nano.yaml", "tiny"
 
@@ -63,8 +68,10 @@ def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG") -> None
     text = "a preset's name, or a config file: .py, .json, or oxidizr's, krill's or Oleander's"
     parser.add_argument("first", nargs="?", metavar=metavar, help=text)
     parser.add_argument("-f", "--config", help="CONFIG, as a flag")
-    text = "a text file, token file or folder, or random; may be repeated"
+    text = "a file, folder, glob or Hub id, or random; may be repeated"
     parser.add_argument("-d", "--data", dest="--data", action="append", metavar="PATH", help=text)
+    text = "validate on this, and hold nothing out; may be repeated"
+    parser.add_argument("--val-data", dest="--val-data", action="append", metavar="PATH", help=text)
     add_flags(parser, SHORT_FORMS)
     add_flags(group := parser.add_argument_group("oxidizr's flags"), OXIDIZR)
     group.add_argument("--sync-backend", type=str.lower, choices=SYNC_BACKENDS, metavar="NAME", help="has no effect")

@@ -6,6 +6,7 @@ from pathlib import Path
 from oxjax.config.loading import Loaded
 from oxjax.config.schema import Config, InitConfig
 from oxjax.errors import UserError
+from oxjax.files import saved_steps
 
 
 def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
@@ -33,7 +34,7 @@ def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
 
 
 def _steps(run: Path) -> list[int]:
-    return [int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal()]
+    return saved_steps(run / "checkpoints")
 
 
 def _find_checkpoint(flag: str) -> tuple[Path, int | None]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -39,8 +40,6 @@ class Loaded:
     def notices(self) -> list[str]:
         """Names every key and override that has no effect."""
         config, t = self.config, self.translation
-        if t.missing:  # Without its tokenizer, a config is counted with tokenizer.vocab_size.
-            config = dataclasses.replace(config, tokenizer=dataclasses.replace(config.tokenizer, path=None))
         active = {key for field, keys in t.origins.items() if not why_unused(config, field) for key in keys}
         idle = t.unread | ({key for keys in t.origins.values() for key in keys} - active)
         groups = {
@@ -49,8 +48,11 @@ class Loaded:
             "no effect with these layers and settings": [key for key in t.given if key in idle],
         }
         lines = [f"{self.path.name} has keys with {what}: {', '.join(keys)}" for what, keys in groups.items() if keys]
-        reasons = {name: why_unused(self.config, name) for name in t.overrides}
-        return lines + [f"{name} has no effect, since {reason}" for name, reason in reasons.items() if reason]
+        return lines + self.idle_overrides()
+
+    def idle_overrides(self) -> list[str]:
+        reasons = {name: why_unused(self.config, name) for name in self.translation.overrides}
+        return [f"{name} has no effect, since {reason}" for name, reason in reasons.items() if reason]
 
     def origins(self) -> dict[str, str]:
         """Where the value of each translated or overridden field comes from, in the schema's order."""
@@ -65,9 +67,14 @@ class Loaded:
 
 
 class Source:
-    """A config file, read once, to which overrides can be applied."""
+    """A config file, read once, to which overrides can be applied. None stands for the defaults."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str] | None) -> None:
+        self.path = Path("default")
+        self.document: dict[str, Any] = {}
+        self.format: ModuleType | None = None
+        if source is None:
+            return
         self.path = path = presets().get(str(source), Path(source).expanduser())
         if not path.is_file():
             raise UserError(f"{source} is neither a config file nor a preset: {suggest(path.stem, presets())}")

@@ -1,30 +1,72 @@
 """The settings of a run. With `model.py`, this is the only home of names, types and defaults."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import Count, Momentum, Natural, NonNegative, Positive, Rule, Seed, Share, Text, field_types
+from oxjax.errors import UserError
 
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+DType = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["auto", DType]
 Kernels = Literal["auto", "chunked", "pallas", "pallas_interpret"]
+DTYPES = get_args(DType)
 LENGTHS = ("max_steps", "max_tokens", "epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
-    path: Text | None = None  # A SentencePiece model, or a folder that holds one. None: train one on the text.
-    vocab_size: Annotated[int, Rule(lambda n: n >= 512, "at least 512")] = 8192  # Of the tokenizer to train.
+    """The fields from `vocab_size` on describe a tokenizer to train."""
+
+    path: Text | None = None  # A file, a folder, a Hub id or a name such as "gpt2". None: train one on the text.
+    create: bool = False  # If path is a folder that does not exist, train the tokenizer and save it there.
+    chat_template: Text | None = None  # Jinja, or a .jinja file, to keep with the tokenizer. None: its own, if any.
+    vocab_size: Annotated[int, Rule(lambda n: n >= 512, "at least 512")] = 8192  # Special tokens included.
+    kind: Literal["sentencepiece", "byte_bpe"] = "sentencepiece"  # SentencePiece BPE, or byte-level BPE.
+    special_tokens: tuple[Text, ...] = ("<|endoftext|>",)  # The first one ends each document.
+    nfkc: bool = False  # Apply Unicode's NFKC normalisation first, so that not every text decodes to itself.
+    sample_bytes: Count = 20_000_000  # The most text to learn from.
+
+    def __post_init__(self) -> None:
+        if not self.special_tokens or len(set(self.special_tokens)) < len(self.special_tokens):
+            raise UserError(f"special_tokens={list(self.special_tokens)} must be one or more different names")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    paths: tuple[Text, ...] = ()  # Text files, token files and folders, or "random". Empty: Python's standard library.
+    paths: tuple[Text, ...] = ()  # Files, folders, globs, Hub ids, or "random". Empty: Python's standard library.
+    weights: tuple[Positive, ...] = ()  # Each path's share of the rows. Empty: the paths are joined.
+    split: tuple[Text, ...] = ()  # Of a Hugging Face data set, such as "train[:10%]": one for all paths, or for each.
+    column: tuple[Text, ...] = ()  # Of records: one for all paths, or for each. Empty: text, content or input_ids.
+    separator: Text | None = None  # Between a text file's documents: some text, or "blank-lines". None: a file is one.
+    streaming: bool = False  # Read a Hugging Face data set as it arrives, and keep no copy of it.
+    max_documents: Count | None = None  # Read only the first so many of each source.
+    skip_broken: bool = False  # Count and skip the records that cannot be read.
+    parse_special: bool = False  # Text that spells a special token becomes that token.
+    clean: bool = False  # Trim each document's outer whitespace, and remove invalid characters.
+    min_chars: Natural = 0  # Drop documents with fewer characters.
+    min_tokens: Natural = 0  # Drop documents with fewer tokens, end-of-text included.
+    deduplicate: bool = False  # Drop exact repeats of an earlier document of the same source.
+    prepared: Text | None = None  # The folder for the token shards. None: the cache.
+    val_paths: tuple[Text, ...] = ()  # Validate on these, and hold nothing out.
+    val_split: Text | None = None  # Validate on this split of val_paths, or else of paths, and hold nothing out.
     val_tokens: Natural | None = None  # Held out from the end; 0 for no validation. None: val_fraction, to 10 million.
     val_fraction: Share = 0.05  # The share of the tokens that is held out.
+    max_train_rows: Count | None = None  # Train on only the first so many rows of each source.
+    shuffle_block_rows: Count = 1  # Runs of this many rows stay together in the shuffle.
     doc_masking: bool = True  # Keep apart the documents that share a row.
     prefetch: Natural = 2  # Batches prepared ahead.
     seed: Seed = 0  # Of the order of rows.
+
+    def __post_init__(self) -> None:
+        for name, counts in (("weights", {0}), ("split", {0, 1}), ("column", {0, 1})):
+            if len(values := getattr(self, name)) not in {*counts, len(self.paths)}:
+                raise UserError(f"{name}={list(values)} must have one value for each of the {len(self.paths)} paths")
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether validation reads the end of the training data, having no source of its own."""
+        return not self.val_paths and not self.val_split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +187,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig:
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # Of the weights in export/.
+    dtype: DType = "float32"  # Of the weights in export/.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from oxjax.config.model import FEED_FORWARDS, MIXERS
 from oxjax.config.schema import Config
 
 DECAY = ("schedule.stable_until", "schedule.decay_shape", "schedule.min_lr_ratio", "checkpoint.cpt")
+NEW_TOKENIZER = tuple(f"tokenizer.{name}" for name in ("vocab_size", "kind", "special_tokens", "nfkc", "sample_bytes"))
 SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k")
 
 
@@ -15,9 +16,11 @@ def why_unused(config: Config, name: str) -> str | None:
     # The fields, by the start of their names; whether they are idle; and why.
     rules: list[tuple[str | tuple[str, ...], object, str]] = [
         ("model.moe.bias_rate", model.moe.router != "sigmoid", f"model.moe.router is {model.moe.router}"),
-        ("tokenizer.vocab_size", config.tokenizer.path, "tokenizer.path is set"),
+        (NEW_TOKENIZER, config.tokenizer.path and not config.tokenizer.create, "tokenizer.path is set"),
+        ("tokenizer.create", not config.tokenizer.path, "tokenizer.path is not set"),
+        (("data.val_tokens", "data.val_fraction"), not data.holds_out, "validation has its own data"),
         ("data.val_fraction", data.val_tokens is not None, "data.val_tokens is set"),
-        ("eval.", data.val_tokens == 0, "data.val_tokens is 0"),
+        ("eval.", data.holds_out and data.val_tokens == 0, "data.val_tokens is 0"),
         (("optim.muon_", "optim.skinny_"), optim.name != "muon", f"optim.name is {optim.name}"),
         ("optim.decay_everything", not optim.adamw_wd, "optim.adamw_wd is 0"),
         (DECAY, config.schedule.name == "constant", "schedule.name is constant"),

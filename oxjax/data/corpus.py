@@ -1,54 +1,70 @@
-"""From `data.paths` to a tokenizer and one stream of tokens, split into training and held-out rows."""
+"""From a config to a tokenizer and rows of tokens, for training and for validation."""
 
+import hashlib
 import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, cast
 
-import numpy as np
-
-from oxjax.config.schema import Config
-from oxjax.data import cache
-from oxjax.data.sources import Source, find_sources
-from oxjax.data.text import TextFile
+from oxjax.config.schema import Config, DataConfig
+from oxjax.data.inputs import Input
+from oxjax.data.preprocess import SETTINGS, Job, Preprocessor
+from oxjax.data.rows import Rows, RowSet
+from oxjax.data.shards import VALIDATION, Shards
+from oxjax.data.sources import Source, training_sources, validation_source
 from oxjax.data.tokens import TokenFile, TokenStream
+from oxjax.data.vocabulary import choose_tokenizer
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
 
-RANDOM = "random"  # In place of the data paths: dummy tokens.
+MOST_HELD_OUT = 10_000_000  # Tokens, by `val_fraction`.
+Stored = TokenFile | Shards
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Windows of `seq_len` + 1 tokens that overlap by one, so that each token after the first is a target once."""
+class Tokenized:
+    """A source as one stream."""
 
+    name: str
+    parts: Sequence[Stored]
     stream: TokenStream
-    start: int
-    stop: int
-    seq_len: int
 
-    def __len__(self) -> int:
-        """The last row may be short."""
-        return max(0, -(-(self.stop - self.start - 1) // self.seq_len))
+    @classmethod
+    def of(cls, name: str, parts: Sequence[Stored], vocab_size: int) -> Self:
+        files = [file for part in parts for file in (part.token_files() if isinstance(part, Shards) else [part])]
+        return cls(name, parts, TokenStream(files, vocab_size))
 
-    def __getitem__(self, row: int) -> np.ndarray:
-        if not 0 <= row < len(self):
-            raise IndexError(row)
-        first = self.start + row * self.seq_len
-        return self.stream.read(first, min(first + self.seq_len + 1, self.stop))
-
-    @property
-    def tokens(self) -> int:
-        return self.stop - self.start
+    def rows(self, seq_len: int) -> Rows:
+        lengths = {part.manifest["row_length"] if isinstance(part, Shards) else None for part in self.parts}
+        return Rows.of(self.stream, seq_len, lengths.pop() if len(lengths) == 1 else None)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    tokenizer: Tokenizer | None  # Token files may come without one.
+    tokenizer: Tokenizer | None  # Token ids may come without one.
     vocab_size: int
-    train: Rows
-    held_out: Rows
+    sources: Sequence[Tokenized]  # One for each part of `train`.
+    validation: Tokenized | None  # None if `held_out` is the end of the sources.
+    train: RowSet
+    held_out: RowSet
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokens, by which a position in them and a validation loss are known to mean the same."""
+        streams = [source.stream.fingerprint for source in filter(None, [*self.sources, self.validation])]
+        return hashlib.sha256("".join(streams).encode()).hexdigest()
+
+    def require_step(self, rows: int) -> None:
+        for source, part in zip(self.sources, self.train.parts, strict=True):
+            if not len(part) or len(self.train) < rows:
+                held_out = f", less {self.held_out.tokens:,} held out" if not self.validation else ""
+                raise UserError(
+                    f"too little text: {len(source.stream):,} tokens in {source.name}{held_out}, and a step takes "
+                    f"{rows:,} rows of {part.seq_len:,}: give more data, or lower --batch-size or --seq-len"
+                )
 
 
 def vocab_size_of(config: Config, tokenizer: Tokenizer | None) -> int:
@@ -60,53 +76,78 @@ def vocab_size_of(config: Config, tokenizer: Tokenizer | None) -> int:
     return size
 
 
-def open_stream(sources: Sequence[Source], tokenizer: Tokenizer | None, vocab_size: int) -> TokenStream:
-    token_files: list[TokenFile] = []
-    for _, group in itertools.groupby(sources, type):
-        alike = list(group)
-        token_files += [source for source in alike if isinstance(source, TokenFile)]
-        if texts := [source for source in alike if isinstance(source, TextFile)]:
-            if tokenizer is None:
-                raise UserError(
-                    f"{texts[0].path} is text, beside token ids from an unknown tokenizer: give --tokenizer"
-                )
-            token_files += cache.tokenized(texts, tokenizer)
-    return TokenStream(token_files, tokenizer.vocab_size if tokenizer else vocab_size)
-
-
 def prepare_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     """`tokenizer` is that of the run to be resumed or started from, if any."""
-    if config.tokenizer.path:
-        tokenizer = Tokenizer.load(config.tokenizer.path)
-    sources: list[Source]
-    if config.data.paths == (RANDOM,):
-        sources = [cache.random_tokens(tokenizer.vocab_size if tokenizer else vocab_size_of(config, None))]
-    else:
-        sources = find_sources(config.data.paths)
-    train = config.train
-    texts = [source for source in sources if isinstance(source, TextFile)]
-    needed = train.batch_size * train.grad_accum * train.seq_len + 1
-    advice = f"a step takes {needed:,} tokens: give more data, or lower --batch-size or --seq-len"
-    if len(texts) == len(sources) and (size := sum(text.size for text in texts)) < needed:
-        raise UserError(f"too little text: {size:,} bytes, and {advice}")
+    corpus = prepare_share(config, tokenizer, Job())
+    assert corpus, "a machine on its own makes every shard"
+    return corpus
 
-    if tokenizer is None and len(texts) == len(sources):
-        wanted = config.tokenizer.vocab_size
-        tokenizer = cache.trained_tokenizer(texts, wanted)
-        if tokenizer.vocab_size < wanted:
-            log.info("The text yields a vocabulary of only %s tokens", f"{tokenizer.vocab_size:,}")
-    vocab_size = vocab_size_of(config, tokenizer)
-    stream = open_stream(sources, tokenizer, vocab_size)
 
-    held_out = config.data.val_tokens
-    held_out = (
-        max(2 * bool(config.data.val_fraction), min(round(len(stream) * config.data.val_fraction), 10_000_000))
-        if held_out is None
-        else held_out
-    )
-    split = len(stream) - held_out
-    if split < needed:
-        raise UserError(f"too little text: {len(stream):,} tokens, less {held_out:,} held out, and {advice}")
-    whole_rows = (split - 1) // train.seq_len * train.seq_len + 1
-    rows = Rows(stream, 0, whole_rows, train.seq_len), Rows(stream, split, len(stream), train.seq_len)
-    return Corpus(tokenizer, vocab_size, *rows)
+def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corpus | None:
+    """None while other machines have shards left to make."""
+    cfg, sources = config.data, training_sources(config.data)
+    validation = validation_source(cfg, sources)
+    apart = validation.inputs if validation else []
+    _name_idle_settings(cfg, [*apart, *(one for source in sources for one in source.inputs)])
+    tokenizer = choose_tokenizer(config, sources, validation, tokenizer)
+    vocab_size, root = vocab_size_of(config, tokenizer), _prepared_folder(cfg)
+    work = Preprocessor(cfg, tokenizer, tokenizer.vocab_size if tokenizer else vocab_size, job)
+    found = _tokenize(sources, apart, root, work)
+    own = _tokenize([validation] if validation else [], [], root and root / VALIDATION, work)
+    if found is None or own is None:
+        return None
+
+    train, held_out = ([source.rows(config.train.seq_len) for source in some] for some in (found, own))
+    if not own:
+        total = sum(part.tokens for part in train)
+        by_fraction = max(2 * bool(cfg.val_fraction), min(round(total * cfg.val_fraction), MOST_HELD_OUT))
+        wanted = by_fraction if cfg.val_tokens is None else cfg.val_tokens
+        splits = [part.split(round(wanted * part.tokens / max(1, total))) for part in train]
+        train, held_out = [split[0] for split in splits], [split[1] for split in splits]
+    rows = RowSet([part.whole(cfg.max_train_rows) for part in train]), RowSet(held_out)
+    return Corpus(tokenizer, vocab_size, found, own[0] if own else None, *rows)
+
+
+def read_whole(source: Source, cfg: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Tokenized:
+    """With nothing held out."""
+    _name_idle_settings(cfg, source.inputs)
+    work = Preprocessor(cfg, tokenizer, tokenizer.vocab_size if tokenizer else vocab_size, Job())
+    found = _tokenize([source], [], None, work)
+    assert found, "a machine on its own makes every shard"
+    return found[0]
+
+
+def _tokenize(
+    sources: Sequence[Source], held_out: Sequence[Input], root: Path | None, work: Preprocessor
+) -> list[Tokenized] | None:
+    """Neighbouring inputs of a source are preprocessed together: into `root`, or if there are more, below it."""
+    groups = [
+        (i, raw, list(items))
+        for i, source in enumerate(sources)
+        for raw, items in itertools.groupby(source.items, lambda item: isinstance(item, Input))
+    ]
+    count = sum(raw for _, raw, _ in groups)
+    folders = (root / f"source-{n:0{len(str(count))}}" if root and count > 1 else root for n in itertools.count(1))
+    stored: list[list[Any]] = [[] if source.items else [TokenFile.random(work.vocab_size)] for source in sources]
+    for i, raw, items in groups:
+        stored[i] += [work.run(cast(list[Input], items), held_out, next(folders))] if raw else items
+        for item in items:
+            if isinstance(item, Shards):
+                item.require_fit(work.tokenizer, work.job.verify)
+    if any(part is None for parts in stored for part in parts):
+        return None
+    return [Tokenized.of(source.name, parts, work.vocab_size) for source, parts in zip(sources, stored, strict=True)]
+
+
+def _prepared_folder(cfg: DataConfig) -> Path | None:
+    """Not if it is the data itself, as when krill has prepared it."""
+    folder = Path(cfg.prepared).expanduser() if cfg.prepared else None
+    return None if folder and folder.resolve() in {Path(path).expanduser().resolve() for path in cfg.paths} else folder
+
+
+def _name_idle_settings(cfg: DataConfig, inputs: Sequence[Input]) -> None:
+    kinds, default = {one.kind for one in inputs}, DataConfig()
+    needs: dict[str, object] = dict.fromkeys((*SETTINGS, "min_tokens", "prepared"), kinds)
+    needs |= {"separator": "text" in kinds, "column": kinds - {"text"}, "streaming": "dataset" in kinds}
+    if idle := [name for name, met in needs.items() if not met and getattr(cfg, name) != getattr(default, name)]:
+        log.warning("No effect on this kind of data: %s", ", ".join(f"data.{name}" for name in idle))

@@ -1,24 +1,78 @@
-"""The order in which training reads its rows: a global shuffle, new in each epoch, through Grain."""
+"""The order in which training reads its rows: each source shuffled anew in each epoch, and the sources interleaved.
 
+The row at any position is a pure function of that position, so a count of rows is all that a checkpoint needs.
+"""
+
+import functools
 import math
 import zlib
+from collections.abc import Sequence
 
 import grain
+import numpy as np
 
 from oxjax.config.schema import DataConfig
 from oxjax.data.batch import Batch, make_batch
-from oxjax.data.corpus import Rows
+from oxjax.data.rows import Rows, RowSet
 
-ENDLESS = 1 << 62  # Grain's own "infinite" length overflows once it is sliced.
+ENDLESS = 1 << 40  # Steps.
+
+
+def rows_taken(count: int, weights: Sequence[float]) -> list[int]:
+    """How many of the first `count` rows each source gives. Grain's own mixing would round the weights to 1%."""
+    shares = [max(1, round(weight / max(weights) * (1 << 30))) for weight in weights] or [1]
+    taken, left = [], sum(shares)
+    for share in shares:
+        others = count * (left - share) // left
+        taken.append(count - others)
+        count, left = others, left - share
+    return taken
+
+
+class _Shuffled:
+    """One source's rows, endlessly. Whole blocks are shuffled, and the rows that fill no block end each epoch."""
+
+    def __init__(self, rows: Rows, block: int, seed: str) -> None:
+        self._rows, self._count, self._block, self._blocks = rows, len(rows), block, len(rows) // block
+        # In Grain, seed s + 1 repeats the second epoch of seed s, so neighbouring seeds are hashed apart.
+        order = grain.MapDataset.range(max(1, self._blocks)).shuffle(zlib.crc32(seed.encode())).repeat()
+        self._order = functools.lru_cache(1)(order.__getitem__)
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        epoch, row = divmod(position, self._count)
+        block, within = divmod(row, self._block)
+        if block < self._blocks:
+            row = self._order(epoch * self._blocks + block) * self._block + within
+        return self._rows[row]
 
 
 def training_batches(
-    rows: Rows, cfg: DataConfig, shape: tuple[int, ...], eos_id: int | None, bag_size: int, consumed: int
+    rows: RowSet,
+    cfg: DataConfig,
+    shape: tuple[int, ...],
+    eos_id: int | None,
+    bag_size: int,
+    consumed: int,
+    share: slice = slice(None),
 ) -> grain.DatasetIterator[Batch]:
-    """Endless batches, after the first `consumed` rows. The order of rows does not depend on `shape`."""
-    # In Grain, seed s + 1 repeats the second epoch of seed s, so neighbouring seeds are hashed apart.
-    order = grain.MapDataset.source(rows).shuffle(zlib.crc32(f"rows {cfg.seed}".encode())).repeat()
+    """Endless batches, after the first `consumed` rows. The order of rows does not depend on `shape`.
+
+    `share` picks from the last axis of rows in `shape`, for a host that reads only its own.
+    """
+    seeds = [f"rows {cfg.seed}" + f" of source {i}" * bool(i) for i in range(len(rows.parts))]
+    sources = [_Shuffled(part, cfg.shuffle_block_rows, seed) for part, seed in zip(rows.parts, seeds, strict=True)]
     count = math.prod(shape[:-1]) * bag_size
-    batches = order[consumed:ENDLESS].batch(count, batch_fn=lambda some: make_batch(some, shape, eos_id, bag_size))
+    ours = np.arange(count).reshape(*shape[:-1], bag_size)[..., share, :]
+
+    def row_at(position: int) -> np.ndarray:
+        if len(sources) == 1:
+            return sources[0][position]
+        before, after = rows_taken(position, cfg.weights), rows_taken(position + 1, cfg.weights)
+        return next(source[i] for source, i, j in zip(sources, before, after, strict=True) if j > i)
+
+    def batch_at(step: int) -> Batch:
+        some = [row_at(consumed + step * count + i) for i in ours.ravel().tolist()]
+        return make_batch(some, (*ours.shape[:-1], shape[-1]), eos_id, bag_size)
+
     options = grain.ReadOptions(num_threads=min(cfg.prefetch, 1), prefetch_buffer_size=cfg.prefetch)
-    return batches.to_iter_dataset(options).__iter__()
+    return grain.MapDataset.range(ENDLESS).map(batch_at).to_iter_dataset(options).__iter__()

@@ -13,17 +13,17 @@ import safetensors.numpy
 
 from oxjax import files
 from oxjax.config.model import ModelConfig
+from oxjax.config.schema import DTYPES
 from oxjax.config.values import build
 from oxjax.errors import UserError
 from oxjax.files import is_export
 from oxjax.model import Model
 from oxjax.run_folder import load_tokenizer
-from oxjax.tokenizer import FILE_NAME
+from oxjax.tokenizer import FILE_NAMES
 from oxjax.trained import TrainedModel
 
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 def describe(folder: Path) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str = 
     tensors = {name: np.asarray(w).astype(jnp.dtype(dtype), order="C", copy=False) for name, w in model.params.items()}
     with files.new_folder(path) as draft:
         if path.exists():
-            ours = [WEIGHTS, CONFIG, FILE_NAME]
+            ours = [WEIGHTS, CONFIG, *FILE_NAMES]
             shutil.copytree(path, draft, True, lambda at, _: ours if Path(at) == path else [], dirs_exist_ok=True)
         files.write_json(draft / CONFIG, FORMAT_VERSION, fields)
         safetensors.numpy.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})

@@ -53,6 +53,7 @@ class Loop:
 
     def advance(self, until: int) -> None:
         config, progress = self.plan.config, self.progress
+        _ = self.step_fn  # Compiled here, so that no step's time includes it.
         for phase in phases(config.tst, progress):
             if progress.step >= until:
                 return
@@ -63,9 +64,9 @@ class Loop:
             progress.bag_size = phase.bag_size
             reading = config.data, self.plan.shape, self.trained().separator, phase.bag_size, progress.rows
             with contextlib.closing(training_batches(self.corpus.train, *reading)) as batches:
-                self._run(self.step_fn, batches, min(until, phase.until))
+                self._run(batches, min(until, phase.until))
 
-    def _run(self, step_fn: Step, batches: Iterator[Batch], until: int) -> None:
+    def _run(self, batches: Iterator[Batch], until: int) -> None:
         config, progress, saved = self.plan.config, self.progress, self.progress.step
 
         def due(every: int) -> bool:
@@ -79,7 +80,7 @@ class Loop:
                 if progress.step > saved:
                     self.writer.save(named(self.state), progress)
                 raise
-            self._step(step_fn, batch, started)
+            self._step(batch, started)
             if due(config.eval.every):
                 self.validate()
             if due(config.sample.every):
@@ -90,10 +91,10 @@ class Loop:
                 self.writer.save(named(self.state), progress)
                 saved = progress.step
 
-    def _step(self, step_fn: Step, batch: Batch, started: float) -> None:
+    def _step(self, batch: Batch, started: float) -> None:
         plan, config, progress = self.plan, self.plan.config, self.progress
         factor = rate_factor(config.schedule, progress.step, progress.total_steps)
-        self.state, arrays = step_fn(self.state, batch, factor)
+        self.state, arrays = self.step_fn(self.state, batch, factor)
         metrics = {name: float(x) for name, x in jax.device_get(arrays).items()}
         seconds = time.perf_counter() - started
         progress.step += 1

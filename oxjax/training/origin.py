@@ -17,6 +17,7 @@ from oxjax.files import is_export
 from oxjax.run_folder import RunFolder
 from oxjax.trained import TrainedModel
 from oxjax.training.plan import Plan
+from oxjax.training.resume import ORDER
 from oxjax.training.state import TrainState, from_named, initial_state, named, state_around
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def find_origin(cfg: InitConfig) -> Origin | None:
 
 def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpoint.Progress:
     """Also checks that the origin fits the plan."""
-    fresh = checkpoint.Progress(corpus.train.stream.fingerprint, corpus.tokenizer.sha256 if corpus.tokenizer else None)
+    fresh = checkpoint.Progress(corpus.fingerprint, corpus.tokenizer.sha256 if corpus.tokenizer else None)
     if origin is None:
         return fresh
     theirs, where = origin.model, f"init.path {origin.run.path}"
@@ -61,7 +62,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
     changed = differences(origin.run.config(), plan.config).keys()
     if fixed := sorted(changed & {"optim.name", "optim.skinny_to_adamw"}):
         raise UserError(f"{where} has the optimiser state of another {fixed[0]}: match it, or unset init.state")
-    same_order = old.data_fingerprint == fresh.data_fingerprint and not changed & {"train.seq_len", "data.seed"}
+    same_order = old.data_fingerprint == fresh.data_fingerprint and not changed & set(ORDER)
     if not same_order:
         log.info("The data differs from that of %s, so it is read from the start", where)
     return dataclasses.replace(

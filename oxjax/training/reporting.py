@@ -13,10 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 from oxjax import files
+from oxjax.console import PLAIN_SECONDS
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
-PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,14 @@ from oxjax.checkpoint import Progress, Writer
 from oxjax.config.loading import save_config
 from oxjax.config.schema import Config
 from oxjax.config.values import build
-from oxjax.data.corpus import RANDOM, Corpus, prepare_corpus
+from oxjax.data.corpus import Corpus, prepare_corpus
+from oxjax.data.loader import rows_taken
 from oxjax.errors import UserError
 from oxjax.evaluation import Evaluation
 from oxjax.exports.folder import describe, export
 from oxjax.exports.loading import load_model
 from oxjax.files import is_export
+from oxjax.names import RANDOM, is_hub_id, is_tokenizer_name
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.sharding import chosen_devices, ways
 from oxjax.training import resume as resuming
@@ -68,6 +70,7 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder, headless: 
     origin = find_origin(config.init)
     corpus = prepare_corpus(config, origin.model.tokenizer if origin else None)
     plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
+    corpus.require_step(plan.rows_per_step)
     progress = first_progress(origin, plan, corpus)
     progress.row_shards = ways("batch", plan.mesh)
     progress.total_steps = plan.total_steps(len(corpus.train), progress)
@@ -135,13 +138,19 @@ def _with_absolute_paths(config: Config) -> Config:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())
 
-    paths = config.data.paths
+    def located(paths: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(path if paths == (RANDOM,) or is_hub_id(path) else absolute(path) for path in paths)
+
+    data, name, template = config.data, config.tokenizer.path, config.tokenizer.chat_template
+    data = replace(data, paths=located(data.paths), val_paths=located(data.val_paths))
+    name = name if not name or is_tokenizer_name(name) or is_hub_id(name) else absolute(name)
+    template = template if not template or "{" in template else absolute(template)
     return replace(
         config,
         init=replace(config.init, path=config.init.path and absolute(config.init.path)),
         workdir=config.workdir and absolute(config.workdir),
-        data=replace(config.data, paths=paths if paths == (RANDOM,) else tuple(map(absolute, paths))),
-        tokenizer=replace(config.tokenizer, path=config.tokenizer.path and absolute(config.tokenizer.path)),
+        data=replace(data, prepared=data.prepared and absolute(data.prepared)),
+        tokenizer=replace(config.tokenizer, path=name, chat_template=template),
     )
 
 
@@ -151,11 +160,17 @@ def _banner(plan: Plan, corpus: Corpus, run: RunFolder, progress: Progress) -> s
         rows += (phase.until - step) * plan.rows_per_step * phase.bag_size
         bags += f"; bags of {phase.bag_size} up to step {phase.until:,}" if phase.bag_size > 1 else ""
         step = phase.until
-    source = {(): " of Python's standard library", (RANDOM,): " drawn at random"}.get(plan.config.data.paths, "")
-    bare = "" if corpus.tokenizer else "; no tokenizer, so no document ends, samples or bits per byte"
+    data, taken = plan.config.data, rows_taken(rows, plan.config.data.weights)
+    sources = [
+        f"{source.name}: {part.tokens:,} tokens, {count / len(part):,.2f} epochs"
+        for source, part, count in zip(corpus.sources, corpus.train.parts, taken, strict=True)
+    ]
+    ends = "documents that share a row are kept apart" if data.doc_masking else "a row is read as one document"
+    ends = ends if corpus.tokenizer else "no tokenizer, so no document ends, samples or bits per byte"
+    held_out = f"of {corpus.validation.name}" if corpus.validation else "held out"
     start = "resuming" if run.latest() else plan.config.init.path and f"starting from {plan.config.init.path}"
     lines = summary.in_words(summary.plan_facts(plan)) | {
-        "Data": f"{corpus.train.tokens:,} tokens{source}, and {corpus.held_out.tokens:,} held out{bare}",
+        "Data": f"\n{'':<9}".join([*sources, f"{corpus.held_out.tokens:,} tokens {held_out} for validation; {ends}"]),
         "Length": f"{progress.total_steps:,} steps of {plan.tokens_per_step:,} positions: "
         f"{rows * plan.shape[2]:,} tokens, {rows / len(corpus.train):,.2f} epochs{bags}",
         "Run": f"{run.path}" + (f", {start} at step {progress.step:,}" if start else ""),

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from oxjax.data.text import TextFile
 
 from oxjax import Config, UserError
 from oxjax.config.loading import save_config
 from oxjax.data import tokens
 from oxjax.data.sources import find_sources
-from oxjax.data.text import TextFile
 from oxjax.data.tokens import TokenFile, TokenStream
 from tests.helpers import shared
 

@@ -3,10 +3,10 @@ import random
 
 import pytest
 import sentencepiece
+from oxjax.data.text import TextFile
 
 from oxjax import UserError
 from oxjax.data import cache, text
-from oxjax.data.text import TextFile
 from oxjax.data.tokens import TokenStream
 from oxjax.tokenizer import Tokenizer
 from tests.helpers import prose

@@ -1,6 +1,7 @@
 """krill's YAML, with its presets and the settings that it does not let a user change."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal
 
 from oxjax.config.importers.translation import Translation, leaves
@@ -10,6 +11,8 @@ from oxjax.errors import UserError, suggest
 NAME = "krill"
 COPIED = {
     "tokenizer.vocab_size": ("tokenizer.vocab_size", 32_000),
+    "preprocess.prepared_path": ("data.prepared", None),
+    "preprocess.min_length": ("data.min_tokens", 150),
     "train.output_dir": ("workdir", None),
     "train.num_epochs": ("train.epochs", 1),
     "train.learning_rate": ("optim.adamw_lr", 3e-4),
@@ -18,7 +21,18 @@ COPIED = {
     "train.micro_batch_size": ("train.batch_size", 1),
     "train.gradient_accumulation_steps": ("train.grad_accum", 1),
 }
+TOKENIZERS = Path("artifacts", "tknz")  # Where a tokenizer that is named by a Hub id is saved.
+SPECIAL_TOKENS = (
+    *("<|boundary|>", "<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<think>", "</think>"),
+    *(f"<|unused_special_token_{i}|>" for i in range(4)),
+)
 FIXED = {
+    "tokenizer.kind": "byte_bpe",
+    "tokenizer.special_tokens": SPECIAL_TOKENS,
+    "tokenizer.nfkc": True,
+    "data.clean": True,
+    "data.min_chars": 100,
+    "data.deduplicate": True,
     "data.val_fraction": 0.001,
     "data.doc_masking": False,
     "train.batch_per_device": True,
@@ -46,11 +60,11 @@ RESUME = (
     | dict.fromkeys(("true", "yes", "1", "local"), "local")
     | {"remote": "remote", "auto": "auto"}
 )
-UNSUPPORTED = ("datasets", "preprocess.prepared_path", "preprocess.min_length", "train.hub_model_id")
+UNSUPPORTED = ("train.hub_model_id",)
 KEYS = {
     *COPIED,
     *UNSUPPORTED,
-    *("tokenizer.hub_id", "preprocess.sequence_len"),
+    *("datasets", "tokenizer.hub_id", "preprocess.sequence_len"),
     *(f"train.{key}" for key in ("arch", "model_config_name", "muon_implementation", "resume")),
 }
 
@@ -75,7 +89,7 @@ def translate(t: Translation) -> None:
         t.set("optim.muon_wd", t["optim.adamw_wd"], "train.weight_decay")
     t.resume = RESUME[_choice(t, "train.resume", RESUME, "auto")]
     _datasets(t)
-    t.use_tokenizer("tokenizer.hub_id")
+    _tokenizer(t)
     t.unsupported += t.take(*UNSUPPORTED)
 
 
@@ -87,13 +101,20 @@ def _choice(t: Translation, key: str, choices: Mapping[str, object], default: st
 
 
 def _datasets(t: Translation) -> None:
-    entries, names = t.given.pop("datasets", []), {}
+    entries, names, splits, columns = t.given.pop("datasets", []), {}, {}, {}
+    t.unread.discard("datasets")
     for i, entry in enumerate(entries if isinstance(entries, list) else [entries]):
-        path, split, _ = known = [f"datasets[{i}].{key}" for key in ("path", "split", "text_column")]
-        keys = {key: value for key, value in leaves(entry, known, f"datasets[{i}].") if value is not None}
-        t.given |= keys
-        t.unread |= keys.keys()
-        names[path] = t.read(path, Text)
-        if str(part := keys.get(split, "train")).strip().lower() != "train" and "data.paths" not in t.overrides:
-            t.refusals.append(f"{split}={part!r} picks a part of a data set, and oxjax reads all: give it as --data")
-    t.use_data(names)
+        path, split, column = known = [f"datasets[{i}].{key}" for key in ("path", "split", "text_column")]
+        t.given |= {key: value for key, value in leaves(entry, known, f"datasets[{i}].") if value is not None}
+        names[path], splits[split] = t.read(path, Text), t.read(split, Text, "train")
+        columns[column] = t.read(column, Text, "text")
+    t.use_data(names, split=splits, column=columns)
+    if t.values["data.column"] == ("text",):  # It is the first choice anyway, and --data may hold token ids instead.
+        t.set("data.column", (), *columns)
+
+
+def _tokenizer(t: Translation) -> None:
+    key = "tokenizer.hub_id"
+    name = t.read(key, Text, None)
+    t.set("tokenizer.path", str(TOKENIZERS / name) if name and (TOKENIZERS / name).is_dir() else name, key)
+    t.set("tokenizer.create", bool(path := t["tokenizer.path"]) and not Path(path).suffix, key)

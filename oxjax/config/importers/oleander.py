@@ -9,7 +9,7 @@ from oxjax.errors import UserError, suggest
 NAME = "Oleander"
 # The preset "full", which the file's keys override. Each key sets the field of the same name, or that in RENAMED.
 FULL: dict[str, dict[str, Any]] = {
-    "data": {"prefetch": 6, "seed": 42},
+    "data": {"prefetch": 6, "seed": 42, "shuffle_block_rows": 192},
     "model": {"vocab_size": 32_770, "hidden_size": 576, "mlp_hidden": 1600, "max_seq_len": 1024, "norm_eps": 1e-6}
     | {"init_std": 0.02, "tie_embeddings": True, "residual_dtype": "bfloat16"},
     "model.gdn2": {"heads": 9, "head_dim": 64, "conv_size": 4, "norm_eps": 1e-5}
@@ -66,7 +66,6 @@ DERIVED: dict[str, tuple[Any, Any]] = {
 OFF_IF_NULL = ("train.grad_clip", "loss.chunk_tokens", "model.gqa.rotary_dim")
 UNSUPPORTED = {
     "hf": "token output_repo_id private push resume_from_hub auto_map",
-    "data": "train_split val_split max_train_rows shuffle_block_rows",
     "model": "arch_name",
     "save": "push_steps resume_push_steps",
     "export": "model_name license write_modeling_files write_tokenizer_files write_readme write_training_meta "
@@ -83,6 +82,7 @@ KEYS = {
     *IDLE,
     *("preset", "mode", "compile.mode"),
     *(f"data.{key}" for key in ("source", "dataset_repo_id", "tokenizer_id", "doc_masking")),
+    *(f"data.{key}" for key in ("train_split", "val_split", "max_train_rows")),
 }
 
 
@@ -131,5 +131,8 @@ def _data(t: Translation) -> None:
     source, key = t.read("data.source", Text, "hub"), "data.dataset_repo_id"
     if source.strip().lower() != "hub" and "data.paths" not in t.overrides:
         t.refusals.append(f"data.source={source!r} is unknown: give --data, or --data random for dummy tokens")
-    t.use_data({key: name} if (name := t.read(key, str, "")) else {})
-    t.use_tokenizer("data.tokenizer_id")
+    names = {key: name} if (name := t.read(key, str, "")) else {}
+    t.use_data(names, split={"data.train_split": t.read("data.train_split", Text, "train")})
+    t.copy("data.tokenizer_id", "tokenizer.path", None)
+    for key in ("data.val_split", "data.max_train_rows"):
+        t.copy(key, key, None)

@@ -9,6 +9,7 @@ from typing import Any
 from oxjax.config.schema import FIELDS
 from oxjax.config.values import convert
 from oxjax.errors import UserError
+from oxjax.names import is_tokenizer_name
 
 
 def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -80,40 +81,16 @@ class Translation:
         self.unread -= {*keys}
         return list(dict.fromkeys(next((f"{s}*" for s in whole if key.startswith(s)), key) for key in keys))
 
-    def use_data(self, names: Mapping[str, str]) -> None:
-        """`names` has a data set for each key. One that is not on disk stays in the config, so that a run fails."""
+    def use_data(self, names: Mapping[str, str], **options: Mapping[str, str]) -> None:
+        """`names` has a data set for each key, and each option, such as `split`, has its value for each of them."""
         self.set("data.paths", tuple(names.values()), *names)
-        if "data.paths" in self.overrides:
-            return
-        if not names:
+        if not self["data.paths"]:
             self.refusals.append("it names no data set: give --data")
-        for key, name in names.items():
-            if not Path(name).expanduser().exists():
-                self.missing.append(f"{key}={name!r} is not on disk, and oxjax cannot read the Hub: give --data")
-
-    def use_tokenizer(self, key: str) -> None:
-        """Call after `use_data`."""
-        self.copy(key, "tokenizer.path", None)
-        name = self.values.get("tokenizer.path")
-        if name is None or "tokenizer.path" in self.overrides or tokenizer_on_disk(name):
-            return
-        paths = self["data.paths"]
-        if paths and all(map(_holds_tokens, paths)):
-            del self.values["tokenizer.path"], self.origins["tokenizer.path"]
-            self.unsupported.append(key)
-        else:
-            self.missing.append(
-                f"{key}={name!r} is not a SentencePiece model on disk: give --tokenizer PATH, "
-                "or --tokenizer none to train one"
-            )
+        for name, values in options.items():
+            shared = len(set(values.values())) == 1
+            self.set(f"data.{name}", tuple(values.values())[: 1 if shared else None], *values)
 
 
 def tokenizer_on_disk(name: str) -> bool:
-    path = Path(name).expanduser()
-    return path.is_file() or (path / "tokenizer.model").is_file()
-
-
-def _holds_tokens(name: str) -> bool:
-    path = Path(name).expanduser()
-    inside = (file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
-    return name == "random" or all(file.suffix.lower() == ".bin" for file in (inside if path.is_dir() else [path]))
+    """Or built in."""
+    return Path(name).expanduser().exists() or is_tokenizer_name(name)

@@ -1,0 +1,194 @@
+"""The data steps, one at a time: `train-tokenizer`, `preprocess`, `inspect-dataset` and `decode`."""
+
+import argparse
+import codecs
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from oxjax.cli.config_flags import TOKENIZER, add_config, add_flags, load, overrides_of
+from oxjax.config.importers import krill
+from oxjax.config.loading import Loaded, Source, presets
+from oxjax.config.schema import DataConfig
+from oxjax.console import printable
+from oxjax.errors import UserError
+from oxjax.names import is_hub_id, is_tokenizer_name
+
+CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size")
+SHOWN_TOKENS = 128  # Of a row.
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("train-tokenizer", help="train a tokenizer on a sample of the data")
+    add_config(parser, "CONFIG|DATA")
+    add_flags(parser, TOKENIZER)
+    parser.add_argument("-o", "--output", metavar="DIR", help="default: tokenizer.path, or else ./tokenizer")
+    parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder")
+    parser.set_defaults(run=train_tokenizer)
+
+    parser = commands.add_parser("preprocess", help="turn the data into token shards, or check and finish them")
+    add_config(parser, "CONFIG|DATA")
+    parser.add_argument("-o", "--output", metavar="DIR", help="default: data.prepared, or else the cache")
+    parser.add_argument("--shard", metavar="I/N", help="do only the I-th of N machines' shares, from 0")
+    parser.add_argument("--force", action="store_true", help="replace shards that were made from something else")
+    parser.set_defaults(run=preprocess)
+
+    parser = commands.add_parser("inspect-dataset", help="counts, document lengths and the first rows' tokens")
+    add_config(parser, "CONFIG|DATA")
+    parser.add_argument("--rows", type=int, metavar="N", help="rows to show the start of (default: 5)")
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    parser.set_defaults(run=inspect_dataset)
+
+    parser = commands.add_parser("decode", help="token ids to text")
+    text = "a file, a name such as gpt2, or a folder of a model or of shards"
+    parser.add_argument("first", nargs="?", metavar="TOKENIZER", help=text)
+    parser.add_argument("--tokenizer", "--vocab", "--model", help="TOKENIZER, as a flag")
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--ids", metavar="1,2,3", help="without it or --data, they are read from standard input")
+    given.add_argument("-d", "--data", metavar="PATH", help="a token file, or a folder of shards")
+    parser.set_defaults(run=decode)
+
+
+def _load(args: argparse.Namespace, **more: str) -> Loaded:
+    """With no CONFIG, every field has its default. The first argument may then be the data."""
+    overrides, name, first = overrides_of(args), args.config, args.first
+    if first and first not in presets() and Path(first).suffix.lower() not in CONFIG_SUFFIXES and _is_data(first):
+        if "data.paths" in overrides:
+            raise UserError(f"{first} is data, and so is --data: give each path as --data")
+        overrides["data.paths"] = [first]
+    elif first and name:
+        raise UserError(f"give one CONFIG, not {first} and {name}")
+    elif not (name := name or first) and "data.paths" not in overrides:
+        raise UserError("give a CONFIG, or --data")
+    if twice := more.keys() & overrides.keys():
+        raise UserError(f"--output and {twice.pop()} both name the folder: keep one")
+    loaded = load(Source(name), args, overrides | more)
+    if idle := [field for field in overrides if not field.startswith(ABOUT_DATA)]:
+        log.warning("%s has no effect on the data", ", ".join(idle))
+    if not loaded.config.data.paths and loaded.translation.trainer:
+        raise UserError(f"{name} names no data set: give --data")
+    return loaded
+
+
+def _is_data(name: str) -> bool:
+    return Path(name).expanduser().exists() or not re.fullmatch(r"[\w-]+", name)  # Otherwise a misspelt preset.
+
+
+def train_tokenizer(args: argparse.Namespace) -> None:
+    loaded = _load(args)
+    config, name = loaded.config, args.output or loaded.config.tokenizer.path or "tokenizer"
+    t = loaded.translation
+    if t.trainer and is_hub_id(name) and not args.output and "tokenizer.path" not in t.overrides:
+        if t.trainer != krill.NAME:
+            raise UserError(
+                f"{loaded.path} takes its tokenizer from the Hub: name a folder for a new one with --output"
+            )
+        name = str(krill.TOKENIZERS / name)
+    folder = Path(name).expanduser()
+    if folder.is_file() or folder.suffix in (".model", ".json") or is_tokenizer_name(name):
+        raise UserError(f"a tokenizer is saved as a folder, and {name} cannot be one: name it with --output")
+    from oxjax.data import sources, vocabulary
+    from oxjax.tokenizer import FILE_NAMES, Tokenizer
+
+    found = sources.training_sources(config.data)
+    tokenizer = vocabulary.trained_tokenizer(config, found, sources.validation_source(config.data, found))
+    if tokenizer is None:
+        raise UserError("the data holds token ids, and a tokenizer is trained on text")
+    taken = any((folder / file).exists() for file in FILE_NAMES)
+    if taken and not args.force and Tokenizer.load(folder).sha256 != tokenizer.sha256:
+        raise UserError(f"{folder} holds another tokenizer: choose another --output, or give --force to replace it")
+    vocabulary.with_template(tokenizer, config.tokenizer.chat_template).save(folder)
+    log.info("Saved a tokenizer of %s tokens", f"{tokenizer.vocab_size:,}")
+    print(printable(str(folder)))
+
+
+def preprocess(args: argparse.Namespace) -> None:
+    share = re.fullmatch(r"(\d+)/(\d+)", args.shard or "0/1")
+    if not share or int(share[1]) >= int(share[2]):
+        raise UserError(f"--shard {args.shard} must be I/N, with I from 0 to N - 1")
+    if args.shard and args.force:
+        raise UserError("--force would remove the other machines' shards: delete the folder before they start")
+    loaded = _load(args, **({"data.prepared": args.output} if args.output else {}))
+    _warn(loaded)
+    from oxjax.data.corpus import prepare_share
+    from oxjax.data.preprocess import Job
+
+    if corpus := prepare_share(loaded.config, None, Job(int(share[1]), int(share[2]), args.force, verify=True)):
+        log.info(
+            "%s rows of %s tokens to train on, and %s tokens for validation",
+            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.tokens)),
+        )
+        for source in filter(None, [*corpus.sources, corpus.validation]):
+            print(printable("\n".join(str(part.path) for part in source.parts)))
+
+
+def inspect_dataset(args: argparse.Namespace) -> None:
+    if args.rows is not None and (args.rows < 0 or args.json):
+        raise UserError(f"--rows {args.rows} must be at least 0, and has no meaning with --json")
+    _warn(loaded := _load(args))
+    from oxjax.data import inspection
+    from oxjax.data.corpus import prepare_corpus
+
+    facts = inspection.facts(corpus := prepare_corpus(loaded.config))
+    if args.json:
+        return print(json.dumps(facts))
+    print(printable("\n".join(inspection.in_words(facts))))
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for source in corpus.sources:
+        rows = source.rows(corpus.train.seq_len)
+        for i in range(min(len(rows), 5 if args.rows is None else args.rows)):
+            ids = rows[i].tolist()
+            shown = inspection.show_tokens(ids[:SHOWN_TOKENS], corpus.tokenizer, colour)
+            print(f"\nRow {i} of {printable(source.name)}\n{shown}{' …' * (len(ids) > SHOWN_TOKENS)}")
+
+
+def _warn(loaded: Loaded) -> None:
+    """Of the command line's settings only. `train` names a foreign config's idle keys."""
+    for notice in loaded.idle_overrides():
+        log.warning("%s", notice)
+
+
+def decode(args: argparse.Namespace) -> None:
+    """Special tokens are written by name, so that the documents can be told apart."""
+    from oxjax.data import corpus, sources
+    from oxjax.data.shards import Shards
+    from oxjax.tokenizer import Tokenizer
+
+    if args.first and args.tokenizer:
+        raise UserError(f"give one TOKENIZER, not {args.first} and {args.tokenizer}")
+    found = sources.training_sources(DataConfig(paths=(args.data,))) if args.data else []
+    if found and found[0].inputs:
+        raise UserError(f"--data {args.data} must be token files or shards: `oxjax preprocess` makes them")
+    carried = (item.tokenizer() for source in found for item in source.items if isinstance(item, Shards))
+    name = args.first or args.tokenizer
+    if (tokenizer := Tokenizer.load(name) if name else next(carried, None)) is None:
+        raise UserError("give the TOKENIZER that made the ids: a file, a model's folder, or a name such as gpt2")
+    blocks: Iterable[list[int]]
+    if found:
+        stream = corpus.read_whole(found[0], DataConfig(), tokenizer, tokenizer.vocab_size).stream
+        blocks = (ids.tolist() for ids in stream.blocks(len(stream)))
+    else:
+        blocks = [_ids(sys.stdin.read() if args.ids is None else args.ids, tokenizer.vocab_size)]
+    show, spellings = printable if sys.stdout.isatty() else str, tokenizer.spellings
+    for i, text in enumerate(
+        codecs.iterdecode((b"".join(spellings[x] for x in b) for b in blocks), "utf-8", "replace")
+    ):
+        print(show(text.removeprefix(" ") if tokenizer.adds_space and not i else text), end="")
+    if not found or sys.stdout.isatty():
+        print()
+
+
+def _ids(text: str, vocab_size: int) -> list[int]:
+    words = re.findall(r"[^\s,\[\]\ufeff]+", text)
+    if bad := [word for word in words if not re.fullmatch("[0-9]{1,9}", word) or int(word) >= vocab_size]:
+        raise UserError(f"{bad[0][:40]!r} is not a token id of this vocabulary, which has 0 to {vocab_size - 1}")
+    if not words:
+        raise UserError("there are no ids: give --ids, --data, or numbers on standard input")
+    return list(map(int, words))

@@ -1,0 +1,126 @@
+"""SentencePiece models: training a lossless one, encoding with any, and the tokenizer.json that gives the same ids."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
+
+from oxjax.errors import UserError
+from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE, added_token, merges
+
+SPACE = "▁"  # How SentencePiece writes a space.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6  # The types of piece.
+UNIGRAM, BPE = 1, 2
+
+
+class SentencePiece:
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self._model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+        trainer, pieces = self._model.trainer_spec, self._model.pieces
+        if trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:
+            raise ValueError("only BPE and unigram models with leading spaces can be used")
+        self.vocab_size = len(pieces)
+        self.special = {p.piece: i for i, p in enumerate(pieces) if p.type in (UNKNOWN, CONTROL)}
+        self.eos_token = pieces[eos].piece if (eos := self._processor.eos_id()) >= 0 else None
+        # A literal ▁ would come back as a space, so it is spelt in bytes where the parts around it encode alike.
+        exact = trainer.byte_fallback and not self._model.normalizer_spec.add_dummy_prefix
+        self._literal = {SPACE: [self._processor.piece_to_id(f"<0x{b:02X}>") for b in SPACE.encode()]} if exact else {}
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int, special: Sequence[str], nfkc: bool) -> Self:
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(texts),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=vocab_size,
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                normalization_rule_name="nfkc" if nfkc else "identity",
+                remove_extra_whitespaces=False,
+                add_dummy_prefix=False,
+                allow_whitespace_only_pieces=True,
+                split_digits=True,
+                max_sentence_length=1 << 20,
+                bos_id=-1,
+                eos_id=1,
+                eos_piece=special[0],
+                control_symbols=[name for name in special[1:] if name != "<unk>"],  # That one is always there.
+                num_threads=1,  # Reproducible.
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            cause = str(error).rpartition("] ")[2].split(". ")[0]
+            raise UserError(f"tokenizer.vocab_size={vocab_size} does not suit this text: {cause}") from None
+        return cls(model.getvalue())
+
+    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
+        fixed = self._literal | {name: [token] for name, token in self.special.items() if special}
+        marked = {i for mark in fixed for i, text in enumerate(texts) if mark in text}
+        if not marked:
+            return self._processor.encode(list(texts), return_type="numpy")
+        marks = re.compile(f"({'|'.join(map(re.escape, sorted(fixed, key=len, reverse=True)))})")
+        parts = [marks.split(text) if i in marked else [text] for i, text in enumerate(texts)]
+        plain = iter(self._processor.encode([text for some in parts for text in some[::2]], return_type="numpy"))
+        return [np.concatenate([fixed[x] if i % 2 else next(plain) for i, x in enumerate(some)]) for some in parts]
+
+    def spellings(self) -> list[bytes]:
+        return [
+            bytes([int(p.piece[1:-1], 16)]) if p.type == BYTE else p.piece.replace(SPACE, " ").encode()
+            for p in self._model.pieces
+        ]
+
+    def files(self) -> dict[str, bytes]:
+        pieces, prefix = self._model.pieces, self._model.normalizer_spec.add_dummy_prefix
+        decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
+        spec = {
+            "version": "1.0",
+            "added_tokens": [added_token(name, token) for name, token in self.special.items()],
+            "normalizer": {"type": "Sequence", "normalizers": self._normalizers()},
+            "pre_tokenizer": None,
+            "model": self._vocabulary(),
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+        if whole := sorted((p.piece for p in pieces if p.type == USER_DEFINED), key=len, reverse=True):
+            pattern = {"Regex": "|".join(map(re.escape, whole))}
+            spec["pre_tokenizer"] = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+        return {MODEL_FILE: self.content, JSON_FILE: json.dumps(spec, ensure_ascii=False).encode()}
+
+    def _normalizers(self) -> list[dict[str, Any]]:
+        rules, steps = self._model.normalizer_spec, []
+        if table := rules.precompiled_charsmap:
+            steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
+        if rules.remove_extra_whitespaces:
+            steps.append(_replace(r"\A +| +\z| (?= )", "", "Regex"))
+        if rules.add_dummy_prefix:
+            steps.append({"type": "Prepend", "prepend": SPACE})
+        return [*steps, _replace(" ", SPACE)]
+
+    def _vocabulary(self) -> dict[str, Any]:
+        pieces, trainer, unknown = self._model.pieces, self._model.trainer_spec, self._processor.unk_id()
+        common = {"byte_fallback": trainer.byte_fallback}
+        if trainer.model_type == UNIGRAM:  # The low score keeps text from being read as a special piece.
+            scores = [(p.piece, p.score if p.type in (NORMAL, USER_DEFINED) else -1e4) for p in pieces]
+            return common | {"type": "Unigram", "unk_id": unknown, "vocab": scores}
+        return common | {
+            "type": "BPE",
+            "unk_token": pieces[unknown].piece,
+            "fuse_unk": True,
+            "ignore_merges": any(p.type == USER_DEFINED for p in pieces),  # No merge leads to those.
+            "vocab": {p.piece: i for i, p in enumerate(pieces)},
+            "merges": merges({p.piece: -p.score for p in pieces if p.type == NORMAL}),
+        }
+
+
+def _replace(old: str, new: str, kind: str = "String") -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {kind: old}, "content": new}
