@@ -3,8 +3,8 @@
     python -m benchmarks.preprocess_speed TEXT_FOLDER [--megabytes 100 1000] [--tokenizer NAME]
 
 A document is a serial number and some runs of lines drawn from the text. oxjax is timed as a whole command, from an
-empty cache to the manifest. The others are spared their start and their reading: only the library's batch calls
-count, and only the call of `map`, in the faster of one process with threads and a process for each core.
+empty cache to the manifest. The others are spared their start. Of the bare tokenizer only the batch calls count.
+`datasets` loads the file and maps it, in the faster of one process with threads and a process for each core.
 """
 
 import argparse
@@ -47,8 +47,8 @@ def library_call(folder: Path, threads: int) -> tuple[Callable, Callable]:
 
 
 def run_peer(peer: str, path: Path, folder: Path) -> None:
-    """Prints its seconds and its tokens."""
-    cores, seconds, tokens = os.cpu_count(), 0.0, 0
+    """Prints its tokens, its seconds, and how many of those went on loading."""
+    cores, seconds, loading, tokens = os.cpu_count(), 0.0, 0.0, 0
     encode, ids_of = library_call(folder, 1 if peer == "processes" else cores)
     if peer == "bare":
         with path.open("rb") as file:
@@ -61,14 +61,16 @@ def run_peer(peer: str, path: Path, folder: Path) -> None:
         import datasets
         import pyarrow.compute
 
-        rows, start = datasets.Dataset.from_json(str(path)), time.perf_counter()
+        start = time.perf_counter()
+        rows = datasets.Dataset.from_json(str(path))
+        loading = time.perf_counter() - start
         rows = rows.map(
             lambda batch: {"input_ids": [ids_of(one) for one in encode(batch["text"])]},
             batched=True, batch_size=BATCH, remove_columns="text", num_proc=cores if peer == "processes" else None,
         )  # fmt: skip
         seconds = time.perf_counter() - start
         tokens = pyarrow.compute.sum(pyarrow.compute.list_value_length(rows.data["input_ids"])).as_py() + len(rows)
-    print(seconds, tokens)
+    print(tokens, seconds, loading)
 
 
 def compare(text: Path, megabytes: float, tokenizer: str, maps: list[str], scratch: Path) -> tuple[str, str]:
@@ -77,19 +79,19 @@ def compare(text: Path, megabytes: float, tokenizer: str, maps: list[str], scrat
     write_documents(text, path, megabytes * 1e6)
     ours = measure(*OXJAX, "preprocess", path, "--tokenizer", tokenizer, "-o", shards, XDG_CACHE_HOME=scratch / "cache")
     tokens = json.loads((shards / "manifest.json").read_text())["counts"]["kept"]["tokens"]
-    seconds = {}
+    seconds, loading = {}, {}
     for peer in ("bare", *maps):
         done = measure(
             sys.executable, "-m", __spec__.name, path, "--peer", peer, "--tokenizer", shards,
             HF_DATASETS_CACHE=scratch / peer, TOKENIZERS_PARALLELISM=peer != "processes",
         ).output.split()  # fmt: skip
-        if int(done[1]) != tokens:
-            sys.exit(f"{peer} gave {int(done[1]):,} tokens, and oxjax {tokens:,}")
-        seconds[peer] = float(done[0])
+        if int(done[0]) != tokens:
+            sys.exit(f"{peer} gave {int(done[0]):,} tokens, and oxjax {tokens:,}")
+        seconds[peer], loading[peer] = map(float, done[1:])
     best = min(maps, key=seconds.get)
-    speeds = (f"{megabytes / s:.1f} | {s / ours.seconds:.2f}" for s in (seconds["bare"], seconds[best]))
+    ratios = (f"{s / ours.seconds:.2f}" for s in (seconds["bare"], seconds[best], seconds[best] - loading[best]))
     cells = f"{megabytes:,.0f} | {ours.seconds:.1f} | {ours.peak_megabytes:,.0f} | {megabytes / ours.seconds:.1f}"
-    return f"| {cells} | {' | '.join(speeds)} |", best
+    return f"| {cells} | {' | '.join(ratios)} |", best
 
 
 def main() -> None:
@@ -101,8 +103,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.peer:
         return run_peer(args.peer, args.text, Path(args.tokenizer))
-    print("| MB | Seconds | Peak MB | MB/s | Bare tokenizer, MB/s | Ratio | `datasets.map`, MB/s | Ratio |")
-    print("|---" * 8 + "|")
+    print("| MB | Seconds | Peak MB | MB/s | × bare tokenizer | × `datasets` load and map | × its map alone |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         if args.tokenizer:  # A copy on disk, so that no download is timed.
             from oxjax.tokenizer import Tokenizer

@@ -3,6 +3,7 @@ import os
 # Before JAX loads. The tests are all compilation and little arithmetic, so the compiler is told not to try hard.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or `datasets` reports each folder that a test loads.
 
 import jax
 import pytest

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import io
 import json
 import logging
 import os
@@ -176,6 +177,8 @@ def decode(args: argparse.Namespace) -> None:
         blocks = (ids.tolist() for ids in stream.blocks(len(stream)))
     else:
         blocks = [_ids(sys.stdin.read() if args.ids is None else args.ids, tokenizer.vocab_size)]
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():  # A file gets the text itself.
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
     show, spellings = printable if sys.stdout.isatty() else str, tokenizer.spellings
     for i, text in enumerate(
         codecs.iterdecode((b"".join(spellings[x] for x in b) for b in blocks), "utf-8", "replace")

@@ -29,12 +29,15 @@ def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int |
     """
     length = shape[-1]
     tokens = np.zeros((math.prod(shape[:-1]), (length + 1) * bag_size), np.int32)
-    segments = np.zeros_like(tokens)
+    filled = np.zeros(len(tokens), np.int32)
     for i, row in enumerate(rows):
         line, part = divmod(i, bag_size)
-        span, ends = slice(part * length, part * length + len(row)), row == eos_id
-        first = 1 + segments[line, span.start - 1] if part else 1
-        tokens[line, span], segments[line, span] = row, first + ends.cumsum() - ends
+        filled[line] = stop = part * length + len(row)
+        tokens[line, part * length : stop] = row
+    starts = np.zeros(tokens.shape, bool)
+    starts[:, 1:] = tokens[:, :-1] == (-1 if eos_id is None else eos_id)
+    starts[:, : length * bag_size : length] = True
+    segments = starts.cumsum(1, np.int32) * (np.arange(tokens.shape[1], dtype=np.int32) < filled[:, None])
     return from_bags(*(x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments)))
 
 

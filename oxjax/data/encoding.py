@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     long: bool  # Its document may span shards.
 
 
-def pieces(stream: Iterable[Document]) -> Iterator[Piece]:
+def pieces(stream: Iterable[Document], tokenizer: Tokenizer | None) -> Iterator[Piece]:
     shard = filled = 0
     for data, fate, packed in stream:
         long = isinstance(data, Iterator)
@@ -39,12 +39,19 @@ def pieces(stream: Iterable[Document]) -> Iterator[Piece]:
         if isinstance(data, Iterator) or (isinstance(data, str) and len(data) > documents.PIECE):
             parts = itertools.pairwise(itertools.chain(documents.pieces(data), [None]))
         for i, (part, following) in enumerate(parts):
-            size = 4 * len(part) if isinstance(part, np.ndarray) else len(part if part.isascii() else part.encode())
+            size = _size(part, tokenizer)
             if fate == KEPT:
                 if filled >= SHARD_BYTES and (long or not i):
                     shard, filled = shard + 1, 0
                 filled += size
             yield Piece(shard, part, size, not i, following is None, fate, packed, long)
+
+
+def _size(data: str | np.ndarray, tokenizer: Tokenizer | None) -> int:
+    """Ids count as the text that they stand for, so that they give the same shards."""
+    if isinstance(data, str):
+        return len(data if data.isascii() else data.encode())
+    return max(1, int(tokenizer.byte_counts[data].sum())) if tokenizer else 4 * len(data)
 
 
 def encoded(stream: Iterable[Piece], tokenizer: Tokenizer | None, special: bool) -> Iterator[tuple[Piece, np.ndarray]]:

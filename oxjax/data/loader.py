@@ -7,6 +7,7 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
+from fractions import Fraction
 
 import grain
 import numpy as np
@@ -20,7 +21,7 @@ ENDLESS = 1 << 40  # Steps.
 
 def rows_taken(count: int, weights: Sequence[float]) -> list[int]:
     """How many of the first `count` rows each source gives. Grain's own mixing would round the weights to 1%."""
-    shares = [max(1, round(weight / max(weights) * (1 << 30))) for weight in weights] or [1]
+    shares = _whole_numbers(tuple(weights) or (1,))
     taken, left = [], sum(shares)
     for share in shares:
         others = count * (left - share) // left
@@ -29,20 +30,29 @@ def rows_taken(count: int, weights: Sequence[float]) -> list[int]:
     return taken
 
 
+@functools.cache
+def _whole_numbers(weights: tuple[float, ...]) -> list[int]:
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [int(weight * math.lcm(*(other.denominator for other in exact))) for weight in exact]
+
+
 class _Shuffled:
     """One source's rows, endlessly. Whole blocks are shuffled, and the rows that fill no block end each epoch."""
 
     def __init__(self, rows: Rows, block: int, seed: str) -> None:
         self._rows, self._count, self._block, self._blocks = rows, len(rows), block, len(rows) // block
-        # In Grain, seed s + 1 repeats the second epoch of seed s, so neighbouring seeds are hashed apart.
-        order = grain.MapDataset.range(max(1, self._blocks)).shuffle(zlib.crc32(seed.encode())).repeat()
-        self._order = functools.lru_cache(1)(order.__getitem__)
+        self._seed = zlib.crc32(seed.encode())  # Seed s + 1 would repeat the second epoch of seed s.
+        self._place = functools.lru_cache(1)(self._shuffle)
+
+    def _shuffle(self, epoch: int, block: int) -> int:
+        seed = (self._seed + epoch) % 2**32
+        return grain.experimental.index_shuffle(block, max_index=self._blocks - 1, seed=seed, rounds=4)
 
     def __getitem__(self, position: int) -> np.ndarray:
         epoch, row = divmod(position, self._count)
         block, within = divmod(row, self._block)
         if block < self._blocks:
-            row = self._order(epoch * self._blocks + block) * self._block + within
+            row = self._place(epoch, block) * self._block + within
         return self._rows[row]
 
 

@@ -100,7 +100,7 @@ class Preprocessor:
         job, ours = self.job, list[bool]()
 
         def to_do(meter: console.Meter) -> Iterator[encoding.Piece]:
-            for piece in encoding.pieces(stream):
+            for piece in encoding.pieces(stream, self.tokenizer):
                 meter.add(piece.size)
                 if (index := piece.shard) == len(ours):
                     ours.append(index % job.machines == job.index and not self._record(folder, index, job.verify))

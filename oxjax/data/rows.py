@@ -1,6 +1,7 @@
 """A stream of tokens as rows, and several sources' rows as one set."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,11 +30,15 @@ class Rows:
         return cls(stream, 0, len(stream), seq_len, row_length if row_length in (seq_len, seq_len + 1) else None)
 
     def __len__(self) -> int:
+        return self._count
+
+    @functools.cached_property
+    def _count(self) -> int:
         """The last row may be short."""
         return self.tokens // self.stored if self.stored else max(0, -(-(self.tokens - 1) // self.seq_len))
 
     def __getitem__(self, row: int) -> np.ndarray:
-        if not 0 <= row < len(self):
+        if not 0 <= row < self._count:
             raise IndexError(row)
         first = self.start + row * (self.stored or self.seq_len)
         return self.stream.read(first, min(first + (self.stored or self.seq_len + 1), self.stop))

@@ -1,9 +1,12 @@
 """Files of little-endian token ids, read in place, and several of them as one stream."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import struct
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +23,7 @@ LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 NAMING = ".bin is uint32, .u16.bin is uint16"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TokenFile:
     path: Path
     dtype: np.dtype
@@ -58,14 +61,12 @@ class TokenFile:
         return cls.open(path)
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
-        """Not through a memory map, whose pages would add up to the process's size as a run goes on."""
-        ids = np.empty(min(stop, self.length) - start, self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * ids.itemsize)
-            if file.readinto(ids.data) < ids.nbytes:
-                raise UserError(f"{self.path} has become shorter since it was opened")
-        if ids.max() >= vocab_size:
-            at = int(ids.argmax())
+        size = (min(stop, self.length) - start) * self.dtype.itemsize
+        data = _reader(self).read(self.offset + start * self.dtype.itemsize, size)
+        if len(data) < size:
+            raise UserError(f"{self.path} has become shorter since it was opened")
+        ids = np.frombuffer(data, self.dtype)
+        if ids[at := int(ids.argmax())] >= vocab_size:
             width = ", or name the file .u16.bin if it is uint16" if ids[at] >= 1 << 20 else ""
             raise UserError(
                 f"{self.path} has the token id {ids[at]} at position {start + at:,}, beyond the vocabulary of "
@@ -83,6 +84,22 @@ class TokenFile:
                 raise UserError(f"{self.path} has nearly 0 for every second id, so it seems to be uint32: {NAMING}")
             digest.update(ids.astype("<u4").tobytes())
         return digest.hexdigest()
+
+
+class _Reader:
+    """Not a memory map, whose pages would add to the process's size as a run goes on."""
+
+    def __init__(self, file: TokenFile) -> None:
+        self._file, self._lock = file.path.open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+
+_reader = functools.lru_cache(maxsize=128)(_Reader)  # Each holds a file descriptor.
 
 
 class TokenStream:
@@ -103,7 +120,7 @@ class TokenStream:
             i = bisect.bisect_right(self._starts, start) - 1
             parts.append(self._files[i].read(start - self._starts[i], stop - self._starts[i], self._vocab_size))
             start += len(parts[-1])
-        return np.concatenate(parts, dtype=np.int32)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def blocks(self, stop: int, size: int = 1 << 20) -> Iterator[np.ndarray]:
         return (self.read(start, min(start + size, stop)) for start in range(0, stop, size))

@@ -89,7 +89,9 @@ def test_the_run_folder(run):
         "config.json",
         "export",
         "metrics.jsonl",
+        "tokenizer.json",
         "tokenizer.model",
+        "tokenizer_config.json",
     ]
     assert checkpoint.saved_steps(run / "checkpoints") == [24, 30, 35, 40]
     assert [RunFolder(run).find(name).step for name in ("latest", "best", "final", "cpt")] == [40, 40, 40, 24]
@@ -207,6 +209,12 @@ def test_evaluate_does_not_depend_on_the_batch_size(run, tmp_path, cli):
     assert first["loss"] == pytest.approx(records(run, "val_loss")[-1]["val_loss"], abs=0.15)
 
 
+def test_evaluate_reads_records_and_filters_nothing(run, tmp_path, cli):
+    (path := tmp_path / "new.csv").write_text("id;story\n" + "1; The cat.\n" * 3)
+    tokens = json.loads(cli("evaluate", run, "--data", path, "--column", "story", "--json").out)["tokens"]
+    assert tokens == 3 * len(oxjax.load_model(run).tokenizer.encode(" The cat."))
+
+
 def test_pack_and_info(run, tmp_path, cli):
     cli("pack", run, "-o", tmp_path, "--checkpoint", "final")
     assert (tmp_path / "model.safetensors").read_bytes() == (run / "export" / "model.safetensors").read_bytes()
@@ -222,7 +230,7 @@ def test_pack_and_info(run, tmp_path, cli):
 
     assert "choose from latest, best" in cli("pack", run, "--checkpoint", 7, status=2).err
     assert "is not an export" in cli("pack", run, "-o", run, status=2).err
-    (tmp_path / "tokenizer.model").write_bytes(oxjax.tokenizer.Tokenizer.train(["other"], 512).model)
+    oxjax.tokenizer.Tokenizer.load("bytes").save(tmp_path)
     assert "not the one that the model was trained with" in cli("generate", tmp_path, "--prompt", "a", status=2).err
 
 

@@ -52,6 +52,19 @@ TRANSLATIONS = {
         "optim.adamw_lr": 3e-4, "optim.adamw_wd": 0.01, "schedule.warmup_fraction": 0.05,
         "schedule.stable_until": 0.05, "schedule.decay_shape": "cosine", "checkpoint.keep": 3, "eval.every": 100,
     }),
+    "krill data": (
+        KRILL,
+        {"datasets": [{"path": "a/b", "split": "train[:5]"}, {"path": "c", "text_column": "body"}]},
+        {"data.paths": ("a/b", "c"), "data.split": ("train[:5]", "train"), "data.column": ("text", "body")}
+        | {"data.prepared": "prepared", "data.min_tokens": 150, "data.min_chars": 100, "data.clean": True}
+        | {"data.deduplicate": True, "tokenizer.kind": "byte_bpe", "tokenizer.nfkc": True},
+    ),
+    "oleander data": (
+        OLEANDER,
+        {"data.train_split": "big", "data.val_split": "small", "data.max_train_rows": 7},
+        {"data.paths": ("someone/rows",), "data.split": ("big",), "data.val_split": "small", "data.max_train_rows": 7}
+        | {"data.shuffle_block_rows": 192, "data.prefetch": 6, "tokenizer.path": "someone/tokenizer"},
+    ),
     "krill micro": (KRILL, {"train.model_config_name": "micro"}, {"model.init_std": 1 / 16}),
     "krill qwen3": (
         KRILL,
@@ -126,7 +139,6 @@ def test_recognised_by_content(document, name):
         (KRILL, {"train.model_config_name": "smal"}, "train.model_config_name='smal' is unknown: did you mean small"),
         (KRILL, {"train.resume": "perhaps"}, "train.resume='perhaps' is unknown"),
         (KRILL, {"datasets": [{"path": "a", "spilt": "b"}]}, r"did you mean datasets\[0\].split"),
-        (KRILL, {"datasets": [{"path": "a", "split": "train[:5]"}]}, r"datasets\[0\].split='train\[:5\]' picks a part"),
         (KRILL, {"datasets": []}, "names no data set: give --data"),
         (OLEANDER, {"data.dataset_repo_id": ""}, "names no data set: give --data"),
         (OLEANDER, {"data.source": "disk"}, "data.source='disk' is unknown"),
@@ -159,24 +171,16 @@ def test_notices_name_every_idle_key():
 
 
 @pytest.mark.parametrize("document", [KRILL, OLEANDER])
-def test_train_asks_for_data_and_tokenizer(cli, document):
+def test_flags_replace_the_data_and_the_tokenizer(cli, document):
     path = write(document)
-    assert "is not on disk, and oxjax cannot read the Hub: give --data" in cli("train", path, status=2).err
-    error = cli("train", path, "-d", "story.txt", status=2).err
-    assert "give --tokenizer" in error and "--data" not in error and error.count("\n") == 1
-    assert cli("train", path, "-d", "story.txt", "--tokenizer", "my.model").config.tokenizer.path == "my.model"
+    config = cli("train", path, "-d", "story.txt", "--tokenizer", "my.model").config
+    assert_fields(config, {"data.paths": ("story.txt",), "tokenizer.path": "my.model", "tokenizer.create": False})
     assert cli("train", path, "-d", "story.txt", "--tokenizer", "none").config.tokenizer.path is None
-    bare = cli("train", path, "-d", "tokens.bin")
-    assert bare.config.tokenizer.path is None
-    assert "tokenizer.hub_id" in bare.err or "data.tokenizer_id" in bare.err
 
 
-def test_names_that_are_on_disk_are_used(cli):
-    for name in ("someone/stories/a.txt", "someone/tokenizer/tokenizer.model"):
-        Path(name).parent.mkdir(parents=True)
-        Path(name).touch()
-    expected = {"data.paths": ("someone/stories",), "tokenizer.path": "someone/tokenizer"}
-    assert_fields(cli("train", write(KRILL)).config, expected)
+def test_a_tokenizer_that_krill_saved_comes_before_the_hub(cli):
+    (folder := Path("artifacts/tknz/someone/tokenizer")).mkdir(parents=True)
+    assert cli("train", write(KRILL)).config.tokenizer.path == str(folder)
 
 
 def test_diloco_stops_train_but_not_info(cli):

@@ -108,7 +108,8 @@ def test_help_and_mistakes_do_not_import_jax():
         ["train", "--help"],
         ["train", "nano", "--config.train.seq_ln=1"],
         ["info", str(write(OXIDIZR, {"model.kv_heads": 3}))],
-        ["train", str(write(KRILL, name="krill.yaml"))],
+        ["train", str(write(KRILL, {"datasets": []}, "krill.yaml"))],
+        ["preprocess", "absent.txt", "--tokenizer", "bytes"],
         ["bench", str(write(OLEANDER)), "--iters", "0"],
         ["train", "nano", "--resume", "nowhere"],
     ]

@@ -39,7 +39,7 @@ def test_oleanders_preset_is_the_published_run():
     assert load_config(write({"preset": "full"}), same) == load_config(path, same)
     assert [notice.partition(": ")[2][:12] for notice in Source(path).load({}).notices()] == [
         "compile.mode",
-        "hf.*, data.t",
+        "hf.*, model.",
     ]
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import random
 
 import numpy as np
 import pytest
@@ -6,19 +7,26 @@ import pytest
 from oxjax.config.schema import DataConfig
 from oxjax.data.batch import make_batch
 from oxjax.data.corpus import prepare_corpus
-from oxjax.data.loader import training_batches
+from oxjax.data.loader import rows_taken, training_batches
+from tests.data.samples import corpus_of, json_lines, write
 from tests.helpers import tiny
 
 ROWS = 500
 
 
+def sorted_corpus(*sizes, **data):
+    """Token i is i, counted through all the files, so a row's first token says where it came from."""
+    ends = np.cumsum(sizes)
+    paths = [
+        write(f"{end}.bin", np.arange(end - n, end, dtype="<u4").tobytes()) for n, end in zip(sizes, ends, strict=True)
+    ]
+    fields = {f"data.{name}": value for name, value in ({"paths": paths, "val_tokens": 100} | data).items()}
+    return prepare_corpus(tiny(fields | {"train.seq_len": 4, "model.vocab_size": 40_000}))
+
+
 @pytest.fixture
-def corpus(tmp_path):
-    """Token i is i, so a row's first token says where it came from."""
-    np.arange(4 * ROWS + 103, dtype="<u4").tofile(path := tmp_path / "sorted.bin")
-    return prepare_corpus(
-        tiny({"data.paths": [path], "data.val_tokens": 100, "train.seq_len": 4, "model.vocab_size": 4000})
-    )
+def corpus():
+    return sorted_corpus(4 * ROWS + 103)
 
 
 def order(corpus, count, rows=4, consumed=0, **settings):
@@ -38,16 +46,72 @@ def test_each_epoch_is_a_new_thorough_shuffle(corpus):
     assert max((a == b).mean() for a, b in [(first, second), (first, other_seed), (second, other_seed)]) < 0.05
 
 
+def test_blocks_of_rows_stay_together(corpus):
+    first, second = order(corpus, 2 * ROWS, shuffle_block_rows=12).reshape(2, ROWS)
+    for epoch in (first, second):
+        blocks = epoch[: ROWS // 12 * 12].reshape(-1, 12)
+        assert sorted(epoch) == list(range(ROWS))
+        assert (blocks == blocks[:, :1] // 12 * 12 + np.arange(12)).all()
+    assert max((first == second).mean(), (first == np.arange(ROWS)).mean()) < 0.2
+
+
 @pytest.mark.parametrize(("rows", "consumed", "prefetch"), [(1, 7, 0), (10, ROWS - 13, 3)])
 def test_the_stream_continues_from_any_count_at_any_batch_size(corpus, rows, consumed, prefetch):
     want = order(corpus, 2 * ROWS)[consumed : consumed + 40]
     assert order(corpus, 40, rows, consumed, prefetch=prefetch).tolist() == want.tolist()
 
 
+@pytest.mark.parametrize("bag", [1, 2])
+def test_one_then_four_then_two_hosts_see_the_same_mixture(bag):
+    corpus = sorted_corpus(400, 4000, weights=[1, 1])
+    cfg, step = DataConfig(paths=("a", "b"), weights=(1, 1)), 2 * 8 * bag
+
+    def batches(first, count, share=slice(None)):
+        with contextlib.closing(training_batches(corpus.train, cfg, (2, 8, 4), 9, bag, first * step, share)) as some:
+            return np.stack([next(some).tokens for _ in range(count)])
+
+    want = batches(0, 15)
+    for first, hosts in ((0, 1), (5, 4), (10, 2)):
+        shares = [batches(first, 5, slice(8 // hosts * i, 8 // hosts * (i + 1))) for i in range(hosts)]
+        assert (np.concatenate(shares, axis=2) == want[first : first + 5]).all()
+        assert all((share < 400).mean() == 0.5 for share in shares)
+
+
+def test_sources_mix_by_weight_and_each_has_its_own_epochs():
+    corpus = sorted_corpus(401, 4000, weights=[3, 1], val_tokens=0)
+    rows = order(corpus, 400, paths=("a", "b"), weights=(3, 1))
+    assert sorted(rows[rows < 100]) == sorted([*range(100)] * 3)
+    assert len(set(rows[rows >= 100])) == 100
+
+
+def test_weights_are_exact_and_each_position_has_one_source():
+    rng = random.Random(0)
+    assert rows_taken(2_009_000, [1, 1.009]) == pytest.approx([1_000_000, 1_009_000], abs=1)
+    for _ in range(300):
+        weights, count = [10 ** rng.uniform(-3, 3) for _ in range(rng.randrange(1, 6))], rng.randrange(10**7)
+        before, after = (np.array(rows_taken(n, weights)) for n in (count, count + 1))
+        assert sorted(after - before) == [0] * (len(weights) - 1) + [1]
+        assert before == pytest.approx(count * np.array(weights) / sum(weights), abs=len(weights))
+
+
 def test_every_token_is_a_target_once_and_held_out_ones_are_never_trained_on(corpus):
     train, held_out = (np.concatenate([row[1:] for row in rows]).tolist() for rows in (corpus.train, corpus.held_out))
     assert train == list(range(1, 4 * ROWS + 1))
     assert held_out == list(range(4 * ROWS + 4, 4 * ROWS + 103))
+
+
+def test_each_source_of_a_mixture_gives_its_share_of_the_held_out_end():
+    corpus = sorted_corpus(100, 300, weights=[1, 1], max_train_rows=30)
+    train, held_out = (set(np.concatenate(list(rows)).tolist()) for rows in (corpus.train, corpus.held_out))
+    assert held_out == {*range(75, 100), *range(325, 400)}
+    assert train == {*range(73), *range(100, 221)}
+
+
+@pytest.mark.parametrize("seq_len", [5, 6])
+def test_packed_rows_stay_as_they_were_stored(seq_len):
+    rows = np.arange(60).reshape(10, 6).tolist()
+    corpus = corpus_of(write("a.jsonl", json_lines(rows, "input_ids")), seq_len=seq_len, val_tokens=2 * seq_len)
+    assert [[row.tolist() for row in part] for part in (corpus.train, corpus.held_out)] == [rows[:8], rows[8:]]
 
 
 def test_documents_and_padding():

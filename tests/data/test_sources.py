@@ -1,87 +1,110 @@
+import os
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
-from oxjax.data.text import TextFile
 
-from oxjax import Config, UserError
+from oxjax import Config, UserError, files
 from oxjax.config.loading import save_config
+from oxjax.config.schema import DataConfig
 from oxjax.data import tokens
-from oxjax.data.sources import find_sources
+from oxjax.data.readers import decoding
+from oxjax.data.sources import training_sources
 from oxjax.data.tokens import TokenFile, TokenStream
-from tests.helpers import shared
-
-CLEAN = "plain line\n" * 120_000 + "\nA “tête-à-tête” costs €5.\n"  # The first byte above 127 comes late.
-
-
-def read(path):
-    return "".join(TextFile.open(path).pieces())
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_ordinary_files_give_the_clean_text(encoding, newline, tmp_path):
-    (path := tmp_path / "mes données.txt").write_text(CLEAN, encoding=encoding, newline=newline)
-    assert read(path) == CLEAN
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is empty"),
-        (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"\x89PNG\0\0", "is not text"),
-        ("café\nnaïve\n".encode() + b"\xff", "line 3: not valid UTF-8"),
-        ("Привет, мир".encode("cp1251"), "line 1: not valid UTF-8"),
-    ],
-)
-def test_what_cannot_be_read_is_named(content, message, tmp_path):
-    (path := tmp_path / "a.txt").write_bytes(content)
-    with pytest.raises(UserError, match=f"a.txt.*{message}"):
-        find_sources([path])
-
-
-def test_the_books_read_with_no_options():
-    books = {source.path.stem: read(source.path) for source in find_sources([shared("corpus", "books")])}
-    assert len(books) == len(list(shared("corpus", "books").iterdir()))
-    assert not any(character in text for text in books.values() for character in "\r\ufeff\ufffd")
+from tests.data.samples import corpus_of, ids_of, json_lines, read, write
 
 
 def test_a_folder_is_read_in_order_and_strays_are_noted(tmp_path, caplog):
-    (tmp_path / "sub").mkdir()
+    strays = {".DS_Store": b"x", "x.png": b"\0", "e.txt": b""}
+    for name, content in ({"b.txt": b"b", "a.md": b"a", "sub/c": b"c", "package.json": b'{"a": 1}'} | strays).items():
+        write(name, content)
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
-    for name, content in {
-        "b.txt": b"b",
-        "a.md": b"a",
-        "sub/c": b"c",
-        ".env": b"KEY=1",
-        "x.png": b"\0",
-        "e.txt": b"",
-    }.items():
-        (tmp_path / name).write_bytes(content)
     (tmp_path / "run" / "checkpoints").mkdir(parents=True)
     save_config(Config(), tmp_path / "run" / "config.json")
-    assert [read(source.path) for source in find_sources([tmp_path])] == ["a", "b", "c"]
-    assert all(name in caplog.text for name in (".env", "x.png", "e.txt"))
+    assert read(".", prepared="out") == read(".") == ["a", "b", "c"]  # Its own shards are not read as data.
+    assert re.search(r"Skipped.*\.DS_Store, e\.txt, package\.json and 1 more", caplog.text)
+
+
+def test_a_readme_beside_records_is_no_document():
+    write("set/README.md", "About")
+    write("set/a.jsonl", json_lines("ab"))
+    assert read("set") == ["a", "b"]
 
 
 def test_the_default_corpus_is_ten_megabytes_of_python():
-    sources = find_sources([])
-    assert 9e6 < sum(source.size for source in sources) < 11e6
-    assert {source.path.suffix for source in sources} == {".py"}
+    paths = [one.location for one in training_sources(DataConfig())[0].inputs]
+    assert 9e6 < sum(path.stat().st_size for path in paths) < 11e6
+    assert {path.suffix for path in paths} == {".py"}
 
 
-def test_ids_either_side_of_16_bits_survive(tmp_path):
-    np.array([1, 65_535], "<u2").tofile(tmp_path / "a.u16.bin")
-    np.array([65_535, 65_536], "<u4").tofile(tmp_path / "b.bin")
-    assert TokenStream(find_sources([tmp_path]), 70_000).read(0, 4).tolist() == [1, 65_535, 65_535, 65_536]
+def test_cached_text_is_not_read_again_unless_it_changes(monkeypatch):
+    os.utime(write("a.txt", "The cat."), (1, 1))
+    first = corpus_of("a.txt", tokenizer=None).fingerprint
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "sha256", None)
+        patch.setattr(decoding, "BLOCK", "unreadable")
+        assert corpus_of("a.txt", tokenizer=None).fingerprint == first
+    os.utime(write("a.txt", "The rat ran."), (1, 1))
+    assert corpus_of("a.txt", tokenizer=None).fingerprint != first
 
 
-def test_a_truncated_or_misnamed_token_file_is_caught(tmp_path):
-    np.array([1, 200, 3], "<u2").tofile(path := tmp_path / "a.bin")
-    with pytest.raises(UserError, match="no whole number of uint32"):
-        TokenFile.open(path)
-    np.array([1, 200, 3, 4], "<u2").tofile(path)
-    with pytest.raises(UserError, match=r"name the file \.u16\.bin"):
-        TokenStream([TokenFile.open(path)], 300)
+@pytest.mark.parametrize(
+    ("path", "settings", "message"),
+    [
+        ("no*.txt", {}, "matches nothing"),
+        ("absent/a.jsonl", {}, "does not exist"),
+        ("a.txt", {"split": "train[:5]"}, "is no Hugging Face data set"),
+        ("a.txt", {"val_split": "train"}, "needs a Hugging Face data set"),
+        ("a.txt", {"val_paths": ["./a.txt"]}, "in both the training and the validation data"),
+        ("a.txt", {"weights": [1, 2]}, "one value for each of the 1 paths"),
+        ("a.txt", {"min_chars": 9}, "no document is left of a.txt.*min_chars: 1 "),
+        ("a.txt", {"prepared": "."}, "holds something other than oxjax's shards"),
+    ],
+)
+def test_mistakes(path, settings, message):
+    write("a.txt", "a")
+    with pytest.raises(UserError, match=message):
+        corpus_of(path, **settings)
+
+
+def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
+    return np.pad(np.array([magic, version, len(ids)], "<i4"), (0, 253)).tobytes() + np.array(ids, dtype).tobytes()
+
+
+def test_ids_either_side_of_16_bits_survive(cli):
+    write("in/a.u16.bin", np.array([1, 65_535], "<u2").tobytes())
+    write("in/b.bin", np.array([65_535, 65_536], "<u4").tobytes())
+    write("in/c.bin", llm_c([2, 65_535]))
+    write("in/d.bin", llm_c([65_536], 20240801, 7, "<u4"))
+    stream = TokenStream(training_sources(DataConfig(paths=("in",)))[0].items, 70_000)
+    assert stream.read(0, len(stream)).tolist() == [1, 65_535, 65_535, 65_536, 2, 65_535, 65_536]
+    for top, name, dtype in ((65_535, "00000.u16.bin", "<u2"), (65_536, "00000.bin", "<u4")):
+        write("a.jsonl", json_lines([[1, top]], "input_ids"))
+        cli("preprocess", "a.jsonl", "-o", top, f"--config.model.vocab_size={top + 1}")
+        assert np.fromfile(f"{top}/{name}", dtype).tolist() == [1, top]
+        assert files.read_json(Path(f"{top}/manifest.json"), 1)["dtype"] == np.dtype(dtype).name
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.bin", np.array([1, 200, 3], "<u2").tobytes(), "no whole number of uint32"),
+        ("a.bin", np.array([1, 200, 3, 4], "<u2").tobytes(), r"name the file \.u16\.bin"),
+        ("a.u16.bin", np.arange(200, dtype="<u4").tobytes(), "seems to be uint32"),
+        ("a.bin", llm_c([1, 2, 3])[:-2], "its header says 3 tokens: it is truncated"),
+    ],
+    ids=["cut", "narrow", "wide", "llm.c"],
+)
+def test_a_truncated_or_misnamed_token_file_is_caught(name, content, message):
+    with pytest.raises(UserError, match=message):
+        corpus_of(write(name, content))
+
+
+def test_text_and_token_files_are_joined_in_order():
+    paths = write("a.txt", "a"), write("b.bin", llm_c([7])), write("c.txt", "c")
+    assert ids_of(corpus_of(*paths, prepared="out").sources[0]).tolist() == [97, 256, 7, 99, 256]
+    assert read("out") == ["a", "c"]
 
 
 def test_a_huge_file_is_sampled_and_then_every_read_is_checked(tmp_path):

@@ -18,7 +18,9 @@ def read(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
     above, delimiter, header, name = _header(path, texts, column, delimiter)
     if name == IDS:
         raise UserError(f"{path} has token ids in a table of text: save them as JSON Lines or Parquet")
-    rows, index = csv.reader(texts, delimiter=delimiter, strict=True), header.index(name)
+    spaced, index = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]), header.index(name)
+    bare = [cell.lstrip() for cell in header]
+    rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         line = above + rows.line_num + 1
         try:
@@ -31,7 +33,7 @@ def read(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
             return
         if any(cell.strip() for cell in row[len(header) :]):
             yield Record(line, Broken(f"{len(row)} fields under a header of {len(header)}, so one lacks its quotes"))
-        elif row and row != header:  # Files that were joined repeat their header.
+        elif row and row not in (header, bare):  # Files that were joined repeat their header.
             yield Record(line, row[index] if index < len(row) else None)
 
 

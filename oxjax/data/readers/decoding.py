@@ -57,7 +57,7 @@ def encoding_of(head: bytes) -> str | None:
     """By a file's first bytes. "utf-8" may yet turn out to be Windows-1252, and None is no text."""
     if marked := next((name for mark, name in MARKS.items() if head.startswith(mark)), None):
         return marked
-    if b"\0" not in head:
+    if b"\0" not in head or len(re.findall(rb"[\0-\x08\x0e-\x1a]", head)) <= 1 + len(head) / 200:  # A stray NUL.
         return None if head.startswith(b"%PDF-") else "utf-8"
     for name, low, high in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
         if len(high) >= 8 and high.count(0) > 0.8 * len(high) and len(re.findall(rb"[\t-~]", low)) > 0.8 * len(low):

@@ -40,10 +40,12 @@ def read(path: Path, column: str | None) -> Iterator[Record]:
 
 def _unwrapped(values: Iterator[tuple[int, Any]], column: str | None) -> Iterator[tuple[int, Any]]:
     """A file's only value may be an object such as {"version": 1, "data": [...]}."""
-    start = list(itertools.islice(values, 2))
-    if len(start) == 1 and isinstance(only := start[0][1], dict) and not find_column(only, column):
-        lists = [x for x in only.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-        start = [(start[0][0], value) for value in lists[0]] if len(lists) == 1 else start
+    start = list(itertools.islice(values, 1))
+    if start and isinstance(first := start[0][1], dict) and not find_column(first, column):
+        lists = [x for x in first.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        start += itertools.islice(values, 1)
+        if len(start) == len(lists) == 1:
+            start = [(start[0][0], value) for value in lists[0]]
     return itertools.chain(start, values)
 
 

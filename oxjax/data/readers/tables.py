@@ -33,14 +33,17 @@ def read(path: Path, column: str | None) -> Iterator[Record]:
                 reader = arrow.ipc.open_stream(file) if stream else arrow.ipc.open_file(file)
                 names = columns(path, reader.schema.names, column)
                 batches = reader if stream else map(reader.get_batch, range(reader.num_record_batches))
+                batches = (batch.validate(full=True) or batch for batch in batches)  # Arrow trusts a file's offsets.
             else:
                 parquet = import_extra("pyarrow.parquet", "datasets", f"reading {path}")
-                reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                reader = parquet.ParquetFile(
+                    file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                )
                 names = columns(path, reader.schema_arrow.names, column)
                 batches = reader.iter_batches(ROWS, columns=names, use_threads=False)
             yield from records(batches, names)
-        except (arrow.ArrowException, OSError) as error:
-            raise UserError(f"{path} is truncated, or not Parquet or Arrow: {first_line(error)}") from None
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{path} is truncated, damaged, or not Parquet or Arrow: {first_line(error)}") from None
 
 
 def columns(where: object, names: Sequence[str], wanted: str | None) -> list[str]:

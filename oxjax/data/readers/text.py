@@ -54,7 +54,7 @@ def _split(path: Path, separator: str) -> Iterator[Part]:
             start = done = match.end()
             document, by_line = (document[0] + 1, line), match[0].startswith("\n")
         stop = max(start, stop)
-        yield document, rest[start:stop].removesuffix("\n" if by_line and not block else "")
+        yield document, re.sub(r"\n\s*\Z", "", rest[start:]) if by_line and not block else rest[start:stop]
         line += rest.count("\n", done, stop)
         rest = rest[stop:]
     if not document[0] and not blank:
