@@ -3,11 +3,7 @@ import logging
 import pytest
 
 from oxjax.main import main
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from tests.config.conftest import in_empty_folder  # noqa: F401
 
 
 @pytest.fixture
