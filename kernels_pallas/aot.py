@@ -1,12 +1,13 @@
 """Compiles for NVIDIA GPUs that are not attached. Needs the extra `aot`, and JAX_PLATFORMS=cpu where there is no GPU.
 
     mesh = Mesh(aot.devices("h100", 8), ("data",))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), aot.target("h100"):
         compiled = jax.jit(step).lower(*shapes_with_shardings_on_that_mesh).compile()
 
 Compile for one kind of GPU per process: the first is cached, and a kernel that a GPU cannot run may abort the process.
 """
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -22,7 +23,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class GPU:
     name: str
     capability: tuple[int, int]
@@ -43,14 +44,13 @@ class Resources:
 
 
 GPUS = {
-    "h100": GPU(
-        name="NVIDIA H100",
-        capability=(9, 0),
-        multiprocessors=132,
-        shared_bytes=227 << 10,
-        memory_bytes=79 << 30,
-        bytes_per_second=3350 * 10**9,
-    ),
+    "t4": GPU("Tesla T4", (7, 5), 40, 64 << 10, 15 << 30, 320 * 10**9),
+    "a100": GPU("NVIDIA A100", (8, 0), 108, 163 << 10, 79 << 30, 2039 * 10**9),
+    "l4": GPU("NVIDIA L4", (8, 9), 58, 99 << 10, 22 << 30, 300 * 10**9),
+    "h100": GPU("NVIDIA H100", (9, 0), 132, 227 << 10, 79 << 30, 3350 * 10**9),
+    "h200": GPU("NVIDIA H200", (9, 0), 132, 227 << 10, 139 << 30, 4800 * 10**9),
+    "b200": GPU("NVIDIA B200", (10, 0), 148, 227 << 10, 178 << 30, 8000 * 10**9),
+    "rtx6000": GPU("NVIDIA RTX PRO 6000", (12, 0), 188, 99 << 10, 95 << 30, 1792 * 10**9),
 }
 
 
@@ -71,6 +71,13 @@ def devices(gpu: str, count: int) -> list[jax.Device]:
     return list(topologies.get_topology_desc(gpu, "cuda", target_config=config, topology=f"1x1x{count}").devices)
 
 
+def target(gpu: str) -> contextlib.AbstractContextManager[Any]:
+    """Trace and lower inside this. Without a real device, Mosaic GPU would write for sm_90 whatever the mesh holds."""
+    if jax.__version_info__ < (0, 11, 2):  # Where no kernel is ever traced.
+        return contextlib.nullcontext()
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=GPUS[gpu].capability)
+
+
 def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
     """The Mosaic GPU kernels that a compiled program calls."""
     calls = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
@@ -83,7 +90,7 @@ def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: st
     sharding = NamedSharding(mesh, PartitionSpec())
     args = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-        with jax.set_mesh(mesh):
+        with jax.set_mesh(mesh), target(gpu):
             compiled = jax.jit(function).lower(*args).compile()
         return {name: _read_dump(Path(folder), name) for name in sorted(kernel_names(compiled))}
 
@@ -111,8 +118,9 @@ def _read_dump(folder: Path, kernel: str) -> Resources:
 def _target_config(gpu: GPU) -> str:
     """XLA's GpuTargetConfigProto, as text."""
     major, minor = gpu.capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     fields = {
-        "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}",
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
         "core_count": gpu.multiprocessors,
         "device_memory_size": gpu.memory_bytes,
         "memory_bandwidth": gpu.bytes_per_second,
