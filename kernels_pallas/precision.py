@@ -1,4 +1,4 @@
-"""Matrix products with operands in the compute type and float32 results, in the backward pass too."""
+"""Matrix products with operands in the compute type and float32 sums, in the backward pass too."""
 
 import functools
 
@@ -12,15 +12,15 @@ def additive_mask(visible: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.where(visible, jnp.float32(0), -jnp.inf))
 
 
-def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, result: DTypeLike = jnp.float32) -> jax.Array:
     """A two-operand einsum in which every axis appears in at least two of the three tensors.
 
     Left to autodiff, the float32 cotangent would promote both backward products to float32, at half the speed or less.
     """
-    return _matmul(spec, jnp.dtype(dtype), (a.dtype, b.dtype), a, b)
+    return _matmul(spec, jnp.dtype(dtype), (a.dtype, b.dtype, jnp.dtype(result)), a, b)
 
 
-def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _product(spec: str, a: jax.Array, b: jax.Array, result: DTypeLike) -> jax.Array:
     """Drops axes of length 1, and fuses neighbours that always go together.
 
     XLA's CPU backend multiplies transposed operands in place only if one axis is contracted and one is free.
@@ -40,7 +40,14 @@ def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu" and set.intersection(*map(set, layouts)):
         # This XLA fails at run time on some batched 16-bit products. Widening the rounded operands changes no value.
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=jnp.float32).reshape(shape)
+    # cuBLAS sums in float32 whatever it returns, and a rounding that came after it would be a pass over memory.
+    wide = result if _on_gpu() and result == a.dtype else jnp.float32
+    return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=wide).reshape(shape).astype(result)
+
+
+def _on_gpu() -> bool:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform in ("gpu", "cuda") if device else jax.default_backend() == "gpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -52,7 +59,7 @@ def _forward(
     spec: str, dtype: DTypeLike, given: tuple[DTypeLike, ...], a: jax.Array, b: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     a, b = a.astype(dtype), b.astype(dtype)
-    return _product(spec, a, b), (a, b)
+    return _product(spec, a, b, given[2]), (a, b)
 
 
 def _backward(
@@ -60,8 +67,7 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     (a, b), g = saved, g.astype(dtype)
     left, right, out = spec.replace("->", ",").split(",")
-    da, db = _product(f"{out},{right}->{left}", g, b), _product(f"{out},{left}->{right}", g, a)
-    return da.astype(given[0]), db.astype(given[1])
+    return _product(f"{out},{right}->{left}", g, b, given[0]), _product(f"{out},{left}->{right}", g, a, given[1])
 
 
 _matmul.defvjp(_forward, _backward)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.precision import matmul
+from kernels_pallas.precision import additive_mask, matmul
 from oxjax.config.schema import LossConfig
 from oxjax.sharding import constrain, ways
 
@@ -43,7 +43,9 @@ def _forward(
     hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
     dtype, (batch, length, _) = hidden.dtype, hidden.shape
-    table = constrain(head.astype(dtype), "vocab", None)
+    # Rows of logits that are not aligned take a GPU nearly twice as long.
+    table = constrain(jnp.pad(head.astype(dtype), ((0, -len(head) % 128), (0, 0))), "vocab", None)
+    ids = jnp.arange(len(table))
     # Each device cuts its own positions into pieces, so no piece crosses devices.
     devices = ways("batch") if batch % ways("batch") == 0 else 1
     positions = batch * length // devices
@@ -56,6 +58,8 @@ def _forward(
     def piece(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
         z = constrain(matmul("BTD,VD->BTV", h, table, dtype), "batch", None, "vocab")
+        if len(table) > len(head):
+            z += additive_mask(ids < len(head))
         top = z.max(-1, keepdims=True)
         exp = jnp.exp(z - top)
         total = exp.sum(-1, keepdims=True)
@@ -63,14 +67,18 @@ def _forward(
         entropy = (w * (lse - jnp.take_along_axis(z, y, -1))).sum()
         dz = w_sum * (1 + 2 * cfg.z_loss * lse) / total * exp
         for slot in range(y.shape[-1]):
-            dz -= jnp.where(y[..., slot, None] == jnp.arange(len(head)), w[..., slot, None], 0)
+            dz -= jnp.where(y[..., slot, None] == ids, w[..., slot, None], 0)
         d_head += matmul("BTV,BTD->VD", dz, h, dtype)
         return d_head, (matmul("BTV,VD->BTD", dz, table, dtype), entropy, (w_sum * lse**2).sum())
 
     inputs = (pieces(hidden), pieces(targets), pieces(weights))
-    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(piece, jnp.zeros(head.shape), inputs)
+    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(piece, jnp.zeros(table.shape), inputs)
     d_hidden = d_hidden.swapaxes(0, 1).reshape(devices, -1, hidden.shape[-1])[:, :positions].reshape(hidden.shape)
-    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (d_hidden, d_head, jnp.zeros((), dtype))
+    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (
+        d_hidden,
+        d_head[: len(head)],
+        jnp.zeros((), dtype),
+    )
 
 
 def _backward(cfg: LossConfig, saved: tuple[Array, Array, Array], g: tuple[Array, Array]) -> tuple[Array | None, ...]:

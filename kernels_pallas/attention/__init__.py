@@ -1,5 +1,6 @@
 """Causal attention within documents, with grouped heads and any sizes of key and value."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device, select
@@ -15,6 +16,10 @@ def attention(
     implementation: Implementation = "chunked",
     axes: MeshAxes = UNSHARDED,
 ) -> Float[Array, "B T H V"]:
-    """A token sees itself and earlier tokens with its segment id, at most `window` in all. The scale is K^-½."""
+    """A token sees itself and the earlier tokens of its document, at most `window` in all. The scale is K^-½.
+
+    A document is a run of equal segment ids.
+    """
+    segment_ids = (jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0).cumsum(1)
     fn, scale = select("attention", implementation), q.shape[-1] ** -0.5
     return per_device(lambda *x: fn(*x, scale, window), "BTHK,BTGK,BTGV,BT->BTHV", axes, q, k, v, segment_ids)

@@ -1,6 +1,6 @@
-"""Causal attention within documents on Hopper GPUs, after FlashAttention-2 (arXiv 2307.08691).
+"""Causal attention within documents on GPUs, after FlashAttention-2 (arXiv 2307.08691).
 
-y_i = Σ_j softmax_j(scale · q_i·k_j) v_j      over the j with i − window < j ≤ i and seg_j = seg_i
+y_i = Σ_j softmax_j(scale · q_i·k_j) v_j      over the j with i − window < j ≤ i in i's run of equal ids
 """
 
 import functools
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.attention.mosaic_backward import backward
-from kernels_pallas.attention.mosaic_forward import Scoring, forward
-from kernels_pallas.mosaic.launch import check_operands
+from kernels_pallas.attention.mosaic_forward import Reach, forward
+from kernels_pallas.mosaic.launch import check_operands, check_shapes
 from kernels_pallas.mosaic.tiles import pad
 
 # The gradients of a block's keys and values must fit in registers together.
@@ -30,10 +30,9 @@ def attention(
     interpret: bool,
 ) -> Float[Array, "B T H V"]:
     check_operands("attention", interpret, q=q, k=k, v=v)
-    (batch, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
-    # The copy engine fills what lies out of bounds with zeros, so a wrong shape would pass unnoticed.
-    if k.shape != (batch, length, groups, key_size) or not v.shape[:2] == segment_ids.shape == (batch, length):
-        raise ValueError(f"Shapes disagree: q {q.shape}, k {k.shape}, v {v.shape}, segment_ids {segment_ids.shape}")
+    (_, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
+    sizes = dict(zip("BTHKGV", (*q.shape, groups, value_size), strict=True))
+    check_shapes(sizes, k=(k, "BTGK"), v=(v, "BTGV"), segment_ids=(segment_ids, "BT"))
     if heads % groups:
         raise ValueError(f"The {groups} key-value heads must divide the {heads} query heads")
     if key_size > MAX_KEY_SIZE or value_size > MAX_VALUE_SIZE:
@@ -43,25 +42,30 @@ def attention(
         )
     # The added tokens come last, where the causal mask hides them.
     q, k, v = (pad(x, 1, 3) for x in (q, k, v))
-    y = _attention(q, k, v, pad(segment_ids.astype(jnp.int32), 1), Scoring(float(scale), window), interpret)
+    y = _attention(q, k, v, _reach(pad(segment_ids, 1, mode="edge"), window), float(scale), interpret)
     return y[:, :length, :, :value_size]
 
 
+def _reach(ids: Int[Array, "B T"], window: int | None) -> Reach:
+    length = ids.shape[1]
+    at, span = jnp.arange(length, dtype=jnp.int32), min(window or length, length) - 1
+    first = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), at, 0), axis=1)
+    last = jax.lax.cummin(jnp.where(ids != jnp.roll(ids, -1, axis=1), at, length - 1), axis=1, reverse=True)
+    return Reach(jnp.maximum(first, at - span), jnp.broadcast_to(at, ids.shape), jnp.minimum(last, at + span))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _attention(q: Array, k: Array, v: Array, segment_ids: Array, scoring: Scoring, interpret: bool) -> Array:
-    return forward(q, k, v, segment_ids, scoring, interpret)[0]
+def _attention(q: Array, k: Array, v: Array, reach: Reach, scale: float, interpret: bool) -> Array:
+    return forward(q, k, v, reach, scale, interpret)[0]
 
 
-def _forward_rule(
-    q: Array, k: Array, v: Array, segment_ids: Array, scoring: Scoring, interpret: bool
-) -> tuple[Array, tuple[Array, ...]]:
-    y, log_sum = forward(q, k, v, segment_ids, scoring, interpret)
-    return y, (q, k, v, segment_ids, y, log_sum)
+def _forward_rule(q: Array, k: Array, v: Array, reach: Reach, scale: float, interpret: bool) -> tuple[Array, tuple]:
+    y, log_sum = forward(q, k, v, reach, scale, interpret)
+    return y, (q, k, v, reach, y, log_sum)
 
 
-def _backward_rule(scoring: Scoring, interpret: bool, saved: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
-    q, k, v, segment_ids, y, log_sum = saved
-    return *backward(q, k, v, segment_ids, y, log_sum, dy, scoring, interpret), None
+def _backward_rule(scale: float, interpret: bool, saved: tuple, dy: Array) -> tuple[Array | None, ...]:
+    return *backward(*saved, dy, scale, interpret), None
 
 
 _attention.defvjp(_forward_rule, _backward_rule)

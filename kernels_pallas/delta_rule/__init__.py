@@ -28,8 +28,6 @@ def delta_rule(
     Gated DeltaNet (arXiv 2412.06464). `segment_ids` never decrease along a row, and `state` belongs to the document
     of the row's first token. Only the chunked form has a choice of `chunk_size`.
     """
-    if implementation not in ("reference", "chunked"):
-        raise ValueError(f"the delta rule has no implementation={implementation!r}: use chunked or reference")
     if state is None:
         state = jnp.zeros((len(k), *k.shape[2:], v.shape[-1]), jnp.float32)
     g, b, w = jnp.broadcast_to(g, k.shape), jnp.broadcast_to(b, k.shape), jnp.broadcast_to(w, v.shape)

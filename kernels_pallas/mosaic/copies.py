@@ -1,10 +1,10 @@
 """Moving tiles between global memory, shared memory and registers.
 
-The copy engine (TMA) and the tensor cores reach shared memory asynchronously. Every fence and wait that orders their
-accesses with the threads' own is in this file, so the kernels need none.
+The copy engine and the tensor cores reach shared memory asynchronously. Every fence, wait and barrier that orders their
+accesses with the threads' own is in this file, so the kernels need none. Without a copy engine, Mosaic adds barriers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -13,21 +13,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, shared
+from kernels_pallas.mosaic import target
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, bytes_of, shared
 
 Carry = TypeVar("Carry")
 
 
-def tokens(block: Array) -> Any:
-    """The slice of the time axis that makes up a block."""
-    return pl.ds(block * BLOCK, BLOCK)
+def tokens(block: Array | int, size: int = BLOCK) -> Any:
+    """The slice of an axis that makes up a block."""
+    return pl.ds(block * size, size)
 
 
-def fetch(sources: Sequence[Ref], tiles: Sequence[Ref], barrier: Ref) -> None:
-    """Fills tiles that have not been used yet. `barrier` expects one arrival for each."""
-    for source, tile in zip(sources, tiles, strict=True):
-        plgpu.copy_gmem_to_smem(source, tile, barrier)
-    plgpu.barrier_wait(barrier)
+def fetch(sources: Sequence[Ref], tiles: Sequence[Ref], barrier: Ref, *, used: bool = False) -> None:
+    """Fills tiles, which may have been `used` before. `barrier` expects one arrival for each."""
+    if used:
+        _await_readers()
+        _commit()
+    _start(sources, tiles, barrier)
+    _await(barrier)
 
 
 def pipeline(
@@ -35,54 +38,103 @@ def pipeline(
 ) -> Carry:
     """Runs `carry = body(step, carry, *copies)` for at least one step, with `sources(step)` copied to shared memory.
 
-    There are two buffers for each source: the next step's copy proceeds during this step's arithmetic.
+    Where there is room, each source has two buffers, and the next step's copy proceeds during this step's arithmetic.
     """
+    first, gpu = sources(jnp.int32(0)), target.current()
+    if (size := bytes_of(first)) > gpu.shared_bytes:
+        raise ValueError(f"A Pallas kernel lacks {size - gpu.shared_bytes:,} bytes of shared memory on this GPU")
+    ahead = int(2 * size <= gpu.shared_bytes)
 
     def run(buffers: Sequence[Ref], barriers: Ref) -> Carry:
         def start(step: Array) -> None:
-            slot = step & 1
-            for source, buffer in zip(sources(step), buffers, strict=True):
-                plgpu.copy_gmem_to_smem(source, buffer.at[slot], barriers.at[slot])
+            _start(sources(step), [buffer.at[step & ahead] for buffer in buffers], barriers.at[step & ahead])
 
         def iterate(step: Array, carry: Carry) -> Carry:
-            slot = step & 1
-            pl.when(step + 1 < steps)(lambda: start(step + 1))
-            plgpu.barrier_wait(barriers.at[slot])
-            carry = body(step, carry, *(buffer.at[slot] for buffer in buffers))
-            plgpu.commit_smem()  # This step's reads must precede the copy that refills its buffers.
+            actions = [
+                lambda: pl.when(step + ahead < steps)(lambda: start(step + ahead)),
+                lambda: _await(barriers.at[step & ahead]),
+            ]
+            for action in actions[:: -1 if ahead and not gpu.copy_engine else 1]:  # cp.async awaits all copies.
+                action()
+            carry = body(step, carry, *(buffer.at[step & ahead] for buffer in buffers))
+            _commit()  # This step's reads must precede the copy that refills its buffers.
             return carry
 
-        start(jnp.int32(0))
+        if ahead:
+            start(jnp.int32(0))
         return lax.fori_loop(jnp.int32(0), jnp.int32(steps), iterate, carry)
 
-    def double_buffer(source: Ref) -> Any:
-        is_tile = len(source.shape) == 2 and source.shape[0] == BLOCK
-        return (shared if is_tile else plgpu.SMEM)((2, *source.shape), source.dtype)
+    def buffer_for(source: Ref) -> Any:
+        is_tile = len(source.shape) == 2 and source.shape[0] % BLOCK == 0
+        return (shared if is_tile else plgpu.SMEM)((1 + ahead, *source.shape), source.dtype)
 
-    buffers = [double_buffer(source) for source in sources(jnp.int32(0))]
-    return pl.run_scoped(run, buffers, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=2))
+    return pl.run_scoped(run, [*map(buffer_for, first)], plgpu.Barrier(num_arrivals=len(first), num_barriers=1 + ahead))
 
 
 def stage(value: Array, tile: Ref) -> Ref:
     """Rounds `value` into a tile from which products can read it."""
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # An earlier `store` may still be reading the tile.
-    tile[...] = value.astype(tile.dtype)
-    plgpu.commit_smem()
+    stage_all([value], [tile])
     return tile
 
 
-def store(value: Array, tile: Ref, destination: Ref) -> None:
+def stage_all(values: Iterable[Array], tiles: Sequence[Ref]) -> None:
+    _await_readers()
+    for value, tile in zip(values, tiles, strict=True):
+        tile[...] = value.astype(tile.dtype)
+    _commit()
+
+
+def store(value: Array, tile: Ref, destination: Ref) -> Ref:
     """Starts to write `value` to global memory by way of `tile`, from which products can read it meanwhile."""
-    plgpu.copy_smem_to_gmem(stage(value, tile), destination)
+    store_all([value], [tile], [destination])
+    return tile
+
+
+def store_all(values: Iterable[Array], tiles: Sequence[Ref], destinations: Sequence[Ref]) -> None:
+    stage_all(values, tiles)
+    for tile, destination in zip(tiles, destinations, strict=True):
+        if target.current().copy_engine:
+            plgpu.copy_smem_to_gmem(tile, destination)
+        else:
+            whole_rows = plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzle=128)
+            store_directly(plgpu.load(tile, layout=whole_rows), destination)
 
 
 def store_directly(value: Array, destination: Ref) -> None:
     """Writes from registers to global memory, which suits vectors and what is written only once."""
     if hasattr(plgpu, "store"):
-        plgpu.store(destination, value, optimized=False)
+        plgpu.store(destination, value.astype(destination.dtype), optimized=False)
     else:  # Before jax 0.12, assignment does not insist on an optimised transfer.
-        destination[...] = value
+        destination[...] = value.astype(destination.dtype)
 
 
 def finish_stores() -> None:
-    plgpu.wait_smem_to_gmem(0)
+    if target.current().copy_engine:
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _start(sources: Sequence[Ref], tiles: Sequence[Ref], barrier: Ref) -> None:
+    for source, tile in zip(sources, tiles, strict=True):
+        if target.current().copy_engine:
+            plgpu.copy_gmem_to_smem(source, tile, barrier)
+        else:
+            plgpu.copy_gmem_to_smem(source, tile, None, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def _await(barrier: Ref) -> None:
+    if target.current().copy_engine:
+        plgpu.barrier_wait(barrier)
+    else:
+        plgpu.wait_gmem_to_smem(0)
+
+
+def _await_readers() -> None:
+    """Waits for the earlier stores to read their tiles, and for all four warps."""
+    if target.current().copy_engine:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _commit() -> None:
+    """Orders the threads' reads and writes before what the asynchronous units do next. It too gathers the warps."""
+    if target.current().copy_engine:
+        plgpu.commit_smem()

@@ -1,5 +1,6 @@
-"""Runs a kernel on a Hopper GPU, or anywhere under the race-detecting interpreter."""
+"""Runs a kernel on a GPU, or anywhere under the race-detecting interpreter."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from kernels_pallas.mosaic import copies, interpreter, product
+from kernels_pallas.mosaic import copies, interpreter, target
+from kernels_pallas.mosaic.tiles import bytes_of
 
 OLDEST_JAX = (0, 11, 2)
 _GRID_LIMIT = 65535  # CUDA's, on every axis of the grid but the last.
@@ -26,17 +28,27 @@ def check_operands(kernel: str, interpret: bool, **operands: Array) -> None:
         raise ValueError(f"The Pallas {kernel} kernel needs operands of one type, {' or '.join(allowed)}, but {found}")
 
 
+def check_shapes(sizes: dict[str, int], /, **operands: tuple[Array, str]) -> None:
+    """Each operand comes with its axes. The copy engine fills what lies out of bounds with zeros, and says nothing."""
+    for name, (array, axes) in operands.items():
+        if array.shape != (shape := tuple(sizes[axis] for axis in axes)):
+            raise ValueError(f"Shapes disagree: {name} is {array.shape}, but the others imply {shape}")
+
+
 def launch(
     name: str,
     body: Callable[..., None],
-    inputs: Sequence[Array],
+    inputs: Sequence[Any],
     *,
-    outputs: Sequence[jax.ShapeDtypeStruct],
-    scratch: Sequence[Any],
+    outputs: Sequence[Any],
+    scratch: Sequence[Any] = (),
     grid: dict[str, int],
     interpret: bool,
-) -> Sequence[Array]:
-    """Calls `body(dot, point, *inputs, *outputs, *scratch)` on one warpgroup for each point of the grid."""
+) -> Sequence[Any]:
+    """Calls `body(point, *inputs, *outputs, *scratch)` on one warpgroup for each point of the grid.
+
+    Inputs are trees of arrays, and outputs trees of anything with a shape and a type.
+    """
     for axis, size in list(grid.items())[:-1]:
         if size > _GRID_LIMIT:
             raise ValueError(f"{name} takes a {axis} axis of at most {_GRID_LIMIT} on each device, not {size}")
@@ -44,19 +56,34 @@ def launch(
     # A grid axis that shared its name with an axis of the caller's mesh would silently give the device's index.
     axes = tuple(f"{name}_{axis}" for axis in grid)
 
+    gpu = target.INTERPRETER if interpret else target.of_gpu()
+    spare = gpu.shared_bytes - bytes_of([x for x in scratch if not isinstance(x, plgpu.Barrier)])
+    if spare < 0:
+        raise ValueError(f"{name} lacks {-spare:,} bytes of shared memory on this GPU")
+
+    leaves, tree = jax.tree.flatten((*inputs, *outputs))
+    arrays = jax.tree.leaves(inputs)
+    results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves[len(arrays) :])
+
     def kernel(*refs: Any) -> None:
-        body(product.plain if interpret else product.wgmma, [lax.axis_index(axis) for axis in axes], *refs)
-        copies.finish_stores()
+        with target.tracing(dataclasses.replace(gpu, shared_bytes=spare)):
+            body([lax.axis_index(axis) for axis in axes], *tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+            copies.finish_stores()
 
     call = plgpu.kernel(
         kernel,
-        out_type=tuple(outputs),
+        out_type=results,
         scratch_types=tuple(scratch),
         grid=tuple(grid.values()),
         grid_names=axes,
         kernel_name=name,
-        # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+        compiler_params=plgpu.CompilerParams(
+            # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=True,
+            unsafe_no_auto_barriers=gpu.copy_engine,  # `copies` has all that are needed, which is far fewer.
+        ),
         interpret=interpreter.settings() if interpret else None,
     )
-    return interpreter.call(call, inputs, outputs) if interpret else call(*inputs)
+    found = interpreter.call(call, arrays, results) if interpret else call(*arrays)
+    return jax.tree.structure(outputs).unflatten(found)

@@ -4,6 +4,8 @@ A vector with one entry per row of a tile is spread over the threads differently
 so each is loaded for the use that it will have.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -15,11 +17,12 @@ from jaxtyping import Array, Float, Int, Shaped
 Ref: TypeAlias = Any  # A view of global or shared memory, or a barrier.
 
 BLOCK = 64  # The rows of one tensor-core product, and the 16-bit columns of one 128-byte swizzle.
+LOG2_E = math.log2(math.e)  # The hardware raises 2 to a power, not e.
 
 
-def pad(x: Array, *axes: int, mode: str = "constant") -> Array:
-    """Extends each of `axes` to a multiple of BLOCK. For use outside kernels."""
-    return jnp.pad(x, [(0, -size % BLOCK if axis in axes else 0) for axis, size in enumerate(x.shape)], mode=mode)
+def pad(x: Array, *axes: int, to: int = BLOCK, **filling: Any) -> Array:
+    """Extends each of `axes` to a multiple of `to`. For use outside kernels."""
+    return jnp.pad(x, [(0, -size % to if axis in axes else 0) for axis, size in enumerate(x.shape)], **filling)
 
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -29,11 +32,16 @@ def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
+def bytes_of(buffers: Sequence[Any]) -> int:
+    """In shared memory, where each starts at a multiple of 1,024."""
+    return sum(-(-math.prod(x.shape) * jnp.dtype(x.dtype).itemsize // 1024) * 1024 for x in buffers)
+
+
 def transposed(tile: Ref) -> Ref:
     return tile.transpose((1, 0))
 
 
-def zeros(columns: int) -> Float[Array, "BLOCK columns"]:
+def zeros(columns: int = BLOCK) -> Float[Array, "BLOCK columns"]:
     return plgpu.layout_cast(jnp.zeros((BLOCK, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
@@ -50,8 +58,8 @@ def column_index() -> Int[Array, "BLOCK BLOCK"]:
 
 
 def load(tile: Ref) -> Float[Array, "BLOCK columns"]:
-    """Reads a tile of shared memory as float32."""
-    return plgpu.load(tile, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+    """Reads a tile of shared memory, in its own type."""
+    return plgpu.load(tile, layout=plgpu.Layout.WGMMA)
 
 
 def load_global(tile: Ref) -> Shaped[Array, "BLOCK columns"]:
@@ -71,7 +79,10 @@ def scale_rows(tile: Float[Array, "BLOCK columns"], factors: Float[Array, " BLOC
     return tile * per_row(factors, tile.shape[1])
 
 
-def per_column(vector: Ref) -> Shaped[Array, "BLOCK BLOCK"]:
-    """`vector[None, :]`, read from memory and broadcast."""
-    values = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(values, (BLOCK, BLOCK), (1,)), plgpu.Layout.WGMMA)
+def load_per_column(vector: Ref) -> Shaped[Array, " columns"]:
+    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+
+
+def per_column(vector: Shaped[Array, " columns"]) -> Shaped[Array, "BLOCK columns"]:
+    """`vector[None, :]`, broadcast."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BLOCK, len(vector)), (1,)), plgpu.Layout.WGMMA)

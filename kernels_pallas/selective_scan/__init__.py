@@ -25,8 +25,6 @@ def selective_scan(
     a row, and `state` belongs to the document of the row's first token. Channels are sharded as heads are. Only the
     chunked form has a choice of `chunk_size`.
     """
-    if implementation not in ("reference", "chunked"):
-        raise ValueError(f"the selective scan has no implementation={implementation!r}: use chunked or reference")
     if state is None:
         state = jnp.zeros((len(x), *a.shape), jnp.float32)
     fn = select("selective_scan", implementation, chunk_size=chunk_size)

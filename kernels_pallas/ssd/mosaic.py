@@ -1,4 +1,4 @@
-"""The state-space dual scan (arXiv 2405.21060) on Hopper GPUs, in chunks of L = 64 tokens.
+"""The state-space dual scan (arXiv 2405.21060) on GPUs, in chunks of L = 64 tokens.
 
 With S the state that enters a chunk and G_i the sum of the log-decays of i's document in the chunk, up to i:
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.mosaic.launch import check_operands
+from kernels_pallas.mosaic.launch import check_operands, check_shapes
 from kernels_pallas.mosaic.tiles import BLOCK, pad
 from kernels_pallas.ssd.mosaic_backward import backward
 from kernels_pallas.ssd.mosaic_forward import Decays, forward
@@ -35,16 +35,14 @@ def ssd(
 ) -> tuple[Float[Array, "B T H P"], Float[Array, "B H P N"]]:
     check_operands("SSD", interpret, x=x, b=b, c=c)
     (batch, length, heads, head_size), (groups, state_size) = x.shape, b.shape[2:]
-    # The copy engine fills what lies out of bounds with zeros, so a wrong shape would pass unnoticed.
-    for name, array, shape in (
-        ("log_decay", log_decay, (batch, length, heads)),
-        ("b", b, (batch, length, groups, state_size)),
-        ("c", c, (batch, length, groups, state_size)),
-        ("segment_ids", segment_ids, (batch, length)),
-        ("state", state, (batch, heads, head_size, state_size)),
-    ):
-        if array.shape != shape:
-            raise ValueError(f"Shapes disagree: {name} is {array.shape}, but x and b imply {shape}")
+    check_shapes(
+        dict(zip("BTHPGN", (*x.shape, groups, state_size), strict=True)),
+        log_decay=(log_decay, "BTH"),
+        b=(b, "BTGN"),
+        c=(c, "BTGN"),
+        segment_ids=(segment_ids, "BT"),
+        state=(state, "BHPN"),
+    )
     if heads % groups:
         raise ValueError(f"The {groups} groups must divide the {heads} heads")
     if state_size > MAX_STATE_SIZE:
@@ -61,14 +59,13 @@ def ssd(
         jnp.repeat(decays, parts, axis=1),
         b,
         c,
-        segment_ids,
         state.reshape(batch, heads * parts, BLOCK, -1),
         interpret,
     )
     return y.reshape(x.shape)[:, :length, :, :head_size], final.reshape(state.shape)[..., :head_size, :state_size]
 
 
-def _decays(log_decay: Float[Array, "B T H"], segment_ids: Int[Array, "B T"]) -> Float[Array, "B H chunks 5 L"]:
+def _decays(log_decay: Float[Array, "B T H"], segment_ids: Int[Array, "B T"]) -> Float[Array, "B H chunks 6 L"]:
     batch, _, heads = log_decay.shape
     a = jnp.maximum(log_decay, _LEAST_LOG_DECAY).reshape(batch, -1, BLOCK, heads)
     ids = segment_ids.reshape(batch, -1, BLOCK)
@@ -84,29 +81,25 @@ def _decays(log_decay: Float[Array, "B T H"], segment_ids: Int[Array, "B T"]) ->
     incoming = jnp.where((ids == previous[..., :1])[:, None], jnp.exp(total), 0)
     outgoing = jnp.where((ids == ids[..., -1:])[:, None], jnp.exp(sum_where(same & ~up_to)), 0)
     through = jnp.broadcast_to(incoming[..., -1:], incoming.shape)
-    return jnp.stack(Decays(total, total, incoming, outgoing, through), axis=3)
+    document = jnp.broadcast_to(same.argmax(-1)[:, None].astype(a.dtype), total.shape)
+    return jnp.stack(Decays(total, total, incoming, outgoing, through, document), axis=3)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
-def _scan(
-    x: Array, decays: Array, b: Array, c: Array, segment_ids: Array, state: Array, interpret: bool
-) -> tuple[Array, Array]:
-    return forward(x, decays, b, c, segment_ids, state, interpret)[:2]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _scan(x: Array, decays: Array, b: Array, c: Array, state: Array, interpret: bool) -> tuple[Array, Array]:
+    return forward(x, decays, b, c, state, interpret)[:2]
 
 
 def _forward_rule(
-    x: Array, decays: Array, b: Array, c: Array, segment_ids: Array, state: Array, interpret: bool
+    x: Array, decays: Array, b: Array, c: Array, state: Array, interpret: bool
 ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    y, final, states = forward(x, decays, b, c, segment_ids, state, interpret)
-    return (y, final), (x, decays, b, c, segment_ids, states)
+    y, final, states = forward(x, decays, b, c, state, interpret)
+    return (y, final), (x, decays, b, c, states)
 
 
-def _backward_rule(
-    interpret: bool, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
-) -> tuple[Array | None, ...]:
-    x, decays, b, c, segment_ids, states = saved
-    dx, d_decays, db, dc, d_state = backward(x, decays, b, c, segment_ids, states, *cotangents, interpret)
-    return dx, d_decays, db, dc, None, d_state
+def _backward_rule(interpret: bool, saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
+    x, decays, b, c, states = saved
+    return backward(x, decays, b, c, states, *cotangents, interpret)
 
 
 _scan.defvjp(_forward_rule, _backward_rule)

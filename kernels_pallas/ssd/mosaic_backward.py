@@ -15,23 +15,32 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, store, store_directly, tokens
 from kernels_pallas.mosaic.launch import launch
-from kernels_pallas.mosaic.product import Dot
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, load_per_row, per_column, per_row, scale_rows, transposed
+from kernels_pallas.mosaic.product import dot
+from kernels_pallas.mosaic.tiles import (
+    BLOCK,
+    Ref,
+    load,
+    load_per_column,
+    load_per_row,
+    per_column,
+    per_row,
+    scale_rows,
+    transposed,
+)
 from kernels_pallas.ssd.mosaic_forward import pair_decays, unstack
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
 def backward(
     x: Float[Array, "B T H P"],
-    decays: Float[Array, "B H chunks 5 L"],
+    decays: Float[Array, "B H chunks 6 L"],
     b: Float[Array, "B T G N"],
     c: Float[Array, "B T G N"],
-    segment_ids: Int[Array, "B T"],
     states: Float[Array, "B H chunks*P N"],
     dy: Float[Array, "B T H P"],
     d_final: Float[Array, "B H P N"],
@@ -41,10 +50,10 @@ def backward(
     (batch, length, heads, _), (groups, state_size) = x.shape, b.shape[2:]
     chunks = length // BLOCK
 
-    def kernel(dot: Dot, point: list[Array], *refs: Ref) -> None:
-        x, decays, b, c, ids, states, dy, d_final, dx, d_decays, db, dc, d_initial = refs[:13]
+    def kernel(point: list[Array], *refs: Ref) -> None:
+        x, decays, b, c, states, dy, d_final, dx, d_decays, db, dc, d_initial = refs[:12]
         # Each tile serves several values in turn, so that two blocks fit on a multiprocessor at state size 64.
-        a_tile, narrow, wide = refs[13:]
+        a_tile, narrow, wide = refs[12:]
         row, head = point
         group = lax.div(head, jnp.int32(heads // groups))
 
@@ -52,10 +61,10 @@ def backward(
             n = chunks - 1 - steps_done
             t = tokens(n)
             operands = [x.at[row, t, head], dy.at[row, t, head], b.at[row, t, group], c.at[row, t, group]]
-            return [*operands, states.at[row, head, t], decays.at[row, head, n], ids.at[row, t]]
+            return [*operands, states.at[row, head, t], decays.at[row, head, n]]
 
         def step(steps_done: Array, d_state: Array, *chunk: Ref) -> Array:
-            x, dy, b, c, state, stacked, ids = chunk
+            x, dy, b, c, state, stacked = chunk
             n = chunks - 1 - steps_done
             here, decay, d_decay = (row, tokens(n), head), unstack(stacked), unstack(d_decays.at[row, head, n])
             d_state_tile = stage(d_state, wide)
@@ -63,8 +72,8 @@ def backward(
 
             # E, A and W are formed transposed, with j along the rows, as dX and dB need them.
             j, i = tiles.row_index(), tiles.column_index()
-            exponents = per_column(decay.reader) - per_row(load_per_row(decay.writer))
-            e = pair_decays(exponents, j <= i, ids)
+            exponents = per_column(load_per_column(decay.reader)) - per_row(load_per_row(decay.writer))
+            e = pair_decays(exponents, j <= i, decay)
             a, scores = e * dot(x, transposed(dy)), dot(b, transposed(c))
             stage(a, a_tile)
             w = jnp.where(j < i, a * scores, 0.0)
@@ -90,7 +99,7 @@ def backward(
     dx, d_decays, db, dc, d_initial = launch(
         "ssd_backward",
         kernel,
-        [x, decays, b, c, segment_ids, states, dy, d_final],
+        [x, decays, b, c, states, dy, d_final],
         outputs=[
             jax.ShapeDtypeStruct(x.shape, x.dtype),
             jax.ShapeDtypeStruct(decays.shape, jnp.float32),
@@ -103,4 +112,4 @@ def backward(
         interpret=interpret,
     )
     db, dc = (d.reshape(batch, length, groups, -1, state_size).sum(3, dtype=jnp.float32) for d in (db, dc))
-    return dx, d_decays, db.astype(b.dtype), dc.astype(c.dtype), d_initial
+    return dx, d_decays.at[..., -1, :].set(0), db.astype(b.dtype), dc.astype(c.dtype), d_initial

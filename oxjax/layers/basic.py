@@ -22,7 +22,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
         shape = (self.features, x.shape[-1])
         w = param(self, "weight", shape, axes=self.axes, role=Role.MATRIX, init=self.initialiser)
-        y = matmul("BTI,OI->BTO", x, w, x.dtype)
+        y = matmul("BTI,OI->BTO", x, w, x.dtype, jnp.float32 if self.bias else x.dtype)
         if self.bias:
             y += param(self, "bias", shape[:1], axes=(None,), role=Role.OTHER, init=self.bias)
         return y.astype(x.dtype)

@@ -1,0 +1,118 @@
+"""The gradients of q, k, x and g, for all chunks at once and 64 key channels to a warpgroup.
+
+    dQ = dO Uᵀ        dA = −dz Uᵀ        d(q ⊙ e) = dO Sᵀ        d(x ⊙ e) = −dz Sᵀ        d(writers) = U dS'ᵀ
+
+Each level passes its pairs of dQ and dA on to q, x and k through its own factors E, and to each g that E sums. The
+shorter dG = q ⊙ dq + x ⊙ dx − k ⊙ dk cancels, and leaves rounding errors where a strong decay should leave nothing.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from kernels_pallas.delta_rule.mosaic_decay import (
+    END,
+    LEVELS,
+    START,
+    Decay,
+    between,
+    factors,
+    fine_type,
+    parted,
+    pivots,
+)
+from kernels_pallas.mosaic import copies, tiles
+from kernels_pallas.mosaic.copies import stage, store_directly, tokens
+from kernels_pallas.mosaic.launch import launch
+from kernels_pallas.mosaic.product import dot
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, column_index, load, row_index, transposed
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def backward(
+    keyed: tuple[Array, ...], decay: Decay, valued: tuple[Array, ...], states: tuple[Array, ...], interpret: bool
+) -> tuple[tuple[Array, ...], Decay]:
+    """`keyed` is q, k and x; `valued` is dO, dz and U; `states` is S and dS'. Returns the first two's gradients."""
+    (batch, length, heads, key_size), dtype = keyed[0].shape, keyed[0].dtype
+    key_parts, value_parts = key_size // BLOCK, valued[0].shape[2] // heads
+
+    def kernel(point: list[Array], *refs: Ref) -> None:
+        keyed, decay, valued, states, d_keyed, d_decay, q, k, x, d_scores, d_a, g, barrier, *others = refs
+        row, n, part = point
+        head, channels = lax.div(part, jnp.int32(key_parts)), tokens(lax.rem(part, jnp.int32(key_parts)))
+        here, value_heads = (row, tokens(n), head, channels), [head * value_parts + i for i in range(value_parts)]
+        sources = [ref.at[row, tokens(n), i] for ref in valued for i in value_heads]
+        sources += [ref.at[row, tokens(n), i, channels] for ref in states for i in value_heads]
+        log_decay = decay.tile(row, tokens(n), part)
+        copies.fetch([*(ref.at[here] for ref in keyed), *sources], [q, k, x, *others], barrier)
+        do, dz, u, state, d_state = (others[i * value_parts : (i + 1) * value_parts] for i in range(5))
+        work = others[:5]  # Once their first contents have served.
+
+        def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> Array:
+            return functools.reduce(lambda total, pair: dot(*pair, total), zip(left, right, strict=True), tiles.zeros())
+
+        def to_decays(terms: Array, pivot: Array | int, dg: Array) -> Array:
+            return dot(between(column_index(), row_index(), pivot), stage(terms, work[0]), dg)
+
+        u_transposed = [*map(transposed, u)]
+        copies.stage_all([log_decay, over_values(do, u_transposed), -over_values(dz, u_transposed)], [g, d_scores, d_a])
+        kept = sum(load(a).astype(jnp.float32) * load(b) for a, b in zip(state, d_state, strict=True))
+        dg = tiles.per_column(jnp.exp2(log_decay.sum(axis=0)) * kept.sum(axis=0))
+        from_start, dk = factors(g, START, dtype), factors(g, END, dtype) * over_values(u, d_state)
+        dq, dx = from_start * over_values(do, state), -from_start * over_values(dz, state)
+        dg = to_decays(load(k) * dk, END, to_decays(load(q) * dq + load(x) * dx, START, dg))
+        diagonal = jnp.where(row_index() == column_index(), load(d_scores), 0)
+        dq, dk = dot(diagonal, k, dq), dot(diagonal, q, dk)
+
+        def level(power: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            (dq, dk, dx, dg), half = sums, 1 << power
+            e = factors(g, pivots(row_index(), half), dtype)
+
+            def operands() -> Iterator[Array]:
+                yield from (load(tile) * e for tile in (q, k, x))
+                yield from (jnp.where(parted(half), load(tile), 0) for tile in (d_scores, d_a))
+
+            def passed(product: Array, total: Array, tile: Ref) -> tuple[Array, Array]:
+                return total + e * product, load(tile) * product.astype(dtype)
+
+            copies.stage_all(operands(), work)
+            qe, ke, xe, d_scores_here, d_a_here = work
+            dk, by_k = passed(dot(transposed(d_scores_here), qe, dot(transposed(d_a_here), xe)), dk, ke)
+            dq, by_q = passed(dot(d_scores_here, ke), dq, qe)
+            terms = by_k + by_q
+            dx, by_x = passed(dot(d_a_here, ke), dx, xe)
+            return dq, dk, dx, to_decays(terms + by_x, pivots(column_index(), half), dg)
+
+        *gradients, dg = lax.fori_loop(0, LEVELS, level, (dq, dk, dx, dg))
+        copies.store_all(gradients, [q, k, x], [ref.at[here] for ref in d_keyed])
+        if decay.gate is not None:
+            rate, argument, softplus = decay.gated(row, tokens(n), part)
+            store_directly((dg * softplus).sum(axis=0), d_decay.gate.at[row, n, part, 0])
+            dg *= rate * jnp.exp(argument - softplus)
+            store_directly(dg.sum(axis=0), d_decay.gate.at[row, n, part, 1])
+        store_directly(dg, d_decay.g.at[row, tokens(n), part])
+
+    by_chunk = (batch, length // BLOCK, heads * key_parts)
+    d_gate = None if decay.gate is None else jax.ShapeDtypeStruct((*by_chunk, 2, BLOCK), jnp.float32)
+    d_keyed, d_decay = launch(
+        "delta_rule_chunks_backward",
+        kernel,
+        [keyed, decay, valued, states],
+        outputs=[
+            (jax.ShapeDtypeStruct(keyed[0].shape, dtype),) * 3,
+            Decay(jax.ShapeDtypeStruct(decay.g.shape, decay.g.dtype), None, d_gate),
+        ],
+        scratch=[
+            *(tiles.shared((BLOCK, BLOCK), kind) for kind in [dtype] * 5 + [fine_type(dtype)]),
+            plgpu.Barrier(num_arrivals=3 + 5 * value_parts),
+            *[tiles.shared((BLOCK, BLOCK), dtype)] * (5 * value_parts),
+        ],
+        grid=dict(zip(("batch", "chunk", "head"), by_chunk, strict=True)),
+        interpret=interpret,
+    )
+    return d_keyed, d_decay._replace(gate=None if d_gate is None else d_decay.gate.sum((0, 1)))

@@ -1,0 +1,90 @@
+"""The part of the delta rule that does not depend on the state, for all chunks at once. With x = b ⊙ k:
+
+    A = [j < i] Σ_c x_ic k_jc exp(G_ic − G_jc)          Q = [j ≤ i] Σ_c q_ic k_jc exp(G_ic − G_jc)
+
+(I + A)⁻¹ comes from diagonal blocks that double in size: X ← X − X A⁽ⁿ⁾ X, where A⁽ⁿ⁾ keeps the pairs parted at n.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from kernels_pallas.delta_rule.mosaic_decay import END, LEVELS, START, Decay, factors, fine_type, parted, pivots
+from kernels_pallas.mosaic import copies, tiles
+from kernels_pallas.mosaic.copies import stage, tokens
+from kernels_pallas.mosaic.launch import launch
+from kernels_pallas.mosaic.product import dot
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, column_index, load, row_index, transposed
+
+
+class Chunks(NamedTuple):
+    """All that the pass over the states needs. e is the decay from the chunk's start."""
+
+    inverse: Any  # [B T H 64]: (I + A)⁻¹
+    scores: Any  # [B T H 64]: Q
+    readers: Any  # [B T H K]: q ⊙ e
+    erasers: Any  # [B T H K]: −x ⊙ e
+    writers: Any  # [B T H K]: k ⊙ exp(G_L − G)
+    through: Any  # [B chunks H K]: e_L, in float32
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def prepare(
+    q: Float[Array, "B T H K"], k: Float[Array, "B T H K"], x: Float[Array, "B T H K"], decay: Decay, interpret: bool
+) -> Chunks:
+    (batch, length, heads, key_size), dtype = q.shape, q.dtype
+    parts = key_size // BLOCK
+
+    def kernel(point: list[Array], inputs: tuple[Ref, ...], decay: Decay, out: Chunks, *scratch: Ref) -> None:
+        *operands, work, g, spare, barrier = scratch
+        (row, n, head), (q, k, x) = point, operands
+
+        def level(power: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            half = 1 << power
+            e = factors(g, pivots(row_index(), half), dtype)
+            keys = transposed(stage(load(k) * e, work))
+            a = jnp.where(parted(half), sums[0] + dot(load(x) * e, keys), sums[0])
+            return a, jnp.where(parted(half), sums[1] + dot(load(q) * e, keys), sums[1])
+
+        a, scores = tiles.zeros(), tiles.zeros()
+        for part in range(parts):
+            here = row, tokens(n), head, tokens(part)
+            log_decay = decay.tile(row, tokens(n), head * parts + part)
+            copies.fetch([ref.at[here] for ref in inputs], operands, barrier, used=part > 0)
+            stage(log_decay, g)
+            copies.store_directly(jnp.exp2(log_decay.sum(axis=0)), out.through.at[row, n, head, tokens(part)])
+            scores = jnp.where(row_index() == column_index(), dot(q, transposed(k), scores), scores)
+            a, scores = lax.fori_loop(0, LEVELS, level, (a, scores))
+            from_start, to_end = factors(g, START, dtype), factors(g, END, dtype)
+            decayed = load(q) * from_start, load(k) * to_end, -load(x) * from_start
+            copies.store_all(decayed, operands, [ref.at[here] for ref in (out.readers, out.writers, out.erasers)])
+
+        def double(power: Array, inverse: Array) -> Array:
+            copies.stage_all([inverse, jnp.where(parted(1 << power), -a, 0.0)], [g, spare])
+            return dot(dot(g, spare), g, inverse)
+
+        here = row, tokens(n), head
+        copies.store(scores, work, out.scores.at[here])
+        pairs = jnp.where(parted(1), -a, jnp.where(row_index() == column_index(), 1.0, 0.0))
+        copies.store(lax.fori_loop(1, LEVELS, double, pairs), work, out.inverse.at[here])
+
+    square, like_q = (jax.ShapeDtypeStruct((batch, length, heads, size), dtype) for size in (BLOCK, key_size))
+    through = jax.ShapeDtypeStruct((batch, length // BLOCK, heads, key_size), jnp.float32)
+    (chunks,) = launch(
+        "delta_rule_chunks_forward",
+        kernel,
+        [(q, k, x), decay],
+        outputs=[Chunks(square, square, like_q, like_q, like_q, through)],
+        scratch=[
+            *(tiles.shared((BLOCK, BLOCK), kind) for kind in [dtype] * 4 + [fine_type(dtype)] * 2),
+            plgpu.Barrier(num_arrivals=3),
+        ],
+        grid={"batch": batch, "chunk": length // BLOCK, "head": heads},
+        interpret=interpret,
+    )
+    return chunks
