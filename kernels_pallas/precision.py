@@ -47,7 +47,7 @@ def _product(spec: str, a: jax.Array, b: jax.Array, result: DTypeLike) -> jax.Ar
 
 def _on_gpu() -> bool:
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return device.platform in ("gpu", "cuda") if device else jax.default_backend() == "gpu"
+    return (device.platform if device else jax.default_backend()) == "gpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

@@ -20,17 +20,17 @@ from kernels_pallas.delta_rule.mosaic_decay import (
     LEVELS,
     START,
     Decay,
-    between,
     factors,
     fine_type,
     parted,
     pivots,
+    spanning,
 )
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, store_directly, tokens
 from kernels_pallas.mosaic.launch import launch
 from kernels_pallas.mosaic.product import dot
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, column_index, load, row_index, transposed
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, rows, transposed
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -56,8 +56,8 @@ def backward(
         def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> Array:
             return functools.reduce(lambda total, pair: dot(*pair, total), zip(left, right, strict=True), tiles.zeros())
 
-        def to_decays(terms: Array, pivot: Array | int, dg: Array) -> Array:
-            return dot(between(column_index(), row_index(), pivot), stage(terms, work[0]), dg)
+        def to_decays(terms: Array, pivot: Array | int, half: Array | int, dg: Array) -> Array:
+            return dot(spanning(pivot, half, dtype), stage(terms, work[0]), dg)
 
         u_transposed = [*map(transposed, u)]
         copies.stage_all([log_decay, over_values(do, u_transposed), -over_values(dz, u_transposed)], [g, d_scores, d_a])
@@ -65,17 +65,17 @@ def backward(
         dg = tiles.per_column(jnp.exp2(log_decay.sum(axis=0)) * kept.sum(axis=0))
         from_start, dk = factors(g, START, dtype), factors(g, END, dtype) * over_values(u, d_state)
         dq, dx = from_start * over_values(do, state), -from_start * over_values(dz, state)
-        dg = to_decays(load(k) * dk, END, to_decays(load(q) * dq + load(x) * dx, START, dg))
-        diagonal = jnp.where(row_index() == column_index(), load(d_scores), 0)
+        dg = to_decays(load(k) * dk, END, BLOCK, to_decays(load(q) * dq + load(x) * dx, START, BLOCK, dg))
+        diagonal = tiles.band(rows(), rows(), dtype) * load(d_scores)
         dq, dk = dot(diagonal, k, dq), dot(diagonal, q, dk)
 
         def level(power: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             (dq, dk, dx, dg), half = sums, 1 << power
-            e = factors(g, pivots(row_index(), half), dtype)
+            e = factors(g, pivots(half), dtype)
 
             def operands() -> Iterator[Array]:
                 yield from (load(tile) * e for tile in (q, k, x))
-                yield from (jnp.where(parted(half), load(tile), 0) for tile in (d_scores, d_a))
+                yield from (load(tile) * parted(half, dtype) for tile in (d_scores, d_a))
 
             def passed(product: Array, total: Array, tile: Ref) -> tuple[Array, Array]:
                 return total + e * product, load(tile) * product.astype(dtype)
@@ -86,7 +86,7 @@ def backward(
             dq, by_q = passed(dot(d_scores_here, ke), dq, qe)
             terms = by_k + by_q
             dx, by_x = passed(dot(d_a_here, ke), dx, xe)
-            return dq, dk, dx, to_decays(terms + by_x, pivots(column_index(), half), dg)
+            return dq, dk, dx, to_decays(terms + by_x, pivots(half), half, dg)
 
         *gradients, dg = lax.fori_loop(0, LEVELS, level, (dq, dk, dx, dg))
         copies.store_all(gradients, [q, k, x], [ref.at[here] for ref in d_keyed])

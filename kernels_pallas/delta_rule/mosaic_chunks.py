@@ -19,7 +19,7 @@ from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, tokens
 from kernels_pallas.mosaic.launch import launch
 from kernels_pallas.mosaic.product import dot
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, column_index, load, row_index, transposed
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, rows, transposed
 
 
 class Chunks(NamedTuple):
@@ -45,32 +45,32 @@ def prepare(
         (row, n, head), (q, k, x) = point, operands
 
         def level(power: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            half = 1 << power
-            e = factors(g, pivots(row_index(), half), dtype)
+            e, pairs = factors(g, pivots(1 << power), dtype), parted(1 << power, g.dtype)
             keys = transposed(stage(load(k) * e, work))
-            a = jnp.where(parted(half), sums[0] + dot(load(x) * e, keys), sums[0])
-            return a, jnp.where(parted(half), sums[1] + dot(load(q) * e, keys), sums[1])
+            a = sums[0] + pairs * dot(load(x) * e, keys).astype(g.dtype)
+            return a, sums[1] + pairs * dot(load(q) * e, keys).astype(g.dtype)
 
-        a, scores = tiles.zeros(), tiles.zeros()
+        identity = tiles.band(rows(), rows(), g.dtype)
+        a = scores = tiles.zeros().astype(g.dtype)
         for part in range(parts):
             here = row, tokens(n), head, tokens(part)
             log_decay = decay.tile(row, tokens(n), head * parts + part)
             copies.fetch([ref.at[here] for ref in inputs], operands, barrier, used=part > 0)
             stage(log_decay, g)
             copies.store_directly(jnp.exp2(log_decay.sum(axis=0)), out.through.at[row, n, head, tokens(part)])
-            scores = jnp.where(row_index() == column_index(), dot(q, transposed(k), scores), scores)
             a, scores = lax.fori_loop(0, LEVELS, level, (a, scores))
+            scores += identity * dot(q, transposed(k)).astype(g.dtype)
             from_start, to_end = factors(g, START, dtype), factors(g, END, dtype)
             decayed = load(q) * from_start, load(k) * to_end, -load(x) * from_start
             copies.store_all(decayed, operands, [ref.at[here] for ref in (out.readers, out.writers, out.erasers)])
 
         def double(power: Array, inverse: Array) -> Array:
-            copies.stage_all([inverse, jnp.where(parted(1 << power), -a, 0.0)], [g, spare])
+            copies.stage_all([inverse, -a * parted(1 << power, a.dtype)], [g, spare])
             return dot(dot(g, spare), g, inverse)
 
         here = row, tokens(n), head
-        copies.store(scores, work, out.scores.at[here])
-        pairs = jnp.where(parted(1), -a, jnp.where(row_index() == column_index(), 1.0, 0.0))
+        copies.store(scores.astype(jnp.float32), work, out.scores.at[here])
+        pairs = (identity - a * parted(1, a.dtype)).astype(jnp.float32)
         copies.store(lax.fori_loop(1, LEVELS, double, pairs), work, out.inverse.at[here])
 
     square, like_q = (jax.ShapeDtypeStruct((batch, length, heads, size), dtype) for size in (BLOCK, key_size))

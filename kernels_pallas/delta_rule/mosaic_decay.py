@@ -8,21 +8,22 @@ drops out, with its gradients, and no mask is needed.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
 
 from kernels_pallas.mosaic.product import dot
 from kernels_pallas.mosaic.tiles import (
     BLOCK,
     LOG2_E,
     Ref,
-    column_index,
+    band,
     load_global,
     load_per_column,
     load_per_row,
     per_column,
     per_row,
-    row_index,
+    rows,
 )
 
 LEVELS = 6  # Halves of 1, 2, 4 ... 32 tokens.
@@ -60,21 +61,24 @@ def fine_type(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if dtype == jnp.float32 else jnp.float16
 
 
-def pivots(token: Array, half: Array) -> Array:
-    """The last token of the earlier half of a token's block of 2 × `half`."""
-    return (token | (2 * half - 1)) - half
-
-
-def between(token: Array, other: Array, pivot: Array | int) -> Float[Array, "BLOCK BLOCK"]:
-    """1 where `other` comes after one of `token` and `pivot`, and no later than the other of them."""
-    return jnp.where((other <= token) ^ (other <= pivot), 1.0, 0.0)
+def pivots(half: Array | int) -> Int[Array, " BLOCK"]:
+    """For each row, the last token of the earlier half of its block of 2 × `half`."""
+    return (rows() | (2 * half - 1)) - half
 
 
 def factors(g: Ref, pivot: Array | int, dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
-    return jnp.exp2(dot(between(row_index(), column_index(), pivot), g)).astype(dtype)
+    i = rows()
+    exponents = dot(band(jnp.minimum(i, pivot) + 1, jnp.maximum(i, pivot), g.dtype), g)
+    return lax.optimization_barrier(jnp.exp2(exponents).astype(dtype))  # Or they are rounded singly, far slower.
 
 
-def parted(half: Array | int) -> Bool[Array, "BLOCK BLOCK"]:
+def spanning(pivot: Array | int, half: Array | int, dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
+    """The transpose of the matrix in `factors`: for each g, the tokens whose factor includes it."""
+    i = rows()
+    return band(jnp.where(i > pivot, i, pivot + 1 - half), jnp.where(i > pivot, pivot + half, i - 1), dtype)
+
+
+def parted(half: Array | int, dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
     """The pairs whose row lies in the later half of a block, and whose column in the earlier half."""
-    i = row_index()
-    return (column_index() | (half - 1)) == jnp.where(i & half != 0, pivots(i, half), -1)
+    pivot = pivots(half)
+    return band(pivot + 1 - half, jnp.where(rows() > pivot, pivot, pivot - half), dtype)

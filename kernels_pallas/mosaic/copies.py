@@ -1,7 +1,7 @@
 """Moving tiles between global memory, shared memory and registers.
 
 The copy engine and the tensor cores reach shared memory asynchronously. Every fence, wait and barrier that orders their
-accesses with the threads' own is in this file, so the kernels need none. Without a copy engine, Mosaic adds barriers.
+accesses with the threads' own is in this file, so the kernels need none.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
@@ -65,8 +66,7 @@ def pipeline(
         return lax.fori_loop(jnp.int32(0), jnp.int32(steps), iterate, carry)
 
     def buffer_for(source: Ref) -> Any:
-        is_tile = len(source.shape) == 2 and source.shape[0] % BLOCK == 0
-        return (shared if is_tile else plgpu.SMEM)((1 + ahead, *source.shape), source.dtype)
+        return (shared if _is_tile(source) else plgpu.SMEM)((1 + ahead, *source.shape), source.dtype)
 
     return pl.run_scoped(run, [*map(buffer_for, first)], plgpu.Barrier(num_arrivals=len(first), num_barriers=1 + ahead))
 
@@ -117,8 +117,34 @@ def _start(sources: Sequence[Ref], tiles: Sequence[Ref], barrier: Ref) -> None:
     for source, tile in zip(sources, tiles, strict=True):
         if target.current().copy_engine:
             plgpu.copy_gmem_to_smem(source, tile, barrier)
+        elif _is_tile(source):
+            _copy_by_threads(source, tile)
         else:
             plgpu.copy_gmem_to_smem(source, tile, None, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def _is_tile(source: Ref) -> bool:
+    return len(source.shape) == 2 and source.shape[0] % BLOCK == 0
+
+
+def _copy_by_threads(source: Ref, tile: Ref) -> None:
+    """Pallas's cp.async fails on `x.at[row, tokens, head]`, so that is copied as the first columns of a matrix."""
+    tiling, swizzle = transforms = shared(tile.shape, tile.dtype).transforms
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms)))
+    def copy(launch: Any, source: Any, tile: Any) -> None:
+        (rows, columns), ((stride, _), _) = source.type.shape, source.type.get_strides_and_offset()
+        matrix = type(source.type).get((rows, stride), source.type.element_type)
+        launch.async_copy(
+            src_ref=mosaic.utils.ptr_as_memref(mosaic.utils.memref_ptr(source), matrix),
+            dst_ref=tile,
+            gmem_slice=(slice(None), slice(0, columns)),
+            gmem_transform=mosaic.TileTransform(tiling.tiling),
+            swizzle=swizzle.swizzle,
+            implementation=mosaic.AsyncCopyImplementation.CP_ASYNC,
+        )
+
+    copy(source, tile)
 
 
 def _await(barrier: Ref) -> None:
@@ -132,9 +158,13 @@ def _await_readers() -> None:
     """Waits for the earlier stores to read their tiles, and for all four warps."""
     if target.current().copy_engine:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    else:
+        _commit()
 
 
 def _commit() -> None:
     """Orders the threads' reads and writes before what the asynchronous units do next. It too gathers the warps."""
     if target.current().copy_engine:
         plgpu.commit_smem()
+    else:
+        plgpu.inline_mgpu()(lambda _: mosaic.warpgroup_barrier())()

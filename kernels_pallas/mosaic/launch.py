@@ -81,7 +81,7 @@ def launch(
             # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=True,
-            unsafe_no_auto_barriers=gpu.copy_engine,  # `copies` has all that are needed, which is far fewer.
+            unsafe_no_auto_barriers=True,  # `copies` has all that are needed, which is far fewer.
         ),
         interpret=interpreter.settings() if interpret else None,
     )

@@ -57,6 +57,17 @@ def column_index() -> Int[Array, "BLOCK BLOCK"]:
     return plgpu.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 1, layout=plgpu.Layout.WGMMA)
 
 
+def rows() -> Int[Array, " BLOCK"]:
+    return plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=plgpu.Layout.WGMMA.reduce(1))
+
+
+def band(first: Int[Array, " BLOCK"], last: Int[Array, " BLOCK"], dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
+    """1 in each row's columns from `first` to `last`, else 0. In 16 bits, this arithmetic is cheaper than comparing."""
+    columns = plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=plgpu.Layout.WGMMA.reduce(0)).astype(jnp.float32)
+    centre, radius = (per_row(0.5 * x.astype(jnp.float32)).astype(dtype) for x in (last + first, last - first + 2))
+    return jnp.minimum(jnp.maximum(radius - jnp.abs(per_column(columns).astype(dtype) - centre), 0), 1)
+
+
 def load(tile: Ref) -> Float[Array, "BLOCK columns"]:
     """Reads a tile of shared memory, in its own type."""
     return plgpu.load(tile, layout=plgpu.Layout.WGMMA)
