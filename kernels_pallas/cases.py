@@ -29,12 +29,17 @@ ARGUMENTS = {
     "delta_rule": {"q": "BTHK", "k": "BTHK", "v": "BTHV", "g": "BTHK", "erase": "BTHK", "w": "BTHV", "state": "BHKV"},
     "selective_scan": {"x": "BTE", "dt": "BTE", "a": "EN", "b": "BTN", "c": "BTN", "state": "BEN"},
     "grouped_matmul": {"x": "MI", "weights": "EOI"},
+    "short_conv": {"x": "BTHK", "taps": "WHK", "bias": "HK"},
+    "residual_norm": {"probe": "D", "weight": "D"},  # After S sources.
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Its fields are plain JSON. `options` are the operation's own, but `gate` (of the delta rule) is a flag."""
+    """Its fields are plain JSON. `options` are the operation's own, but for two.
+
+    The delta rule's `gate` is a flag, and the norm's `kept` is the type of its sources.
+    """
 
     operation: str
     dtype: str
@@ -44,10 +49,12 @@ class Case:
 
     @property
     def axes(self) -> dict[str, str]:
-        return ARGUMENTS[self.operation] | ({"a_log": "H", "dt_bias": "HK"} if self.options.get("gate") else {})
+        sources = {f"source_{i}": "BTD" for i in range(self.sizes.get("S", 0))}
+        gate = {"a_log": "H", "dt_bias": "HK"} if self.options.get("gate") else {}
+        return sources | ARGUMENTS[self.operation] | gate
 
     def draw(self, key: Array) -> tuple[Array, dict[str, Array]]:
-        """The segment ids (or the sizes of the groups), and the differentiable arguments."""
+        """The segment ids (or the positions, or the sizes of the groups), and the differentiable arguments."""
         size, (key, *keys) = self.sizes, jax.random.split(key, len(self.axes) + 1)
         arrays = {
             name: self._shaped(name, jax.random.normal(key, [size[axis] for axis in axes]))
@@ -57,13 +64,17 @@ class Case:
             choices = jax.random.categorical(key, jnp.linspace(0, 2, size["E"]), shape=(size["M"],))
             return jnp.bincount(choices, length=size["E"]), arrays
         starts = jax.random.bernoulli(key, (self.documents - 1) / size["T"], (size["B"], size["T"]))
+        if self.operation == "short_conv":
+            return jnp.arange(size["T"]) - jax.lax.cummax(starts * jnp.arange(size["T"]), axis=1), arrays
         return 1 + starts.cumsum(1, dtype=jnp.int32), arrays
 
     def _shaped(self, name: str, noise: Array) -> Array:
         """Gives standard normal `noise` the range and type that the argument has in a model."""
-        if name in ("state", "a_log", "dt_bias"):
+        if name in ("state", "a_log", "dt_bias", "taps", "bias", "weight"):
             return noise / 2
-        if name == "weights":
+        if name.startswith("source"):
+            return noise.astype(self.options["kept"])
+        if name in ("weights", "probe"):
             return noise * noise.shape[-1] ** -0.5
         if name == "g" and self.options.get("gate"):
             return (2 * noise - 4).astype(self.dtype)
@@ -82,6 +93,10 @@ class Case:
     def forward(self, implementation: str, ids: Array, arrays: dict[str, Array]) -> list[Array]:
         operation = getattr(importlib.import_module(f"{__package__}.{self.operation}"), self.operation)
         tokens = [arrays[name] for name in ARGUMENTS[self.operation] if name != "state"]
+        if self.operation == "residual_norm":
+            sources = tuple(arrays[name] for name in self.axes if name.startswith("source"))
+            dtype, eps = "float32" if implementation == "reference" else self.dtype, self.options["eps"]
+            return jax.tree.leaves(operation(sources, *tokens, eps=eps, dtype=dtype, implementation=implementation))
         options = self.options | {name: arrays[name] for name in ("state",) if name in arrays}
         if "gate" in options:
             options["gate"] = (arrays["a_log"], arrays["dt_bias"]) if options["gate"] else None
@@ -89,7 +104,8 @@ class Case:
 
     def both_passes(self, implementation: str, ids: Array, arrays: dict[str, Array], cotangents: list[Array]) -> Any:
         outputs, backward = jax.vjp(functools.partial(self.forward, implementation, ids), arrays)
-        return dict(zip(("output", "final_state"), outputs, strict=False)), *backward(cotangents)
+        names = ("output",) if "S" in self.sizes else ("output", "final_state")
+        return dict(zip(names, outputs, strict=False)), *backward(cotangents)
 
     def arguments(self, key: Array) -> tuple[Array, dict[str, Array], list[Array]]:
         """Those of `both_passes`. The cotangents are zero except in the rows that are checked."""
@@ -98,10 +114,10 @@ class Case:
             noise = jax.random.normal(key, like.shape, like.dtype)
             return noise.at[:-CHECKED_ROWS].set(0) if "B" in self.sizes else noise
 
-        key, *keys = jax.random.split(key, 3)
-        ids, arrays = self.draw(key)
-        outputs = jax.eval_shape(functools.partial(self.forward, "reference"), ids, arrays)
-        return ids, arrays, list(map(cotangent, keys, outputs))
+        first, second = jax.random.split(key)
+        ids, arrays = self.draw(first)
+        outputs = jax.eval_shape(functools.partial(self.forward, "chunked"), ids, arrays)
+        return ids, arrays, list(map(cotangent, jax.random.split(second, len(outputs)), outputs))
 
     @functools.cached_property
     def inputs(self) -> tuple[Array, dict[str, Array], list[Array]]:

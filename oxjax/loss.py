@@ -2,7 +2,8 @@
 
     loss = (lse − z[y]) + z_loss · lse²          ∂loss/∂z = (1 + 2 z_loss · lse) softmax(z) − onehot(y)
 
-A piece's gradient is taken while its logits exist, so they are neither kept nor computed twice.
+A piece's gradient is taken while its logits exist, so they are neither kept nor computed twice. In training they are
+rounded to the compute type, which halves the traffic to memory; in evaluation they stay float32.
 """
 
 import functools
@@ -36,11 +37,11 @@ def cross_entropy(
     cfg: LossConfig,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Weighted sums of the loss, and of the cross-entropy alone. The second is for reporting and has no gradient."""
-    return _forward(hidden, head, targets, weights, cfg)[0]  # XLA drops the unused gradients.
+    return _forward(hidden, head, targets, weights, cfg, exact=True)[0]  # XLA drops the unused gradients.
 
 
 def _forward(
-    hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig
+    hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig, exact: bool = False
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
     dtype, (batch, length, _) = hidden.dtype, hidden.shape
     # Rows of logits that are not aligned take a GPU nearly twice as long.
@@ -57,14 +58,15 @@ def _forward(
 
     def piece(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
-        z = constrain(matmul("BTD,VD->BTV", h, table, dtype), "batch", None, "vocab")
-        if len(table) > len(head):
-            z += additive_mask(ids < len(head))
+        logits = constrain(
+            matmul("BTD,VD->BTV", h, table, dtype, "float32" if exact else dtype), "batch", None, "vocab"
+        )
+        z = logits + additive_mask(ids < len(head)) if len(table) > len(head) else logits.astype(jnp.float32)
         top = z.max(-1, keepdims=True)
         exp = jnp.exp(z - top)
         total = exp.sum(-1, keepdims=True)
         lse, w_sum = top + jnp.log(total), w.sum(-1, keepdims=True)
-        entropy = (w * (lse - jnp.take_along_axis(z, y, -1))).sum()
+        entropy = (w * (lse - jnp.take_along_axis(logits, y, -1))).sum()
         dz = w_sum * (1 + 2 * cfg.z_loss * lse) / total * exp
         for slot in range(y.shape[-1]):
             dz -= jnp.where(y[..., slot, None] == ids, w[..., slot, None], 0)

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.dispatch import Implementation
 from kernels_pallas.precision import matmul
 from oxjax.config.model import ModelConfig
-from oxjax.layers.basic import MLP, RMSNorm
+from oxjax.layers.basic import MLP
 from oxjax.layers.context import Context, Cursor
 from oxjax.layers.mixers import MIXERS, Mixer
 from oxjax.layers.moe import MoE, Routing
-from oxjax.layers.residual import Read, Sources, write
+from oxjax.layers.residual import Sources, read, write
 from oxjax.params import Params, Role, Weight, normal, param
 from oxjax.sharding import constrain
 
@@ -45,19 +45,17 @@ class Block(nn.Module):
         mixer, feed_forward = cfg.blocks[self.layer]
         sublayer = sum(1 + bool(part) for _, part in cfg.blocks[: self.layer])
 
-        def read(name: str) -> Float[Array, "B T D"]:
-            x = Read(cfg.norm_eps, name=f"{name}_read")(sources)
-            return RMSNorm(cfg.norm_eps, name=f"{name}_norm")(x).astype(self.model.dtype)
-
-        ctx = ctx.replace(kernels=self.model.implementation(mixer))
-        y, ctx, cache = MIXERS[mixer](cfg, name="mixer")(read("mixer"), ctx, cache)
+        x, sources = self.model.read(sources, "mixer_")
+        ctx = ctx.replace(kernels=self.model.implementation(mixer), conv_kernels=self.model.implementation("conv"))
+        y, ctx, cache = MIXERS[mixer](cfg, name="mixer")(x, ctx, cache)
         sources = write(sources, y, sublayer, cfg.attn_res_block)
         if feed_forward:
+            x, sources = self.model.read(sources, "mlp_")
             if feed_forward == "moe":
                 moe = MoE(cfg.moe, normal(cfg.init_std), self.model.implementation("moe"), name="mlp")
-                y, routing = moe(read("mlp"), ctx.real)
+                y, routing = moe(x, ctx.real)
             else:
-                y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(read("mlp"))
+                y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(x)
             sources = write(sources, y, sublayer + 1, cfg.attn_res_block)
         return sources, ctx, cache, routing
 
@@ -95,8 +93,8 @@ class Decoder(nn.Module):
             routing |= {i: routed} if routed else {}
         if not cfg.tie_embeddings:
             Table(cfg, name="lm_head")()
-        hidden = RMSNorm(cfg.norm_eps, name="norm")(Read(cfg.norm_eps, name="read")(sources))
-        return Output(hidden.astype(self.model.dtype), routing, cache and Cache(ctx.after, tuple(states)))
+        hidden, _ = self.model.read(sources, "")
+        return Output(hidden, routing, cache and Cache(ctx.after, tuple(states)))
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class Model:
 
     cfg: ModelConfig
     dtype: DTypeLike = "float32"
-    kernels: tuple[tuple[str, Implementation], ...] = ()  # By kind of mixer, or "moe". The others are chunked.
+    kernels: tuple[tuple[str, Implementation], ...] = ()  # By kind of mixer, "moe", "conv" or "norm". Else chunked.
     remat: bool = False
 
     def __call__(
@@ -117,8 +115,11 @@ class Model:
         output: Any = Decoder(self).apply({"params": nested}, tokens, segment_ids, cache)
         return output
 
-    def implementation(self, mixer: str) -> Implementation:
-        return dict(self.kernels).get(mixer, "chunked")
+    def implementation(self, kind: str) -> Implementation:
+        return dict(self.kernels).get(kind, "chunked")
+
+    def read(self, sources: Sources, prefix: str) -> tuple[Float[Array, "B T D"], Sources]:
+        return read(sources, prefix, self.cfg.norm_eps, self.dtype, self.implementation("norm"))
 
     def head(self, params: Params) -> Float[Array, "V D"]:
         return params["embed_tokens.weight" if self.cfg.tie_embeddings else "lm_head.weight"]

@@ -31,7 +31,8 @@ class Context(struct.PyTreeNode):
     documents: Int[Array, "B T"]  # The same, but padding belongs to the document before it.
     positions: Int[Array, "B T"]  # Real tokens since the start of the document.
     before: Cursor
-    kernels: Implementation = struct.field(pytree_node=False)
+    kernels: Implementation = struct.field(pytree_node=False)  # Of the mixer's own operation.
+    conv_kernels: Implementation = struct.field(pytree_node=False, default="chunked")
     first_values: Float[Array, "B T G V"] | None = None  # Of the first GQA layer, for value residual.
 
     @classmethod

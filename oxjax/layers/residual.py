@@ -6,32 +6,37 @@ Each block of sublayers adds up to one source. The ordinary residual is the case
 """
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from oxjax.params import Role, ones, param, zeros
-from oxjax.sharding import constrain
+from kernels_pallas.dispatch import Implementation
+from kernels_pallas.residual_norm import residual_norm
+from oxjax.params import Initialiser, Role, ones, param, zeros
+from oxjax.sharding import KERNEL_AXES, constrain
 
 Sources = tuple[Float[Array, "B T D"], ...]
 
 
-class Read(nn.Module):
-    eps: float
+class Vectors(nn.Module):
+    width: int
 
     @nn.compact
-    def __call__(self, sources: Sources) -> Float[Array, "B T D"]:
-        values = [source.astype(jnp.float32) for source in sources]
-        if len(values) == 1:
-            return values[0]
-        query, norm = (
-            param(self, name, values[0].shape[-1:], axes=(None,), role=Role.OTHER, init=init)
-            for name, init in (("query", zeros), ("norm", ones))
-        )
-        # XLA sees that a finished source's rms is the same in every later read.
-        scores = [(s @ (query * norm)) * jax.lax.rsqrt(jnp.square(s).mean(-1) + self.eps) for s in values]
-        weights = jax.nn.softmax(jnp.stack(scores), axis=0)
-        return sum((w[..., None] * s for w, s in zip(weights, values, strict=True)), jnp.zeros(()))
+    def __call__(self, **inits: Initialiser) -> list[Float[Array, " D"]]:
+        shape = (self.width,)
+        return [param(self, name, shape, axes=(None,), role=Role.OTHER, init=init) for name, init in inits.items()]
+
+
+def read(
+    sources: Sources, prefix: str, eps: float, dtype: DTypeLike, kernels: Implementation
+) -> tuple[Float[Array, "B T D"], Sources]:
+    """The normed input of a sublayer, and the sources to go on with. Its weights belong to the calling module."""
+    width = sources[0].shape[-1]
+    probe = jnp.zeros(width)
+    if len(sources) > 1:
+        probe = jnp.multiply(*Vectors(width, name=f"{prefix}read")(query=zeros, norm=ones))
+    (weight,) = Vectors(width, name=f"{prefix}norm")(weight=ones)
+    return residual_norm(sources, probe, weight, eps=eps, dtype=dtype, implementation=kernels, axes=KERNEL_AXES)
 
 
 def write(sources: Sources, y: Float[Array, "B T D"], sublayer: int, block: int | None) -> Sources:

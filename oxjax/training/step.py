@@ -18,6 +18,9 @@ from oxjax.training.state import TrainState, abstract_state, shardings_of
 
 Metrics = dict[str, Any]
 
+# XLA would merge projections of one input, and then copy each result out again for the kernel that reads it.
+GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+
 
 def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale: Any = 1.0) -> tuple[Params, Metrics]:
     """Of the mean loss over all the valid targets of `batch`, whose first axis counts micro-batches."""
@@ -80,4 +83,5 @@ def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransforma
         in_shardings=(shardings, batch_sharding(mesh), whole),
         out_shardings=(shardings, whole),
         donate_argnums=0,
+        compiler_options=GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None,
     )

@@ -59,18 +59,20 @@ class GDN2(Mixer):
         def project(name: str) -> Array:
             return Linear(inner, ("heads", "embed"), init, name=f"{name}_proj")(x)
 
-        def convolve(name: str, window: Array | None) -> tuple[Array, Array | None]:
-            y, window = CausalConv(cfg.conv_size, False, init, name=f"{name}_conv1d")(project(name), ctx, window)
+        def convolve(name: str, length: float | None, window: Array | None) -> tuple[Array, Array | None]:
+            conv = CausalConv(cfg.conv_size, False, init, cfg.heads, length, name=f"{name}_conv1d")
+            y, window = conv(project(name), ctx, window)
             return y.reshape(heads), window
 
-        (q, k, v), windows = zip(*map(convolve, "qkv", cache.windows if cache else [None] * 3), strict=True)
+        lengths, before = (cfg.head_dim**-0.5, 1.0, None), cache.windows if cache else [None] * 3
+        (q, k, v), windows = zip(*map(convolve, "qkv", lengths, before), strict=True)
         b, w = (jax.nn.sigmoid(project(name)).reshape(heads) for name in "bw")
         b = 2 * b if cfg.allow_neg_eigval else b
         f = LowRank(cfg.head_dim, inner, init, name="f_proj")(x).reshape(heads)
 
-        # With k = 0 and g = 0, padding neither erases, writes nor decays.
+        # With b, w and g zero, padding neither erases, writes nor decays.
         real = ctx.real[..., None, None]
-        q, k, f = _with_length(q, cfg.head_dim**-0.5), _with_length(k, real), jnp.where(real, f, -jnp.inf)
+        b, w, f = b * real, w * real, jnp.where(real, f, -jnp.inf)
         g, gate = (f, (a_log, dt_bias)) if cfg.gate_in_kernel else (log_decay(f, a_log, dt_bias), None)
         scan = functools.partial(delta_rule, gate=gate, implementation=ctx.kernels, axes=KERNEL_AXES)
         o, state = scan(q, k, v, g, b, w, ctx.documents, ctx.resume(cache.state if cache else None))
@@ -89,8 +91,3 @@ class GDN2(Mixer):
     def mixing_flops(self, seq_len: int) -> int:
         cfg = self.model.gdn2
         return 6 * cfg.heads * cfg.head_dim**2  # Reading what to erase, writing the state and reading it.
-
-
-def _with_length(x: Float[Array, "B T H K"], length: Array | float) -> Float[Array, "B T H K"]:
-    y = x.astype(jnp.float32)
-    return (y * (length * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6))).astype(x.dtype)
