@@ -32,7 +32,7 @@ def delta_rule(
     interpret: bool,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     check_operands("delta rule", interpret, q=q, k=k, v=v)
-    (batch, length, heads, key_size), value_size = q.shape, v.shape[3]
+    (batch, length, _, key_size), value_size = q.shape, v.shape[3]
     check_shapes(
         dict(zip("BTHKV", (*q.shape, value_size), strict=True)),
         **{name: (x, "BTHK") for name, x in {"k": k, "g": g, "b": b}.items()},

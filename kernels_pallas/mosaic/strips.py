@@ -1,4 +1,4 @@
-"""Strips: a few rows of a matrix, spread over the threads so that they travel whole between registers and global memory.
+"""Strips: a few rows of a matrix, spread over the threads so that they go straight from global memory to registers.
 
 They serve the kernels that only pass over memory, and so need no tensor cores and no shared memory.
 """

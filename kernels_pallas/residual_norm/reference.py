@@ -13,13 +13,19 @@ def residual_norm(
     eps: float,
     dtype: DTypeLike,
 ) -> Float[Array, "B T D"]:
-    def inverse_rms(x: Array) -> Array:
-        return jax.lax.rsqrt(jnp.square(x).mean(-1) + eps)
+    x = mixture(sources, probe, eps)
+    return (weight * (x * _inverse_rms(x, eps)[..., None])).astype(dtype)
 
+
+def mixture(sources: tuple[Float[Array, "B T D"], ...], probe: Float[Array, " D"], eps: float) -> Float[Array, "B T D"]:
     values = [source.astype(jnp.float32) for source in sources]
-    x = values[0]
-    if len(values) > 1:  # XLA sees that a finished source's rms is the same in every later read.
-        scores = [jnp.dot(s, probe, precision="highest") * inverse_rms(s) for s in values]
-        shares = jax.nn.softmax(jnp.stack(scores), axis=0)
-        x = sum((share[..., None] * s for share, s in zip(shares, values, strict=True)), jnp.zeros(()))
-    return (weight * (x * inverse_rms(x)[..., None])).astype(dtype)
+    if len(values) == 1:
+        return values[0]
+    # XLA sees that a finished source's rms is the same in every later read.
+    scores = [jnp.dot(s, probe, precision="highest") * _inverse_rms(s, eps) for s in values]
+    shares = jax.nn.softmax(jnp.stack(scores), axis=0)
+    return sum((share[..., None] * s for share, s in zip(shares, values, strict=True)), jnp.zeros(()))
+
+
+def _inverse_rms(x: Array, eps: float) -> Array:
+    return jax.lax.rsqrt(jnp.square(x).mean(-1) + eps)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.mosaic.launch import OLDEST_JAX
+from tests.helpers import assert_close
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="Mosaic GPU kernels need jax 0.11.2")
 
@@ -36,13 +37,22 @@ def with_gradients(function):
     return both
 
 
-def assert_close(names, got, want, tolerance):
-    errors = {}
-    for name, a, b in zip(names, got, want, strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype), name
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        errors[name] = float(np.abs(a - b).max() / (np.abs(b).max() or 1))
-    assert all(error <= tolerance for error in errors.values()), errors
+def assert_all_close(names, got, want, tolerance):
+    assert [x.dtype for x in got] == [x.dtype for x in want]
+    assert_close(*(dict(zip(names, side, strict=True)) for side in (got, want)), tolerance)
+
+
+def assert_kernel_equals_reference(case, ids=None, tolerance=None, **changes):
+    """On the case's random inputs, with `ids` and the arrays in `changes` in place of its own."""
+    drawn_ids, arrays, cotangents = case.inputs
+    inputs = drawn_ids if ids is None else ids, arrays | changes
+    got = case.program("pallas_interpret", *inputs, cotangents)
+    want = case.program("reference", *jax.tree.map(_widened, (*inputs, cotangents)))
+    assert_close(got, want, tolerance or TOLERANCE[case.dtype])
+
+
+def _widened(x):
+    return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def run_module(name, *args, timeout):

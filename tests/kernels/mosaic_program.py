@@ -19,7 +19,7 @@ from kernels_pallas.attention import mosaic as mosaic_attention
 from kernels_pallas.attention import reference as reference_attention
 from kernels_pallas.ssd import mosaic as mosaic_ssd
 from kernels_pallas.ssd import reference as reference_ssd
-from tests.kernels.mosaic_helpers import TOLERANCE, assert_close, documents, normal
+from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, normal
 
 AXES = "batch", "head"  # The kernels' grids have these axes too, and must not confuse them with the mesh's.
 ACTIVATIONS, IDS = PartitionSpec("batch", None, "head"), PartitionSpec("batch")
@@ -48,7 +48,7 @@ def interpret():
     x, ids = normal(0, 2, 64, 2, 64), documents(64, [9], [40])
     with jax.set_mesh(Mesh(np.reshape(jax.devices(), (2, 2)), AXES)):
         want = gradient(reference_attention.attention, reference_ssd.ssd)(x, ids)
-        assert_close(["dx"], [kernel_gradient(interpret=True)(x, ids)], [want], TOLERANCE["float32"])
+        assert_all_close(["dx"], [kernel_gradient(interpret=True)(x, ids)], [want], TOLERANCE["float32"])
 
 
 def compile_for_h100s():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.attention import mosaic, reference
-from tests.kernels.mosaic_helpers import TOLERANCE, assert_close, documents, needs_mosaic, normal, with_gradients
+from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
 
 pytestmark = needs_mosaic
 
@@ -23,7 +23,7 @@ def problem(batch=1, length=T, heads=2, groups=1, key_size=80, value_size=64, dt
 
 
 def assert_equals_reference(ids, inputs, dy, tolerance=TOLERANCE["float32"]):
-    assert_close(NAMES, kernel(ids, inputs, dy), specification(ids, inputs, dy), tolerance)
+    assert_all_close(NAMES, kernel(ids, inputs, dy), specification(ids, inputs, dy), tolerance)
 
 
 @pytest.mark.parametrize("starts", [[], [63, 129], [64, 128], [65, 127], [1, 2, 63, 64, 65, 149]], ids=str)
@@ -31,16 +31,27 @@ def test_documents(starts):
     assert_equals_reference(documents(T, starts), *problem())
 
 
-def test_segment_ids_in_any_order():
-    ids = np.random.default_rng(0).choice(np.array([0, 7, -(2**31), 2**31 - 1, 2**31 - 2], np.int32), (1, T))
-    assert_equals_reference(ids, *problem())
+def test_a_document_is_a_run_of_any_id():
+    runs = documents(T, [9, 70, 71, 130])
+    ids, inputs = np.array([0, 2**31 - 1, -(2**31), 0, 7], np.int32)[runs], problem()
+    assert_all_close(NAMES, kernel(ids, *inputs), specification(runs, *inputs), TOLERANCE["float32"])
 
 
-def test_window():
-    ids, inputs = documents(T, [40]), problem(heads=1)
-    got = with_gradients(lambda ids, *x: mosaic.attention(*x, ids, 0.125, 20, interpret=True))(ids, *inputs)
-    want = with_gradients(lambda ids, *x: reference.attention(*x, ids, 0.125, 20))(ids, *inputs)
-    assert_close(NAMES, got, want, TOLERANCE["float32"])
+@pytest.mark.parametrize("window", [20, *(pytest.param(w, marks=pytest.mark.slow) for w in (1, 64, 65, 129))])
+def test_window(window):
+    ids, inputs = documents(200, [40]), problem(length=200, heads=1)
+    got = with_gradients(lambda ids, *x: mosaic.attention(*x, ids, 0.125, window, interpret=True))(ids, *inputs)
+    want = with_gradients(lambda ids, *x: reference.attention(*x, ids, 0.125, window))(ids, *inputs)
+    for a, b in zip(got, want, strict=True):  # A window of 1 leaves q and k no gradient to measure an error against.
+        np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+def test_blocks_out_of_reach_are_never_read():
+    """A block that was read and then masked would spread its NaN."""
+    ids, ((q, k, v), dy) = documents(T, [64, 128]), problem()
+    for x in q, k, v, dy:
+        x[ids != 1] = np.nan
+    assert all(np.isfinite(x[ids == 1]).all() for x in kernel(ids, [q, k, v], dy))
 
 
 def test_scores_too_large_for_exp():

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from kernels_pallas.ssd import mosaic, reference
-from tests.kernels.mosaic_helpers import TOLERANCE, assert_close, documents, needs_mosaic, normal, with_gradients
+from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
 
 pytestmark = needs_mosaic
 
@@ -28,7 +28,7 @@ def problem(batch=1, length=T, heads=1, groups=1, head_size=64, state_size=64, d
 
 
 def assert_equals_reference(ids, inputs, cotangents, tolerance=TOLERANCE["float32"]):
-    assert_close(NAMES, kernel(ids, inputs, cotangents), specification(ids, inputs, cotangents), tolerance)
+    assert_all_close(NAMES, kernel(ids, inputs, cotangents), specification(ids, inputs, cotangents), tolerance)
 
 
 @pytest.mark.parametrize("starts", [[], [63, 129], [64, 128], [65, 127], [1, 2, 63, 64, 65, 149]], ids=str)
@@ -86,12 +86,12 @@ def test_upstream_vectors():
     names = "x", "dt", "A", "B", "C", "state"
     inputs, ids = [data[f"in.{name}"] for name in names], data["in.segment_ids"]
     y, state, *gradients = run(0 * ids, inputs, (data["cot.y"], data["cot.state"]))
-    assert_close(["y", "state"], [y, state], [data["out.y"], data["out.state"]], 2e-5)
-    assert_close(names, gradients, [data[f"grad.{name}"] for name in names], 1e-4)
+    assert_all_close(["y", "state"], [y, state], [data["out.y"], data["out.state"]], 2e-5)
+    assert_all_close(names, gradients, [data[f"grad.{name}"] for name in names], 1e-4)
 
     x, dt, a, b, c, state = inputs
     packed, _ = mosaic.ssd(x * dt[..., None], a * dt, b, c, ids, 0 * state, interpret=True)
-    assert_close(["y_packed"], [packed], [data["out.y_packed"]], 2e-5)
+    assert_all_close(["y_packed"], [packed], [data["out.y_packed"]], 2e-5)
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,11 @@ from kernels_pallas.selective_scan import chunked, selective_scan
 from kernels_pallas.ssd import ssd
 from oxjax.layers.mixers.mamba3 import rotate_ranks
 from tests.helpers import Vectors, assert_close, segments
+from tests.kernels.mosaic_helpers import needs_mosaic
 from tests.kernels.test_chunked import EDGES, normal, with_gradients
 
-both = pytest.mark.parametrize("implementation", ["reference", "chunked"])
+INTERPRETED = pytest.param("pallas_interpret", marks=[needs_mosaic, pytest.mark.slow])
+every_form = pytest.mark.parametrize("implementation", ["reference", "chunked", INTERPRETED])
 ONE_DOCUMENT = np.ones((1, 150), np.int32)
 
 
@@ -49,7 +51,7 @@ def op_delta_rule(i, ids, implementation):
 
 
 @pytest.mark.reference
-@both
+@every_form
 @pytest.mark.parametrize(
     "name", ["op_gdn2", "op_gdn2_strong_decay", "op_gdn2_neg_eigval", "op_gdn2_repeated_keys", "op_kda", "op_gdn"]
 )
@@ -72,7 +74,7 @@ def test_op_selective_scan(implementation, monkeypatch):
 
 
 @pytest.mark.reference
-@both
+@every_form
 @pytest.mark.parametrize("name", ["op_mamba3_siso", "op_mamba3_mimo"])
 def test_mamba3(name, implementation):
     c = (v := Vectors(name)).config
@@ -212,9 +214,3 @@ def test_sharded_over_rows_and_heads_equals_one_device(case):
         got = jax.jit(functools.partial(case(), axes=MeshAxes(("rows",), ("heads",))))()
     assert got[0].sharding.spec[:3] == PartitionSpec("rows", None, "heads")[:]
     assert_close(got, jax.jit(functools.partial(case(), implementation="reference"))(), 2e-5)
-
-
-@pytest.mark.parametrize("case", [delta_rule_case, selective_scan_case])
-def test_a_missing_kernel_is_refused(case):
-    with pytest.raises(ValueError, match="no implementation='pallas': use chunked or reference"):
-        case()(implementation="pallas")

@@ -9,11 +9,11 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
+from kernels_pallas.residual_norm.reference import mixture
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import build
 from oxjax.layers.context import Context
 from oxjax.layers.mixers.gqa import GQA
-from oxjax.layers.residual import Read
 from oxjax.model import Model
 from tests.helpers import Vectors, assert_close, random_params, tiny
 
@@ -37,9 +37,7 @@ def test_op_attnres():
     v = Vectors("op_attnres")
 
     def read(i):
-        return Read(v.config["eps"]).apply(
-            {"params": {"query": i["query"], "norm": i["norm_weight"]}}, tuple(i["sources"])
-        )
+        return mixture(tuple(i["sources"]), i["query"] * i["norm_weight"], v.config["eps"])
 
     y, pull = jax.vjp(jax.jit(read), v.under("in."))
     assert_close(y, v["out.y"], 2e-5)

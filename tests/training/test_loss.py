@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -26,6 +27,12 @@ def test_equals_optax_for_any_chunk(chunk):
         return 3 * loss, entropy
 
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(hidden, head) for f in (chunked, plain)), 1e-5)
+
+
+def test_evaluation_does_not_round_the_logits():
+    hidden, head = np.full((1, 1, 2), 1, jnp.bfloat16), np.float32([[256, 0], [256, 1]])  # bfloat16 has no 257.
+    entropy = cross_entropy(hidden, head, np.zeros((1, 1, 1), int), np.ones((1, 1, 1), np.float32), LossConfig())[1]
+    assert_close(entropy, np.log1p(np.e), 1e-4)
 
 
 def test_a_large_vocabulary_never_holds_all_logits():

@@ -1,0 +1,91 @@
+"""The smaller kernels, and Mamba-3 on SSD's, equal their references under the race-detecting interpreter."""
+
+import jax
+import numpy as np
+import pytest
+
+from kernels_pallas.cases import Case
+from tests.kernels.mosaic_helpers import assert_kernel_equals_reference, documents, needs_mosaic
+
+pytestmark = needs_mosaic
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("float32", {"B": 1, "T": 19, "E": 6, "N": 4}), slow("bfloat16", {"B": 2, "T": 17, "E": 70, "N": 20})],
+    ids=str,
+)
+def test_selective_scan(dtype, sizes):
+    case = Case("selective_scan", dtype, sizes)
+    ids = documents(sizes["T"], *([7, 8, 9, 16], [1, 15])[: sizes["B"]])
+    assert_kernel_equals_reference(case, ids, dt=case.inputs[1]["dt"].at[:, 4].set(300).at[:, 11].set(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "dtype"), [(1, "float32"), (4, "float32"), (2, "bfloat16")])
+def test_mamba3(rank, dtype):
+    length = 132 // rank
+    case = Case("mamba3", dtype, {"B": 1, "T": length, "H": 1, "R": rank, "P": 16, "N": 64})
+    strong = case.inputs[1]["log_decay"].at[:, 5].set(-100)
+    ids = documents(length, [64 // rank - 1, 64 // rank, 128 // rank + 1])
+    assert_kernel_equals_reference(case, ids, 1e-4 if dtype == "float32" else None, log_decay=strong)
+
+
+GROUPED = Case("grouped_matmul", "float32", {"M": 150, "E": 4, "I": 72, "O": 16})
+
+
+@pytest.mark.parametrize("sizes", [[63, 1, 1, 85], [0, 64, 0, 64], [0, 0, 0, 0], [150, 0, 0, 0]], ids=str)
+def test_grouped_matmul(sizes):
+    assert_kernel_equals_reference(GROUPED, np.int32(sizes))
+
+
+@pytest.mark.slow
+def test_grouped_matmul_with_wide_tiles_and_groups_summed_in_shares():
+    case = Case("grouped_matmul", "bfloat16", {"M": 2048, "E": 2, "I": 128, "O": 192})
+    assert_kernel_equals_reference(case, np.int32([1, 2000]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "length"),
+    [
+        ("float32", {"B": 2, "T": 20, "H": 1, "K": 64, "W": 4}, 0.5),
+        slow("float32", {"B": 1, "T": 32, "H": 3, "K": 24, "W": 3}, 1.0),
+        slow("bfloat16", {"B": 8, "T": 16, "H": 2, "K": 128, "W": 4}, 1.0),
+        slow("float16", {"B": 8, "T": 1, "H": 1, "K": 70, "W": 1}, None),
+    ],
+    ids=str,
+)
+def test_short_conv(dtype, sizes, length):
+    at = np.arange(sizes["T"])
+    starts = [np.isin(at, ([15, 16, 17], [14], [])[row % 3]) for row in range(sizes["B"])]
+    positions = (at - np.maximum.accumulate(at * np.array(starts), axis=1)).astype(np.int32)
+    assert_kernel_equals_reference(Case("short_conv", dtype, sizes, {"length": length}), positions)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept", "sources", "width"),
+    [("float32", "float32", 3, 72), ("bfloat16", "float32", 1, 1100), slow("bfloat16", "bfloat16", 8, 576)],
+)
+def test_residual_norm(dtype, kept, sources, width):
+    sizes = {"B": 1, "T": 5, "S": sources, "D": width}
+    assert_kernel_equals_reference(Case("residual_norm", dtype, sizes, {"eps": 1e-2, "kept": kept}))
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (Case("short_conv", "float32", {"B": 1, "T": 4, "H": 1, "K": 4, "W": 9}), "at most 8 taps, not 9"),
+        (
+            Case("residual_norm", "float32", {"B": 1, "T": 1, "S": 11, "D": 1000}, {"eps": 1, "kept": "float32"}),
+            "no room for 11 sources of width 1000",
+        ),
+        (GROUPED, "x is float32"),
+    ],
+)
+def test_refuses_what_it_cannot_take(case, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: case.forward("pallas", *case.draw(jax.random.key(0))))
