@@ -9,6 +9,7 @@ Compile for one kind of GPU per process: the first is cached, and a kernel that 
 
 import contextlib
 import importlib.util
+import math
 import os
 import re
 import tempfile
@@ -41,6 +42,13 @@ class Resources:
     registers: int  # Per thread, as are the spills.
     spill_bytes: int
     shared_bytes: int  # Less the few bytes of the barriers.
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    shapes: list[tuple[int, ...]]  # Of its results, on each device.
+    result_bytes: int
 
 
 GPUS = {
@@ -82,6 +90,18 @@ def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
     """The Mosaic GPU kernels that a compiled program calls."""
     calls = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
     return set(re.findall(calls, compiled.as_text() or ""))
+
+
+def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
+    """Those in a compiled program's text, where a loop's body stands once."""
+    names = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    found = []
+    for results, name in re.findall(rf" = (.*?) ({names})(?:-done)?\(", compiled.as_text() or ""):
+        arrays = re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", results)
+        shapes = [tuple(int(n) for n in sizes.split(",") if n) for _, sizes in arrays]
+        bits = sum(int(width or 8) * math.prod(shape) for (width, _), shape in zip(arrays, shapes, strict=True))
+        found.append(Collective(name, shapes, bits // 8))
+    return found
 
 
 def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: str) -> dict[str, Resources]:

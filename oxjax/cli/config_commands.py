@@ -1,4 +1,4 @@
-"""The commands that take a config: `train`, `info` and `bench`."""
+"""The commands that take a config: `train`, `info`, `bench` and `doctor`."""
 
 import argparse
 import dataclasses
@@ -14,12 +14,15 @@ from oxjax.cli.resume_flag import apply_resume
 from oxjax.config.importers import oxidizr
 from oxjax.config.importers.translation import tokenizer_on_disk
 from oxjax.config.loading import Loaded, Source, default_workdir, presets
-from oxjax.config.values import convert, flatten
+from oxjax.config.values import Count, convert, flatten
 from oxjax.config.writing import write_config
 from oxjax.console import printable
 from oxjax.errors import UserError
 
-NOT_BENCHED = ("data.", "train.max_", "train.epochs", "init.", "eval.", "sample.", "checkpoint.", "export.", "log.")
+NOT_BENCHED = (
+    *("data.", "train.max_", "train.epochs", "init.", "compile."),
+    *("eval.", "sample.", "checkpoint.", "export.", "log."),
+)
 log = logging.getLogger(__name__)
 
 
@@ -36,6 +39,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--model", help="a run folder or an exported folder")
     parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
     parser.add_argument("--force", action="store_true", help="let --output replace a file")
+    parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
+    parser.add_argument("--devices", metavar="N", help="how many of --gpu (default: 1)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=info)
 
@@ -44,6 +49,11 @@ def add_commands(commands: Any) -> None:
     add_flags(parser, BENCH)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=bench)
+
+    parser = commands.add_parser("doctor", help="check this machine, and its kernels at a config's shapes")
+    add_config(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=doctor)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -96,12 +106,17 @@ def info(args: argparse.Namespace) -> None:
     name, overrides = source_of(args, "CONFIG or MODEL"), overrides_of(args)
     if args.force and not args.output:
         raise UserError("--force has no meaning without --output")
+    if args.devices is not None and args.gpu is None:
+        raise UserError("--devices has no meaning without --gpu")
+    args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
     if name in presets() or not Path(name).expanduser().is_dir():
         return _config_info(load(Source(name), args, overrides), args)
     if overrides:
         raise UserError(f"{name} is a model, whose settings cannot change: give a config, or no overrides")
     if args.output:
         raise UserError(f"{name} is a model, and --output writes a config: give the config.json of a run")
+    if args.gpu is not None:
+        raise UserError(f"{name} is a model, and --gpu plans a training run: give the config.json of a run")
     from oxjax.exports.loading import read_architecture
     from oxjax.training import summary
 
@@ -120,12 +135,7 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     loaded.warn()
     for obstacle in t.refusals + t.missing:
         log.warning("Before it can train: %s", obstacle)
-    from oxjax.training import summary
-    from oxjax.training.plan import make_plan
-
-    plan = make_plan(config, _vocab_size(loaded))
-    facts = summary.plan_facts(plan) | {"config": dataclasses.asdict(plan.config)}
-    lines = [summary.table(summary.in_words(facts))]
+    facts, lines = _plan_info(loaded, args.gpu, args.devices)
     if t.trainer:
         origins = loaded.origins()
         facts["translation"] = {"from": t.trainer, "origins": origins, "notices": loaded.notices()}
@@ -133,6 +143,32 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
         lines.append(f"\nTranslated from {t.trainer}; other fields have their defaults:")
         lines += [f"  {f'{field} = {values[field]!r}':<56}  {origin}" for field, origin in origins.items()]
     print(json.dumps(facts) if args.json else printable("\n".join(lines)))
+
+
+def _plan_info(loaded: Loaded, gpu: str | None, count: int) -> tuple[dict[str, Any], list[str]]:
+    from oxjax.training import absent_gpus, summary
+    from oxjax.training.plan import make_plan
+
+    if gpu is None:
+        plan = make_plan(loaded.config, _vocab_size(loaded), purpose="info")
+        facts = summary.plan_facts(plan)
+        words = summary.in_words(facts)
+    else:
+        plan, foreseen = absent_gpus.foresee(loaded.config, _vocab_size(loaded), gpu, count)
+        facts = summary.plan_facts(plan) | foreseen
+        words = summary.in_words(facts) | absent_gpus.in_words(facts)
+    return facts | {"config": dataclasses.asdict(plan.config)}, [summary.table(words)]
+
+
+def doctor(args: argparse.Namespace) -> None:
+    loaded = load(Source(source_of(args)), args, overrides_of(args))
+    loaded.warn()
+    from oxjax.training.doctor import examine
+
+    facts, words = examine(loaded.config, _vocab_size(loaded))
+    print(json.dumps(facts) if args.json else printable(words))
+    if facts["problem"]:
+        raise UserError(facts["problem"])
 
 
 def bench(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import statistics
 import time
 from collections.abc import Iterable
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kernels_pallas.precision import matmul
@@ -22,8 +22,20 @@ from oxjax.training import summary
 from oxjax.training.plan import Plan, make_plan
 from oxjax.training.state import initial_state
 
-# NVIDIA's figures for dense 16-bit products, by the start of the device's name.
-PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA A100": 312e12, "Tesla T4": 65e12}
+# NVIDIA's figures for dense 16-bit products summed in float32, by the first words of the device's name.
+PEAK_TFLOPS = {
+    "Tesla T4": 65,
+    "NVIDIA A100": 312,
+    "NVIDIA L4": 121,
+    "NVIDIA L40S": 362,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 NVL": 835,
+    "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA GH200": 989,
+    "NVIDIA B200": 2250,
+}
 FIGURES = ("batch_size", "tokens_per_second", "mfu", "peak_memory_bytes")
 log = logging.getLogger(__name__)
 
@@ -31,8 +43,12 @@ log = logging.getLogger(__name__)
 def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[str, Any]:
     """The fastest size's result, with every size's figures under "sweep"."""
     results, too_large = [], []
-    for size in sorted({*batch_sizes}):  # Rising, since the peak of memory is that of the whole process so far.
-        plan = make_plan(replace(config, train=replace(config.train, batch_size=size)), vocab_size)
+    # Rising, since the peak of memory is that of the whole process so far. All trials come before the first array.
+    plans = {
+        size: make_plan(replace(config, train=replace(config.train, batch_size=size)), vocab_size)
+        for size in sorted({*batch_sizes})
+    }
+    for size, plan in plans.items():
         log.info("Measuring batch size %d", size)
         try:
             results.append({"batch_size": size} | bench(plan))
@@ -52,11 +68,16 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
         "MFU": f"{facts['mfu']:.0%} of {facts['peak_flops'] / 1e9:,.0f} GFLOP/s ({facts['peak_flops_source']})",
         "Peak": summary.size_in_words(facts["peak_memory_bytes"]) if facts["peak_memory_bytes"] else "unknown",
     }
-    sizes = [f"{result['batch_size']}: {result['tokens_per_second']:,.0f} tokens/s" for result in facts["sweep"]]
+    sizes = [_figures_in_words(**result) for result in facts["sweep"]]
     sizes += [f"{size}: out of memory" for size in facts["out_of_memory"]]
     if len(sizes) > 1:
-        lines["Batch"] = f"{facts['batch_size']} is the fastest of {'; '.join(sizes)}"
+        lines["Batch"] = f"\n{'':<9}".join([f"{facts['batch_size']} is the fastest of", *sizes])
     return lines | ({"Profile": facts["profile"]} if facts["profile"] else {})
+
+
+def _figures_in_words(batch_size: int, tokens_per_second: float, mfu: float, peak_memory_bytes: int | None) -> str:
+    peak = f", peak {summary.size_in_words(peak_memory_bytes)}" if peak_memory_bytes else ""
+    return f"{batch_size}: {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}{peak}"
 
 
 def bench(plan: Plan) -> dict[str, Any]:
@@ -79,11 +100,10 @@ def bench(plan: Plan) -> dict[str, Any]:
         with jax.profiler.trace(trace):
             timed_step()
 
-    listed = [flops for name, flops in PEAK_FLOPS.items() if facts["device"].startswith(name)]
-    listed = listed if facts["dtype"] != "float32" else []
+    listed = data_sheet_flops(facts["device"]) if facts["dtype"] != "float32" else None
     on_cpu = plan.device.platform == "cpu"
     sharing = 1 if on_cpu else plan.mesh.size  # Host devices share the same cores.
-    peak = sharing * (listed[0] if listed else matmul_ceiling(facts["dtype"], 2048 if on_cpu else 8192))
+    peak = sharing * (listed or matmul_ceiling(facts["dtype"], 2048 if on_cpu else 8192))
     return facts | {
         "tokens_per_second": speed,
         "mfu": speed * facts["training_flops_per_token"] / peak,
@@ -95,10 +115,16 @@ def bench(plan: Plan) -> dict[str, Any]:
     }
 
 
+def data_sheet_flops(device_kind: str) -> float | None:
+    names = [name for name in PEAK_TFLOPS if re.match(rf"{name}\b", device_kind)]
+    return 1e12 * PEAK_TFLOPS[max(names, key=len)] if names else None
+
+
 @functools.cache
 def matmul_ceiling(dtype: str, size: int) -> float:
-    """FLOP/s of the best of a few large square products."""
-    x, product = jnp.ones((size, size), dtype), jax.jit(lambda x: matmul("IJ,JK->IK", x, x, dtype))
+    """FLOP/s of the best of a few large square products. Of random numbers: a GPU multiplies constants faster."""
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    product = jax.jit(lambda x: matmul("IJ,JK->IK", x, x, dtype))
     times = []
     for _ in range(5):
         started = time.perf_counter()

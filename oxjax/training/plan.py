@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from kernels_pallas.dispatch import Implementation
 from oxjax import costs, runtime
 from oxjax.checkpoint import Progress
 from oxjax.config.schema import Config
@@ -21,6 +21,7 @@ from oxjax.loss import chunk_tokens
 from oxjax.model import Model
 from oxjax.optim import make_optimizer
 from oxjax.sharding import make_mesh, ways
+from oxjax.training.kernel_choice import Purpose, choose
 from oxjax.training.state import TrainState, abstract_state
 from oxjax.training.step import make_step
 
@@ -32,7 +33,7 @@ class Plan:
     config: Config  # With the vocabulary settled.
     mesh: Mesh
     model: Model
-    kernel_note: str  # Why `auto` chose as it did.
+    kernel_note: str  # What `auto` rejected, and why.
     shape: tuple[int, int, int]  # Of a step's tokens: passes, rows in each, and T.
 
     @property
@@ -60,6 +61,10 @@ class Plan:
     def step(self) -> jax.stages.Wrapped:
         return make_step(self.model, self.config.loss, self.optimizer, self.mesh)
 
+    def using(self, kernels: dict[str, Implementation], note: str) -> "Plan":
+        model = dataclasses.replace(self.model, kernels=tuple(kernels.items()))
+        return dataclasses.replace(self, model=model, kernel_note=note)
+
     def compile_step(self) -> jax.stages.Compiled:
         """One program serves every phase: it always takes bags of `tst.bag_size`."""
         batch = make_batch([], self.shape, None, self.config.tst.bag_size)
@@ -68,17 +73,16 @@ class Plan:
             runtime.reuse_scratch(memory.temp_size_in_bytes)
         return compiled
 
+    def state_bytes(self) -> int:
+        return _bytes_on_a_device(self.state)
+
     def memory_estimate(self) -> int:
         """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""
-
-        def held(tree: Any) -> int:
-            return sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
-
         tokens = self.shape[1] * self.shape[2] // ways("batch", self.mesh)
         vocab = self.model.weights["embed_tokens.weight"].shape[0]
         logits = 3 * 4 * vocab * min(tokens, chunk_tokens(self.config.loss, vocab))
         scratch = (tokens * costs.activation_bytes(self.model) + logits) // ways("mlp", self.mesh)
-        return held(self.state) + 2 * held(self.state.params) + scratch
+        return self.state_bytes() + 2 * _bytes_on_a_device(self.state.params) + scratch
 
     def total_steps(self, rows: int, progress: Progress) -> int:
         """The shortest of the config's lengths, for `rows` rows of data. What has been read counts as it was read."""
@@ -97,14 +101,27 @@ class Plan:
         return math.ceil(min(length for length in lengths if length is not None))
 
 
+def _bytes_on_a_device(tree: Any) -> int:
+    return sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
+
+
 def with_global_batch(config: Config, row_shards: int) -> Config:
     train = config.train
     size = train.batch_size * (row_shards if train.batch_per_device else 1)
     return dataclasses.replace(config, train=dataclasses.replace(train, batch_size=size, batch_per_device=False))
 
 
-def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
+def make_plan(
+    config: Config, vocab_size: int, devices: Sequence[Any] | None = None, purpose: Purpose = "train"
+) -> Plan:
+    """Call it before any array is on a GPU: from then on JAX holds most of the memory that the kernels' trials need."""
     runtime.start()
+    plan = lay_out(config, vocab_size, devices)
+    return plan.using(*choose(config.kernels, plan.model, plan.mesh, plan.shape[1:], purpose))
+
+
+def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
+    """A plan with no kernels chosen. It runs nothing, so the devices may be absent."""
     mesh = make_mesh(config.mesh, devices)
     device, parts = mesh.devices.flat[0], ways("batch", mesh)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
@@ -123,33 +140,4 @@ def make_plan(config: Config, vocab_size: int, devices: Sequence[Any] | None = N
         rows = next(fits, rows)
     shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)
     model = Model(config.model, runtime.compute_dtype(train.dtype, device), remat=train.remat)
-    return Plan(config, mesh, *_choose_kernels(config, model, device), shape)
-
-
-def _choose_kernels(config: Config, model: Model, device: jax.Device) -> tuple[Model, str]:
-    if config.kernels == "chunked":
-        return model, ""
-    wanted = "pallas" if config.kernels == "auto" else config.kernels
-    kernels, obstacles = [], []
-    for mixer in dict.fromkeys(mixer for mixer, _ in model.cfg.blocks):
-        layer = dataclasses.replace(model.cfg, num_layers=1, pattern=(mixer,))
-        if obstacle := _obstacle(Model(layer, model.dtype, ((mixer, wanted),)), device, config.train.seq_len):
-            obstacles.append(obstacle)
-        else:
-            kernels.append((mixer, wanted))
-    note = "; ".join(dict.fromkeys(obstacles))
-    if note and config.kernels != "auto":
-        raise UserError(f"kernels={config.kernels} cannot run: {note}")
-    return dataclasses.replace(model, kernels=tuple(kernels)), note
-
-
-def _obstacle(model: Model, device: jax.Device, seq_len: int) -> str | None:
-    if model.kernels[0][1] == "pallas" and runtime.compute_capability(device) != 9:
-        return f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}"
-    params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in model.weights.items()}
-    batch = make_batch([], (1, seq_len), None)
-    try:
-        jax.eval_shape(model, params, batch.tokens, batch.segment_ids)
-    except ValueError as error:  # A kernel refuses what it cannot take as it is traced.
-        return str(error).splitlines()[0]
-    return None
+    return Plan(config, mesh, model, "", shape)

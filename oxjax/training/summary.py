@@ -31,7 +31,7 @@ def plan_facts(plan: Plan) -> dict[str, Any]:
         "device": plan.device.device_kind,
         "mesh": dict(plan.mesh.shape),
         "dtype": model.dtype,
-        "kernels": kernels | ({"grouped_matmul": "chunked"} if "moe" in model.cfg.kinds else {}),
+        "kernels": kernels | ({"grouped_matmul": model.implementation("moe")} if "moe" in model.cfg.kinds else {}),
         "kernel_note": plan.kernel_note,
         "tokens_per_step": plan.tokens_per_step,
         "estimated_memory_bytes": plan.memory_estimate(),

@@ -20,7 +20,7 @@ CASES = {
     "--data=beyond.bin": "beyond.bin has the token id 512 at position 999, beyond the vocabulary of 512",
     "--data=good.bin --data=short.txt": "give --tokenizer",
     "--data=good.bin --tokenizer=absent.model": "absent.model is missing",
-    "--data=good.bin --config.kernels=pallas": "kernels=pallas cannot run: the Pallas kernels need a Hopper GPU",
+    "--data=good.bin --config.kernels=pallas": "kernels=pallas cannot run: the Pallas kernels need an NVIDIA GPU",
     "--data=good.bin --config.mesh.tensor=5": "must equal the number of devices",
     "--data=good.bin --config.mesh.data=4 --batch-size=6": "train.batch_size=6 must be a multiple of the 4 devices",
     "--data=good.bin --config.mesh.devices=7": "mesh.devices=[7] must be distinct devices",

@@ -1,0 +1,138 @@
+"""Which implementation each kind of layer gets. With `kernels=auto`, the fastest that has passed its trials."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+from jax.sharding import Mesh
+
+from kernels_pallas.cases import Case
+from kernels_pallas.dispatch import Implementation, require_mosaic
+from oxjax import runtime
+from oxjax.config.schema import Kernels
+from oxjax.errors import UserError
+from oxjax.model import Model
+from oxjax.training.child import first_line
+from oxjax.training.kernel_cases import cases_of, kinds_of, tracer
+from oxjax.training.kernel_trials import Trial, Trials
+
+Purpose = Literal["train", "resume", "doctor", "info"]  # `info` tries nothing, and goes by what is remembered.
+Choice = tuple[dict[str, Implementation], str]  # By kind of layer, and what was rejected.
+
+FORGET_FAILURE_AFTER = {"train": 24 * 3600, "resume": math.inf, "doctor": 0, "info": math.inf}
+TRIAL_SECONDS = 180
+SPARE_SECONDS = 30  # For the chunked form once a kernel has passed: it is slow to compile, and seldom the faster.
+_agreements = itertools.count()
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: str
+    case: Case
+    trials: dict[Implementation, Trial]
+
+
+def choose(kernels: Kernels, model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpose) -> Choice:
+    if kernels != "auto":
+        return by_name(kernels, model, mesh, shape), ""
+    device = mesh.devices.flat[0]
+    if candidates("attention", device) == ["chunked"]:  # There is nothing to choose from.
+        return {}, pallas_obstacle(device)
+    return fastest(trial_table(model, mesh, shape, purpose))
+
+
+def by_name(name: Implementation, model: Model, mesh: Mesh, shape: tuple[int, int]) -> dict[str, Implementation]:
+    if name == "chunked":
+        return {}
+    if name == "pallas" and (obstacle := pallas_obstacle(mesh.devices.flat[0])):
+        raise UserError(f"kernels=pallas cannot run: {obstacle}")
+    for kind in kinds_of(model):
+        try:
+            tracer(model, kind, name, mesh, shape)()
+        except ValueError as refusal:
+            raise UserError(f"kernels={name} cannot run {kind}: {first_line(refusal)}") from None
+    return dict.fromkeys(kinds_of(model), name)
+
+
+def pallas_obstacle(device: jax.Device) -> str:
+    if not _ampere_or_later(device):
+        return f"the Pallas kernels need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
+    try:
+        require_mosaic()
+    except ValueError as refusal:
+        return str(refusal)
+    return ""
+
+
+def candidates(operation: str, device: jax.Device) -> list[Implementation]:
+    """In the order of their trials."""
+    if not _ampere_or_later(device):
+        return ["chunked"]
+    return ["pallas", "cudnn", "chunked"] if operation == "attention" else ["pallas", "chunked"]
+
+
+def _ampere_or_later(device: jax.Device) -> bool:
+    return (runtime.compute_capability(device) or 0) >= 8
+
+
+def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpose) -> list[Row]:
+    """Process 0 holds the trials, and every process gets its table."""
+    rows, device = [], mesh.devices.flat[0]
+    if jax.process_index() == 0:
+        with contextlib.closing(Trials(device)) as trials:
+            for kind in kinds_of(model):
+                for case in cases_of(model, kind, mesh, shape):
+                    rows.append(Row(kind, case, _try_all(trials, case, candidates(case.operation, device), purpose)))
+    return rows if jax.process_count() == 1 else _of_process_zero(rows)
+
+
+def _try_all(trials: Trials, case: Case, names: list[Implementation], purpose: Purpose) -> dict[Implementation, Trial]:
+    results: dict[Implementation, Trial] = {}
+    for name in names:
+        if known := trials.remembered(case, name, FORGET_FAILURE_AFTER[purpose]):
+            results[name] = known
+        elif purpose == "info":
+            results[name] = Trial("untried", "`oxjax doctor` or the first run will try it")
+        else:
+            spare = name == "chunked" and purpose != "doctor" and any(t.verdict == "passed" for t in results.values())
+            results[name] = trials.run(case, name, SPARE_SECONDS if spare else TRIAL_SECONDS)
+    return results
+
+
+def _of_process_zero(rows: list[Row]) -> list[Row]:
+    """Through the coordinator: a collective gives up on a late peer sooner than the trials may take."""
+    from jax._src.distributed import global_state
+
+    client, key = global_state.client, f"oxjax/kernel_trials/{next(_agreements)}"
+    assert client, "several processes have a coordinator"
+    if jax.process_index() == 0:
+        client.key_value_set(key, json.dumps([dataclasses.asdict(row) for row in rows]))
+    return [
+        Row(row["kind"], Case(**row["case"]), {name: Trial(**trial) for name, trial in row["trials"].items()})
+        for row in json.loads(client.blocking_key_value_get(key, 2 * 3600 * 1000))
+    ]
+
+
+def fastest(rows: list[Row]) -> Choice:
+    """A layer with several cases takes one implementation for them all. If none has passed, it is chunked."""
+    chosen: dict[str, Implementation] = {}
+    rejected: dict[str, list[str]] = {}
+    for kind in dict.fromkeys(row.kind for row in rows):
+        tables, seconds = [row.trials for row in rows if row.kind == kind], {}
+        for name in tables[0]:
+            if bad := [table[name] for table in tables if table[name].verdict != "passed"]:
+                rejected.setdefault(f"{bad[0].verdict}: {bad[0].reason}", []).append(f"{name} for {kind}")
+            else:
+                seconds[name] = sum(table[name].seconds or 0 for table in tables)
+        if not seconds and (wrong := [table["chunked"] for table in tables if table["chunked"].verdict == "wrong"]):
+            raise UserError(
+                f"no implementation of {kind} passes on this device, and even in the chunked form {wrong[0].reason}: "
+                "try another --dtype, or give --config.kernels=chunked to train without the check"
+            )
+        chosen[kind] = min(seconds, key=seconds.__getitem__, default="chunked")
+    return chosen, "; ".join(f"{', '.join(names)} {why}" for why, names in rejected.items())
