@@ -40,7 +40,7 @@ def start() -> None:
 
 @functools.cache
 def hide_idle_plugin() -> None:
-    """With a CUDA plugin and no GPU, as the extra `aot` is meant to be used, JAX would log a traceback at each start."""
+    """With the extra `aot` and no GPU, JAX's CUDA plugin would log a traceback at each start."""
     if not nvidia_gpu_present():
         logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
 

@@ -1,5 +1,6 @@
 """`oxjax info --gpu`: a config's real train step, compiled for GPUs that have yet to be rented."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -75,7 +76,10 @@ def with_kernels(plan: Plan, gpu: str, child: Child) -> Plan:
     if plan.config.kernels == "chunked":
         return plan
     chosen: dict[str, Implementation] = {}
-    obstacles = list(filter(None, [pallas_obstacle(plan.device)]))
+    obstacle = pallas_obstacle(plan.device) or (
+        "" if aot.available() else "compiling the Pallas kernels needs the extra `aot`"
+    )
+    obstacles = [obstacle] if obstacle else []
     for kind in () if obstacles else kinds_of(plan.model):
         log.info("Compiling the kernels of %s", kind)
         try:
@@ -139,38 +143,38 @@ def foresee(config: Config, vocab_size: int, gpu: str, count: int) -> tuple[Plan
     """The plan, and the facts that go beyond `summary.plan_facts`."""
     jax.config.update("jax_platforms", "cpu")  # Any GPU that is here may be at work.
     plan, usable = stand_in_plan(config, vocab_size, gpu, count), usable_bytes(gpu)
-    parts = ways("batch", plan.mesh)
-    steps: dict[int, Step] = {}
-
-    def memory_at(rows: int) -> int:
-        resized = dataclasses.replace(plan, shape=(plan.shape[0], rows * parts, plan.shape[2]))
-        if not aot.available():
-            return resized.memory_estimate()
-        try:
-            steps[rows] = compile_step(resized, gpu, child)
-        except Failure as failure:
-            if not steps:
-                raise UserError(f"the train step does not compile for {gpu}: {failure}") from None
-            log.warning("That size does not compile, so the largest micro-batch is only a guess: %s", failure)
-            return usable
-        return steps[rows].memory_bytes
-
     with contextlib.closing(compiler()) as child:
-        if aot.available():
-            plan = with_kernels(plan, gpu, child)
-        else:
-            log.warning("This is the analytic estimate. To compile the real step: pip install 'oxjax[aot]'")
-            plan = plan.using({}, "no kernel was compiled")
-        rows = plan.shape[1] // parts
-        largest = parts * most_rows(memory_at, rows, plan.state_bytes(), usable)
-    step = steps.get(rows)
+        plan = with_kernels(plan, gpu, child)
+        step, rows = _compiled(plan, gpu, child, usable) if aot.available() else (None, _estimated(plan, usable))
     return plan, {
         "compiled": bool(step),
         "memory_bytes": step.memory_bytes if step else plan.memory_estimate(),
         "usable_memory_bytes": usable,
-        "largest_batch_size": largest,
+        "largest_batch_size": rows and rows * ways("batch", plan.mesh),
         "collectives": step and _totals(step.collectives),
     }
+
+
+def _compiled(plan: Plan, gpu: str, child: Child, usable: int) -> tuple[Step, int | None]:
+    try:
+        step = compile_step(plan, gpu, child)
+    except Failure as failure:
+        raise UserError(f"the train step does not compile for {gpu}: {failure}") from None
+
+    def memory_at(rows: int) -> int:
+        resized = dataclasses.replace(plan, shape=(plan.shape[0], rows * ways("batch", plan.mesh), plan.shape[2]))
+        return (step if resized.shape == plan.shape else compile_step(resized, gpu, child)).memory_bytes
+
+    try:
+        return step, most_rows(memory_at, plan.shape[1] // ways("batch", plan.mesh), plan.state_bytes(), usable)
+    except Failure as failure:
+        log.warning("That size does not compile, so the largest micro-batch is unknown: %s", failure)
+        return step, None
+
+
+def _estimated(plan: Plan, usable: int) -> int:
+    log.warning("This is the analytic estimate. To compile the real step: pip install 'oxjax[aot]'")
+    return bisect.bisect(range(1, 1 << 30), usable, key=plan.memory_estimate)
 
 
 def _totals(collectives: list[aot.Collective]) -> dict[str, dict[str, int]]:
@@ -184,12 +188,11 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
     size, memory, usable = summary.size_in_words, facts["memory_bytes"], facts["usable_memory_bytes"]
     source = "as compiled" if facts["compiled"] else "by the analytic estimate"
     verdict = "fits in" if memory <= usable else "does not fit in"
-    lines = {
-        "Memory": f"{size(memory)} on each device {source}, which {verdict} the {size(usable)} that JAX would take",
-        "Batch": f"about {facts['largest_batch_size']:,} rows over all devices is the largest micro-batch, "
-        + ("extrapolated from the compiled sizes" if facts["compiled"] else source),
-    }
-    if not facts["largest_batch_size"]:
+    lines = {"Memory": f"{size(memory)} on each device {source}, which {verdict} the {size(usable)} that JAX takes"}
+    if largest := facts["largest_batch_size"]:
+        how = "extrapolated from the compiled step" if facts["compiled"] else source
+        lines["Batch"] = f"the largest micro-batch is about {largest:,} rows over all devices, {how}"
+    elif largest == 0:
         lines["Batch"] = "not even one row for each device fits: raise mesh.fsdp, or set train.remat"
     if facts["compiled"]:
         totals = (f"{c['count']} × {name} ({size(c['bytes'])})" for name, c in facts["collectives"].items())

@@ -76,9 +76,9 @@ class Plan:
     def state_bytes(self) -> int:
         return _bytes_on_a_device(self.state)
 
-    def memory_estimate(self) -> int:
+    def memory_estimate(self, rows_on_device: int | None = None) -> int:
         """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""
-        tokens = self.shape[1] * self.shape[2] // ways("batch", self.mesh)
+        tokens = (rows_on_device or self.shape[1] // ways("batch", self.mesh)) * self.shape[2]
         vocab = self.model.weights["embed_tokens.weight"].shape[0]
         logits = 3 * 4 * vocab * min(tokens, chunk_tokens(self.config.loss, vocab))
         scratch = (tokens * costs.activation_bytes(self.model) + logits) // ways("mlp", self.mesh)

@@ -1,0 +1,237 @@
+"""`kernels=auto` and `oxjax doctor`. The CPU stands in for a GPU by being offered several candidates."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import kernels_pallas.attention
+from kernels_pallas.cases import Case
+from oxjax import UserError, runtime
+from oxjax.main import main
+from oxjax.training import kernel_choice, kernel_trials
+from oxjax.training.absent_gpus import StandIn
+from oxjax.training.child import CannotStart, Child, Failure
+from oxjax.training.kernel_cases import cases_of, kinds_of
+from oxjax.training.kernel_choice import Row, candidates, fastest
+from oxjax.training.kernel_trials import Trial
+from oxjax.training.plan import lay_out, make_plan
+from tests.helpers import ROOT, TINY, records, tiny
+from tests.training import faulty_kernels
+
+ATTENTION = {"model.pattern": "gqa", "model.num_layers": 1}
+FLAGS = [str(TINY), *(f"--config.{name}={value}" for name, value in ATTENTION.items())]
+
+
+def passed(seconds):
+    return Trial("passed", "", 1e-6, seconds)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    runtime.start()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "oxjax" / "kernels"
+
+
+@pytest.mark.slow
+def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on(cache, tmp_path, monkeypatch, capsys):
+    run_trial, used = kernel_trials.Trials.run, set()
+
+    def impatient(trials, case, name, seconds):
+        return run_trial(trials, case, name, 5 if name == "hangs" else seconds)
+
+    monkeypatch.setattr(kernel_trials.Trials, "run", impatient)
+    monkeypatch.setattr(kernel_trials, "_claim", faulty_kernels.install)
+    monkeypatch.setattr(kernel_choice, "candidates", lambda *_: [*faulty_kernels.FAULTY, "sound"])
+    monkeypatch.setattr(kernels_pallas.attention, "select", lambda _, name: used.add(name) or faulty_kernels.sound)
+    train = ["train", *FLAGS, "--data=random", f"--workdir={tmp_path / 'run'}"]
+
+    assert main([*train, "--max-steps=2"]) == 0
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Kernels")]
+    for report in (
+        "attention: sound (",
+        "refuses for gqa refused: it takes only heads of 64",
+        "aborts for gqa failed: crashed (Abort",
+        "hangs for gqa failed: no result in 5 s",
+        "forgets_documents for gqa wrong: ",
+        "drops_a_gradient for gqa wrong: d_k is off by 1,",
+        "pallas for gqa wrong: two runs on the same inputs differ",
+    ):
+        assert report in line
+    assert used - {"chunked"} == {"sound"}  # The chunked form is traced to learn the shapes.
+
+    assert main([*train, "--max-steps=3"]) == 0
+    resumed = capsys.readouterr().err
+    assert line in resumed
+    assert "Trying" not in resumed
+    assert [record["step"] for record in records(tmp_path / "run", "loss")] == [1, 2, 3]
+
+
+def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
+    assert main(["doctor", *FLAGS, "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    (trial,) = facts["trials"]
+    assert (trial["implementation"], trial["verdict"], trial["sizes"]["T"]) == ("chunked", "passed", 32)
+    assert 0 < trial["error"] < 1e-5
+    assert (facts["kernels"], facts["dtype"], facts["problem"]) == ({"attention": "chunked"}, "float32", None)
+    assert facts["versions"]["jax"] == jax.__version__
+
+    assert main(["doctor", *FLAGS, "--config.kernels=pallas"]) == 2
+    out, err = capsys.readouterr()
+    assert f"{trial['seconds'] * 1e3:.3f} ms" in out
+    assert "kernels=pallas cannot run" in err
+
+
+@pytest.fixture
+def script(cache, monkeypatch):
+    """What the child would say of each candidate. Its key "asked" lists those that it was asked about."""
+    script = {"pallas": passed(1.0), "cudnn": passed(3.0), "chunked": passed(2.0), "asked": {}}
+
+    def call(child, function, case, name, seconds):
+        script["asked"][name] = seconds
+        if isinstance(script[name], Exception):
+            raise script[name]
+        return script[name]
+
+    monkeypatch.setattr(Child, "call", call)
+    monkeypatch.setattr(kernel_choice, "candidates", lambda *_: ["pallas", "cudnn", "chunked"])
+    return script
+
+
+def outcome(script, purpose="train", **overrides):
+    script["asked"].clear()
+    plan = make_plan(tiny(ATTENTION | overrides), 20, purpose=purpose)
+    return plan.model.implementation("gqa"), list(script["asked"])
+
+
+def test_a_verdict_is_kept_until_the_case_the_versions_or_its_file_change(script, cache, monkeypatch):
+    everything = ["pallas", "cudnn", "chunked"]
+    assert outcome(script, "info") == ("chunked", [])
+    assert outcome(script) == ("pallas", everything)
+    assert script["asked"]["chunked"] < script["asked"]["pallas"]
+    script["pallas"] = passed(9.0)
+    assert outcome(script) == outcome(script, "info") == ("pallas", [])
+
+    (path,) = cache.glob("*-pallas.json")
+    for damage in ("{", '{"verdict": "passed"}', '{"verdict": "passed", "seconds": "few"}', '{"format_version": 99}'):
+        path.write_text(damage)
+        assert outcome(script) == ("chunked", ["pallas"])
+    assert outcome(script, **{"model.gqa.window": 8}) == ("chunked", everything)
+    monkeypatch.setattr(runtime, "versions", lambda: {"driver": "999.1"})
+    assert outcome(script) == ("chunked", everything)
+
+
+def test_a_failure_is_tried_again_by_doctor_or_after_a_day_but_not_on_resuming(script, cache):
+    script.update(pallas=Failure("out of memory"), cudnn=Trial("wrong", "d_q is not finite"))
+    assert outcome(script)[0] == "chunked"
+    assert script["asked"]["chunked"] == script["asked"]["pallas"]
+    assert outcome(script) == ("chunked", [])
+    assert outcome(script, "doctor") == ("chunked", ["pallas"])
+    script["pallas"] = passed(1.0)
+    for path in cache.iterdir():
+        os.utime(path, (0, path.stat().st_mtime - 25 * 3600))
+    assert outcome(script, "resume") == ("chunked", [])
+    assert outcome(script) == ("pallas", ["pallas"])
+
+
+def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(script, cache, monkeypatch):
+    script.update(dict.fromkeys(["pallas", "cudnn", "chunked"], CannotStart("CUDA_ERROR_DEVICE_UNAVAILABLE")))
+    monkeypatch.setattr(runtime, "_nvidia_smi", lambda field: "Exclusive_Process\n")
+    plan = make_plan(tiny(ATTENTION), 20)
+    assert plan.model.implementation("gqa") == "chunked"
+    assert "exclusive-process mode" in plan.kernel_note
+    assert not list(cache.iterdir())
+
+
+def test_a_layer_takes_what_is_fastest_over_all_its_cases_and_never_what_is_wrong():
+    def choice(*tables):
+        case = Case("grouped_matmul", "float32", {})
+        return fastest([Row("moe", case, {"pallas": pallas, "chunked": chunked}) for pallas, chunked in tables])
+
+    wrong = Trial("wrong", "output is not finite")
+    assert choice((passed(3), passed(2)), (passed(1), passed(4))) == ({"moe": "pallas"}, "")
+    assert choice((passed(1), passed(2)), (wrong, passed(2)))[0] == {"moe": "chunked"}
+    with pytest.raises(UserError, match="even in the chunked form output is not finite"):
+        choice((Trial("refused", "no"), wrong))
+
+
+def test_the_candidates_follow_the_gpu():
+    t4, a100 = StandIn(0, "Tesla T4", "7.5"), StandIn(0, "NVIDIA A100", "8.0")
+    assert candidates("attention", a100) == ["pallas", "cudnn", "chunked"]
+    assert candidates("delta_rule", a100) == ["pallas", "chunked"]
+    assert candidates("attention", t4) == candidates("attention", jax.devices()[0]) == ["chunked"]
+
+
+def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
+    overrides = {"mesh.data": 2, "mesh.tensor": 2, "model.num_layers": 6, "model.moe.width": 48, "model.gqa.window": 8}
+    overrides |= {"model.gdn2.gate_in_kernel": True, "model.mamba3.mimo_rank": 2, "train.dtype": "bfloat16"}
+    plan = lay_out(tiny(overrides, pattern=("gqa+moe", "mla", "mamba1", "mamba2", "mamba3", "gdn2")), 20)
+    cases = {kind: cases_of(plan.model, kind, plan.mesh, plan.shape[1:]) for kind in kinds_of(plan.model)}
+    assert [case.sizes for case in cases["moe"]] == [
+        {"M": 128, "I": 32, "E": 4, "O": 24},
+        {"M": 128, "I": 24, "E": 4, "O": 32},
+    ]
+    (gqa,), (mamba3,), (gdn2,) = cases["gqa"], cases["mamba3"], cases["gdn2"]
+    assert (gqa.sizes, gqa.options) == ({"B": 2, "T": 32, "H": 2, "G": 1, "K": 8, "V": 8}, {"window": 8})
+    assert (mamba3.operation, mamba3.sizes["R"], gdn2.options["gate"]) == ("mamba3", 2, True)
+    assert len(cases) == 7
+    for case in (case for group in cases.values() for case in group):
+        assert case.dtype == "bfloat16"
+        case = Case(**json.loads(json.dumps(vars(case))))
+        assert jax.eval_shape(case.arguments, jax.random.key(0))[2][0].dtype == "bfloat16"
+
+
+HOST = """
+import sys, jax
+address, me = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
+jax.distributed.initialize(address, 2, me, cluster_detection_method="deactivate", coordinator_bind_address=address,
+                           initialization_timeout=200, heartbeat_timeout_seconds=60, shutdown_timeout_seconds=200)
+from oxjax.training import kernel_choice, kernel_trials, plan
+from tests.helpers import tiny
+kernel_choice.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
+for best in ("chunked", "chunked") if me else ("cudnn", "pallas"):
+    kernel_trials.Trials.run = lambda _, case, name, limit: kernel_trials.Trial("passed", "", 0, 2 - (name == best))
+    print("chose", plan.make_plan(tiny({"mesh.data": 2}, pattern=("gqa",)), 20).model.implementation("gqa"))
+"""
+
+
+@pytest.mark.slow
+def test_every_host_takes_the_choice_of_process_zero(cache):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    command = [sys.executable, "-c", HOST, port]
+    hosts = [subprocess.Popen([*command, me], cwd=ROOT, stdout=subprocess.PIPE, text=True) for me in "01"]
+    try:
+        for host in hosts:
+            assert "chose cudnn\nchose pallas\n" in host.communicate(timeout=400)[0]
+            assert host.returncode == 0
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+@pytest.mark.parametrize(
+    ("found", "platforms", "visible", "advice"),
+    [
+        ({}, "cpu", "0", "unset JAX_PLATFORMS"),
+        ({}, None, "", "CUDA_VISIBLE_DEVICES hides"),
+        ({}, None, "0", "check the driver"),
+        ({"driver": "550.54"}, None, "0", "no CUDA plugin: pip install 'oxjax[cuda12]'"),
+        ({"driver": "550.54", "jax-cuda13-plugin": "1.1"}, None, "0", "too old for CUDA 13"),
+        ({"driver": "580.65", "jax-cuda13-plugin": "1.0"}, None, "0", "1.0 does not match jaxlib 1.1"),
+        ({"driver": "580.65", "jax-cuda13-plugin": "1.1"}, None, "0", "'oxjax[cuda13]' brings its libraries"),
+    ],
+)
+def test_a_gpu_that_jax_cannot_see_is_explained(found, platforms, visible, advice, monkeypatch):
+    monkeypatch.setattr(runtime, "nvidia_gpu_present", lambda: False)
+    assert runtime.unseen_gpu() is None
+    monkeypatch.setattr(runtime, "nvidia_gpu_present", lambda: True)
+    monkeypatch.setattr(runtime, "versions", lambda: {"jaxlib": "1.1"} | found)
+    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert advice in runtime.unseen_gpu()
