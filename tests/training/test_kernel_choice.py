@@ -24,7 +24,7 @@ from tests.helpers import ROOT, TINY, records, tiny
 from tests.training import faulty_kernels
 
 ATTENTION = {"model.pattern": "gqa", "model.num_layers": 1}
-FLAGS = [str(TINY), *(f"--config.{name}={value}" for name, value in ATTENTION.items())]
+FLAGS = [str(TINY), "--batch-size=2", *(f"--config.{name}={value}" for name, value in ATTENTION.items())]
 
 
 def passed(seconds):
