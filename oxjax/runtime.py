@@ -17,6 +17,7 @@ import jax
 
 from oxjax import files
 from oxjax.config.schema import Precision
+from oxjax.errors import UserError
 from oxjax.version import __version__
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ def start() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # The second is JAX's answer to a platform that has no device.
+        why = str(error).partition("\n")[0] or f"JAX_PLATFORMS={jax.config.jax_platforms} names no device that it finds"
+        raise UserError(f"JAX cannot start: {why}") from None
     if cause := unseen_gpu():
         log.warning("This machine has an NVIDIA GPU, but the run uses the CPU: %s", cause)
 

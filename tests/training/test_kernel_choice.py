@@ -20,7 +20,7 @@ from oxjax.training.kernel_cases import cases_of, kinds_of
 from oxjax.training.kernel_choice import Row, candidates, fastest
 from oxjax.training.kernel_trials import Trial
 from oxjax.training.plan import lay_out, make_plan
-from tests.helpers import ROOT, TINY, records, tiny
+from tests.helpers import ROOT, TINY, oxjax_cli, records, tiny
 from tests.training import faulty_kernels
 
 ATTENTION = {"model.pattern": "gqa", "model.num_layers": 1}
@@ -85,6 +85,12 @@ def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
     out, err = capsys.readouterr()
     assert f"{trial['seconds'] * 1e3:.3f} ms" in out
     assert "kernels=pallas cannot run" in err
+
+
+@pytest.mark.slow
+def test_a_platform_that_cannot_start_gets_one_line():
+    done = oxjax_cli("doctor", TINY, status=2, env={"JAX_PLATFORMS": "abacus"})
+    assert done.stderr.splitlines()[-1].startswith("oxjax: JAX cannot start: Unable to initialize backend 'abacus'")
 
 
 @pytest.fixture
