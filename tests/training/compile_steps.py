@@ -50,12 +50,13 @@ def examine(target, layers=None):
     _, rows, length = plan.shape
     positions = {length, rows * length, rows // ways("batch", plan.mesh) * length}
     gathered = [shape for c in step.collectives if c.name == "all-gather" for shape in c.shapes]
+    tokens = sorted((rows, length, config.tst.bag_size))  # An embedding that FSDP has split looks up every row's ids.
     facts = summary.plan_facts(plan)
     return {name: facts[name] for name in ("parameters", "dtype", "kernels", "kernel_note")} | {
         "kernel_names": sorted(step.kernel_names),
         "memory_bytes": step.memory_bytes,
         "estimated_memory_bytes": facts["estimated_memory_bytes"],
-        "gathered_activations": [shape for shape in gathered if positions & set(shape)],
+        "gathered_activations": [shape for shape in gathered if positions & set(shape) and sorted(shape) != tokens],
     }
 
 
