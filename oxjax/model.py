@@ -135,6 +135,14 @@ class Model:
         return [MIXERS[mixer](self.cfg, parent=None) for mixer, _ in self.cfg.blocks]
 
     @property
+    def operations(self) -> dict[str, str]:
+        """The kinds that `kernels` can name in this model, and the folder of `kernels_pallas` that each calls."""
+        found = {kind: MIXERS[kind].operation for kind, _ in self.cfg.blocks}
+        found |= {"moe": "grouped_matmul"} if "moe" in self.cfg.kinds else {}
+        found |= {"conv": "short_conv"} if any(name.endswith("conv1d.weight") for name in self.weights) else {}
+        return found | {"norm": "residual_norm"}
+
+    @property
     def weights(self) -> dict[str, Weight]:
         """Every weight's declaration, by name. Nothing is allocated."""
         return _declarations(self.cfg)

@@ -25,7 +25,7 @@ from oxjax.errors import UserError, suggest
 from oxjax.sharding import ways
 from oxjax.training import summary
 from oxjax.training.child import Child, Failure
-from oxjax.training.kernel_cases import cases_of, kinds_of
+from oxjax.training.kernel_cases import cases_of
 from oxjax.training.kernel_choice import pallas_obstacle
 from oxjax.training.plan import Plan, lay_out
 
@@ -80,7 +80,7 @@ def with_kernels(plan: Plan, gpu: str, child: Child) -> Plan:
         "" if aot.available() else "compiling the Pallas kernels needs the extra `aot`"
     )
     obstacles = [obstacle] if obstacle else []
-    for kind in () if obstacles else kinds_of(plan.model):
+    for kind in () if obstacles else plan.model.operations:
         log.info("Compiling the kernels of %s", kind)
         try:
             for case in cases_of(plan.model, kind, plan.mesh, plan.shape[1:]):

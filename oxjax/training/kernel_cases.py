@@ -1,7 +1,7 @@
 """What a model asks of each operation on one device: the sizes and options at which its kernels are tried."""
 
 import dataclasses
-import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -12,20 +12,20 @@ from jax.sharding import Mesh
 
 from kernels_pallas.cases import ARGUMENTS, Case
 from kernels_pallas.dispatch import Implementation, per_device
+from oxjax.layers import conv, moe, residual
 from oxjax.layers.mixers import MIXERS
-from oxjax.layers.moe import MoE
 from oxjax.model import Model
 
-
-def kinds_of(model: Model) -> list[str]:
-    """The kinds of layer that have a choice of implementation, as `Model.kernels` names them."""
-    return list(dict.fromkeys(kind for block in model.cfg.blocks for kind in block if kind in MIXERS or kind == "moe"))
+CALLERS = {kind: sys.modules[mixer.__module__] for kind, mixer in MIXERS.items()}
+CALLERS |= {"moe": moe, "conv": conv, "norm": residual}
 
 
 def tracer(model: Model, kind: str, choice: Implementation, mesh: Mesh, shape: tuple[int, int]) -> Callable[[], None]:
-    """A call that traces one layer of that kind on `shape` rows and positions. A kernel may raise ValueError in it."""
-    block = f"{model.cfg.blocks[0][0]}+moe" if kind == "moe" else kind
-    layer = Model(dataclasses.replace(model.cfg, num_layers=1, pattern=(block,)), model.dtype, ((kind, choice),))
+    """A call that traces the layers of that kind on `shape` rows and positions. A kernel may raise ValueError in it."""
+    cfg = model.cfg
+    if kind not in ("conv", "norm"):  # Which differ from layer to layer.
+        cfg = dataclasses.replace(cfg, num_layers=1, pattern=(f"{cfg.blocks[0][0]}+moe" if kind == "moe" else kind,))
+    layer = Model(cfg, model.dtype, ((kind, choice),))
     params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in layer.weights.items()}
     tokens, ids = (jax.ShapeDtypeStruct(shape + bag, jnp.int32) for bag in ((1,), ()))
 
@@ -38,7 +38,7 @@ def tracer(model: Model, kind: str, choice: Implementation, mesh: Mesh, shape: t
 
 def cases_of(model: Model, kind: str, mesh: Mesh, shape: tuple[int, int]) -> list[Case]:
     """Watches the layer call its operation, so that no mixer's arithmetic is repeated here."""
-    module = importlib.import_module((MoE if kind == "moe" else MIXERS[kind]).__module__)
+    module = CALLERS[kind]
     (operation,) = ARGUMENTS.keys() & vars(module)
     function, cases = getattr(module, operation), {}
 
@@ -57,6 +57,11 @@ def _case(operation: str, args: tuple[Any, ...], settings: dict[str, Any]) -> Ca
     layouts = [layout for name, layout in ARGUMENTS[operation].items() if name != "state"]
     arrays = args[: len(layouts)]
     sizes: dict[str, int] = {}
+    options = {name: value for name, value in settings.items() if name not in ("implementation", "axes", "sizes")}
+    if "gate" in options:
+        options["gate"] = options["gate"] is not None
+    if operation == "residual_norm":
+        layouts, arrays, sizes["S"], options["kept"] = ["BTD"], args[0][:1], len(args[0]), args[0][0].dtype.name
 
     def measure(*shares: jax.Array) -> jax.Array:
         for layout, share in zip(layouts, shares, strict=True):
@@ -67,7 +72,4 @@ def _case(operation: str, args: tuple[Any, ...], settings: dict[str, Any]) -> Ca
         per_device(measure, f"{','.join(layouts)}->{layouts[0]}".replace("E", "H"), settings["axes"], *arrays)
     else:  # The experts are already on their own device.
         measure(*arrays)
-    options = {name: value for name, value in settings.items() if name not in ("implementation", "axes", "sizes")}
-    if "gate" in options:
-        options["gate"] = options["gate"] is not None
-    return Case(operation, arrays[0].dtype.name, sizes, options)
+    return Case(operation, jnp.dtype(options.pop("dtype", arrays[0].dtype)).name, sizes, options)

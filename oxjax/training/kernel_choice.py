@@ -18,7 +18,7 @@ from oxjax.config.schema import Kernels
 from oxjax.errors import UserError
 from oxjax.model import Model
 from oxjax.training.child import first_line
-from oxjax.training.kernel_cases import cases_of, kinds_of, tracer
+from oxjax.training.kernel_cases import cases_of, tracer
 from oxjax.training.kernel_trials import Trial, Trials
 
 Purpose = Literal["train", "resume", "doctor", "info"]  # `info` tries nothing, and goes by what is remembered.
@@ -51,12 +51,12 @@ def by_name(name: Implementation, model: Model, mesh: Mesh, shape: tuple[int, in
         return {}
     if name == "pallas" and (obstacle := pallas_obstacle(mesh.devices.flat[0])):
         raise UserError(f"kernels=pallas cannot run: {obstacle}")
-    for kind in kinds_of(model):
+    for kind in model.operations:
         try:
             tracer(model, kind, name, mesh, shape)()
         except ValueError as refusal:
             raise UserError(f"kernels={name} cannot run {kind}: {first_line(refusal)}") from None
-    return dict.fromkeys(kinds_of(model), name)
+    return dict.fromkeys(model.operations, name)
 
 
 def pallas_obstacle(device: jax.Device) -> str:
@@ -85,7 +85,7 @@ def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpo
     rows, device = [], mesh.devices.flat[0]
     if jax.process_index() == 0:
         with contextlib.closing(Trials(device)) as trials:
-            for kind in kinds_of(model):
+            for kind in model.operations:
                 for case in cases_of(model, kind, mesh, shape):
                     rows.append(Row(kind, case, _try_all(trials, case, candidates(case.operation, device), purpose)))
     return rows if jax.process_count() == 1 else _of_process_zero(rows)

@@ -24,14 +24,14 @@ def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
 def plan_facts(plan: Plan) -> dict[str, Any]:
     model = plan.model
     choices: dict[str, set[str]] = {}
-    for mixer, (kind, _) in zip(model.mixers, model.cfg.blocks, strict=True):
-        choices.setdefault(mixer.operation, set()).add(model.implementation(kind))
+    for kind, operation in model.operations.items():
+        choices.setdefault(operation, set()).add(model.implementation(kind))
     kernels = {operation: " and ".join(sorted(used)) for operation, used in choices.items()}
     return model_facts(model, plan.shape[2]) | {
         "device": plan.device.device_kind,
         "mesh": dict(plan.mesh.shape),
         "dtype": model.dtype,
-        "kernels": kernels | ({"grouped_matmul": model.implementation("moe")} if "moe" in model.cfg.kinds else {}),
+        "kernels": kernels,
         "kernel_note": plan.kernel_note,
         "tokens_per_step": plan.tokens_per_step,
         "estimated_memory_bytes": plan.memory_estimate(),

@@ -46,7 +46,12 @@ def test_info_compiles_the_step_without_a_kernel_that_aborts_the_compiler(capsys
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.001")
     facts, _ = info(capsys, "--gpu=h100", "--devices=2", "--config.optim.name=adamw")
     assert facts["compiled"]
-    assert facts["kernels"] == {"ssd": "chunked", "attention": "pallas"}
+    assert facts["kernels"] == {
+        "ssd": "chunked",
+        "attention": "pallas",
+        "short_conv": "pallas",
+        "residual_norm": "pallas",
+    }
     assert "pallas for mamba2 does not compile: crashed" in facts["kernel_note"]
     assert facts["collectives"]["all-reduce"]["bytes"] >= 2 * facts["parameters"]  # Each gradient, in 16 bits or more.
     assert 3 * facts["weight_bytes"] < facts["memory_bytes"] < facts["usable_memory_bytes"] < 1e8

@@ -16,7 +16,7 @@ from oxjax.main import main
 from oxjax.training import kernel_choice, kernel_trials
 from oxjax.training.absent_gpus import StandIn
 from oxjax.training.child import CannotStart, Child, Failure
-from oxjax.training.kernel_cases import cases_of, kinds_of
+from oxjax.training.kernel_cases import cases_of
 from oxjax.training.kernel_choice import Row, candidates, fastest
 from oxjax.training.kernel_trials import Trial
 from oxjax.training.plan import lay_out, make_plan
@@ -29,6 +29,10 @@ FLAGS = [str(TINY), "--batch-size=2", *(f"--config.{name}={value}" for name, val
 
 def passed(seconds):
     return Trial("passed", "", 1e-6, seconds)
+
+
+def offered(*names):
+    return lambda operation, _: list(names) if operation == "attention" else ["chunked"]
 
 
 @pytest.fixture
@@ -47,14 +51,14 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
 
     monkeypatch.setattr(kernel_trials.Trials, "run", impatient)
     monkeypatch.setattr(kernel_trials, "_claim", faulty_kernels.install)
-    monkeypatch.setattr(kernel_choice, "candidates", lambda *_: [*faulty_kernels.FAULTY, "sound"])
+    monkeypatch.setattr(kernel_choice, "candidates", offered(*faulty_kernels.FAULTY, "sound"))
     monkeypatch.setattr(kernels_pallas.attention, "select", lambda _, name: used.add(name) or faulty_kernels.sound)
     train = ["train", *FLAGS, "--data=random", f"--workdir={tmp_path / 'run'}"]
 
     assert main([*train, "--max-steps=2"]) == 0
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Kernels")]
     for report in (
-        "attention: sound (",
+        "attention: sound, residual_norm: chunked (",
         "refuses for gqa refused: it takes only heads of 64",
         "aborts for gqa failed: crashed (Abort",
         "hangs for gqa failed: no result in 5 s",
@@ -75,10 +79,14 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
 def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
     assert main(["doctor", *FLAGS, "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    (trial,) = facts["trials"]
+    trial, _ = facts["trials"]
     assert (trial["implementation"], trial["verdict"], trial["sizes"]["T"]) == ("chunked", "passed", 32)
     assert 0 < trial["error"] < 1e-5
-    assert (facts["kernels"], facts["dtype"], facts["problem"]) == ({"attention": "chunked"}, "float32", None)
+    assert (facts["kernels"], facts["dtype"], facts["problem"]) == (
+        dict.fromkeys(["attention", "residual_norm"], "chunked"),
+        "float32",
+        None,
+    )
     assert facts["versions"]["jax"] == jax.__version__
 
     assert main(["doctor", *FLAGS, "--config.kernels=pallas"]) == 2
@@ -99,13 +107,15 @@ def script(cache, monkeypatch):
     script = {"pallas": passed(1.0), "cudnn": passed(3.0), "chunked": passed(2.0), "asked": {}}
 
     def call(child, function, case, name, seconds):
+        if "attention" not in case:
+            return passed(1.0)
         script["asked"][name] = seconds
         if isinstance(script[name], Exception):
             raise script[name]
         return script[name]
 
     monkeypatch.setattr(Child, "call", call)
-    monkeypatch.setattr(kernel_choice, "candidates", lambda *_: ["pallas", "cudnn", "chunked"])
+    monkeypatch.setattr(kernel_choice, "candidates", offered("pallas", "cudnn", "chunked"))
     return script
 
 
@@ -151,7 +161,7 @@ def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(scri
     plan = make_plan(tiny(ATTENTION), 20)
     assert plan.model.implementation("gqa") == "chunked"
     assert "exclusive-process mode" in plan.kernel_note
-    assert not list(cache.iterdir())
+    assert not list(cache.glob("attention-*"))
 
 
 def test_a_layer_takes_what_is_fastest_over_all_its_cases_and_never_what_is_wrong():
@@ -177,7 +187,7 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
     overrides = {"mesh.data": 2, "mesh.tensor": 2, "model.num_layers": 6, "model.moe.width": 48, "model.gqa.window": 8}
     overrides |= {"model.gdn2.gate_in_kernel": True, "model.mamba3.mimo_rank": 2, "train.dtype": "bfloat16"}
     plan = lay_out(tiny(overrides, pattern=("gqa+moe", "mla", "mamba1", "mamba2", "mamba3", "gdn2")), 20)
-    cases = {kind: cases_of(plan.model, kind, plan.mesh, plan.shape[1:]) for kind in kinds_of(plan.model)}
+    cases = {kind: cases_of(plan.model, kind, plan.mesh, plan.shape[1:]) for kind in plan.model.operations}
     assert [case.sizes for case in cases["moe"]] == [
         {"M": 128, "I": 32, "E": 4, "O": 24},
         {"M": 128, "I": 24, "E": 4, "O": 32},
@@ -185,7 +195,15 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
     (gqa,), (mamba3,), (gdn2,) = cases["gqa"], cases["mamba3"], cases["gdn2"]
     assert (gqa.sizes, gqa.options) == ({"B": 2, "T": 32, "H": 2, "G": 1, "K": 8, "V": 8}, {"window": 8})
     assert (mamba3.operation, mamba3.sizes["R"], gdn2.options["gate"]) == ("mamba3", 2, True)
-    assert len(cases) == 7
+    assert [(case.sizes["H"], case.options["length"]) for case in cases["conv"]][-3:] == [
+        (1, 8**-0.5),
+        (1, 1),
+        (1, None),
+    ]
+    assert [(case.sizes, case.options["kept"]) for case in cases["norm"]] == [
+        ({"S": 1, "B": 2, "T": 32, "D": 32}, "float32")
+    ]
+    assert len(cases) == 9
     for case in (case for group in cases.values() for case in group):
         assert case.dtype == "bfloat16"
         case = Case(**json.loads(json.dumps(vars(case))))
