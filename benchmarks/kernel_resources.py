@@ -1,87 +1,86 @@
-"""Registers, spills and shared memory of each Pallas kernel, compiled for a GPU that need not be attached.
+"""What each Pallas kernel uses and does, compiled for a GPU that need not be attached. It needs the extra `aot`.
 
-JAX_PLATFORMS=cpu python -m benchmarks.kernel_resources [--json]            (needs the extra `aot`)
+JAX_PLATFORMS=cpu python -m benchmarks.kernel_resources [--gpu l4] [--json]
 """
 
 import argparse
 import dataclasses
 import json
-from collections.abc import Callable
-from typing import Any
+import math
+from types import SimpleNamespace
 
 import jax
-from jax import ShapeDtypeStruct
-from jaxtyping import Array
 
+from benchmarks.shapes import CASES
 from kernels_pallas import aot
-from kernels_pallas.attention.mosaic import attention
-from kernels_pallas.ssd.mosaic import ssd
+from kernels_pallas.cases import Case
 
-BATCH, LENGTH = 4, 512
-
-Case = tuple[Callable[..., Any], list[ShapeDtypeStruct]]
+# Mamba-3 runs SSD's kernels, and the number of experts changes only a grid.
+REPEATS = ("mamba3", "grouped_matmul, 32")
 
 
-def per_token(*shape: int, dtype: str) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct((BATCH, LENGTH, *shape), dtype)
+def flops(kernel: str, case: Case) -> float:
+    """As executed, padding included, for rows of one document. Outside the tensor cores the counts are approximate."""
+    s = SimpleNamespace(**case.sizes | {a: -(-n // 64) * 64 for a, n in case.sizes.items() if a in "KVP"})
+    if case.operation == "grouped_matmul":
+        return 2 * s.M * s.I * s.O
+    if case.operation == "attention":
+        reach = math.ceil((case.options.get("window", s.T) - 1) / 64) + 1
+        keys = 64 * sum(min(i + 1, reach) for i in range(s.T // 64)) / (s.T // 64)
+        for_a_pair = {"forward": s.K + s.V, "backward_queries": 2 * s.K + s.V, "backward_keys": 2 * s.K + 2 * s.V}
+        return 2 * s.B * s.T * s.H * keys * for_a_pair[kernel.removeprefix("attention_")]
+    for_a_token = {
+        "ssd_forward": lambda: 2 * s.H * s.P * (3 * s.N + 64),
+        "ssd_backward": lambda: 2 * s.H * s.P * (7 * s.N + 128),
+        "delta_rule_chunks_forward": lambda: 2 * s.H * 64 * (21 * s.K + 640),
+        "delta_rule_chunks_backward": lambda: 2 * s.H * s.K * (5 * s.V + 42 * 64),
+        "delta_rule_states": lambda: 2 * s.H * s.V * (3 * s.K + 128),
+        "selective_scan_forward": lambda: 7 * s.E * s.N,
+        "selective_scan_backward": lambda: 22 * s.E * s.N,
+        "short_conv_forward": lambda: s.H * s.K * (2 * s.W + 9),
+        "short_conv_backward": lambda: s.H * s.K * (6 * s.W + 20),
+        "residual_norm_forward": lambda: s.D * (6 * s.S * (s.S > 1) + 4),
+        "residual_norm_backward": lambda: s.D * (16 * s.S * (s.S > 1) + 14),
+    }
+    return s.B * s.T * next(count() for name, count in for_a_token.items() if kernel.startswith(name))
 
 
-def attention_case(heads: int, groups: int, key_size: int, value_size: int, dtype: str = "bfloat16") -> Case:
-    def function(ids: Array, q: Array, k: Array, v: Array) -> Array:
-        return attention(q, k, v, ids, key_size**-0.5, interpret=False)
-
-    shapes = (heads, key_size), (groups, key_size), (groups, value_size)
-    return function, [per_token(*shape, dtype=dtype) for shape in shapes]
-
-
-def ssd_case(heads: int, groups: int, head_size: int, state_size: int, dtype: str = "bfloat16") -> Case:
-    def function(ids: Array, x: Array, log_decay: Array, b: Array, c: Array, state: Array) -> tuple[Array, Array]:
-        return ssd(x, log_decay, b, c, ids, state, interpret=False)
-
-    b = per_token(groups, state_size, dtype=dtype)
-    state = ShapeDtypeStruct((BATCH, heads, head_size, state_size), "float32")
-    return function, [per_token(heads, head_size, dtype=dtype), per_token(heads, dtype="float32"), b, b, state]
-
-
-CASES = {
-    "H=6 G=2 K=64 V=64": attention_case(6, 2, 64, 64),
-    "H=6 G=2 K=64 V=64 float16": attention_case(6, 2, 64, 64, "float16"),
-    "H=6 G=6 K=80 V=64": attention_case(6, 6, 80, 64),
-    "H=6 G=2 K=128 V=128": attention_case(6, 2, 128, 128),
-    "H=6 G=6 K=192 V=128": attention_case(6, 6, 192, 128),
-    "H=12 G=1 P=64 N=64": ssd_case(12, 1, 64, 64),
-    "H=12 G=1 P=64 N=64 float16": ssd_case(12, 1, 64, 64, "float16"),
-    "H=12 G=2 P=128 N=128": ssd_case(12, 2, 128, 128),
-}
-
-
-def measure(case: Case, gpu: str) -> dict[str, aot.Resources]:
-    function, inputs = case
-
-    def both_passes(ids: Array, *inputs: Array) -> Any:
-        outputs, backward = jax.vjp(lambda *inputs: function(ids, *inputs), *inputs)
-        return outputs, backward(outputs)
-
-    return aot.resources(both_passes, per_token(dtype="int32"), *inputs, gpu=gpu)
+def measure(name: str, case: Case, gpu: str) -> list[dict]:
+    args, tree = jax.tree.flatten(jax.eval_shape(case.arguments, jax.random.key(0)))
+    try:
+        found = aot.resources(lambda *x: case.both_passes("pallas", *tree.unflatten(x)), *args, gpu=gpu)
+    except ValueError as refusal:
+        return [{"case": name, "refused": str(refusal)}]
+    return [
+        {"case": name, "kernel": k, **dataclasses.asdict(used), "flops": flops(k, case)} for k, used in found.items()
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", default="h100", choices=sorted(aot.GPUS))
+    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16"))
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the cases whose names hold one")
     parser.add_argument("--json", action="store_true", help="print a JSON list in place of the table")
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program comes without a report.
     rows = [
-        {"kernel": kernel, "shape": shape, **dataclasses.asdict(used)}
-        for shape, case in CASES.items()
-        for kernel, used in measure(case, args.gpu).items()
+        row
+        for name, case in CASES.items()
+        if not name.startswith(REPEATS) and any(word in name for word in args.only)
+        for row in measure(name, dataclasses.replace(case, dtype=args.dtype), args.gpu)
     ]
     if args.json:
         print(json.dumps(rows))
         return
-    print("| kernel | shape | target | registers | spilled bytes | shared bytes |\n|---|---|---|---|---|---|")
-    for row in rows:
-        print("|", " | ".join(map(str, row.values())), "|")
+    print("| Case | Kernel | Registers | Spilled bytes | Shared KiB | GFLOP | MB moved |", "|---" * 7 + "|", sep="\n")
+    for row in (SimpleNamespace(**row) for row in rows):
+        if hasattr(row, "refused"):
+            print(f"| {row.case} | {row.refused} |")
+            continue
+        kernel = row.kernel.removeprefix(CASES[row.case].operation + "_")
+        used = f"{row.registers} | {row.spill_bytes} | {row.shared_bytes >> 10}"
+        print(f"| {row.case} | {kernel} | {used} | {row.flops / 1e9:.1f} | {row.moved_bytes / 1e6:.0f} |")
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Resources:
     registers: int  # Per thread, as are the spills.
     spill_bytes: int
     shared_bytes: int  # Less the few bytes of the barriers.
+    moved_bytes: int  # By the whole kernel, at least: each operand is read once and each result written.
 
 
 @dataclass(frozen=True)
@@ -88,43 +89,50 @@ def target(gpu: str) -> contextlib.AbstractContextManager[Any]:
 
 def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
     """The Mosaic GPU kernels that a compiled program calls."""
-    calls = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
-    return set(re.findall(calls, compiled.as_text() or ""))
+    return set(_kernel_calls(compiled))
+
+
+def _kernel_calls(compiled: jax.stages.Compiled) -> dict[str, str]:
+    """For each kernel, the text that gives the types of its results and operands."""
+    calls = r' = (.*custom_call_target="mosaic_gpu.*?)op_name="[^"]*?(\w+)/\w+"'
+    return {name: types for types, name in re.findall(calls, compiled.as_text() or "")}
 
 
 def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
     """Those in a compiled program's text, where a loop's body stands once."""
     names = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-    found = []
-    for results, name in re.findall(rf" = (.*?) ({names})(?:-done)?\(", compiled.as_text() or ""):
-        arrays = re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", results)
-        shapes = [tuple(int(n) for n in sizes.split(",") if n) for _, sizes in arrays]
-        bits = sum(int(width or 8) * math.prod(shape) for (width, _), shape in zip(arrays, shapes, strict=True))
-        found.append(Collective(name, shapes, bits // 8))
-    return found
+    found = re.findall(rf" = (.*?) ({names})(?:-done)?\(", compiled.as_text() or "")
+    return [Collective(name, *_shapes_and_bytes(results)) for results, name in found]
+
+
+def _shapes_and_bytes(types: str) -> tuple[list[tuple[int, ...]], int]:
+    arrays = re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", types)
+    shapes = [tuple(int(n) for n in sizes.split(",") if n) for _, sizes in arrays]
+    return shapes, sum(int(bits or 8) * math.prod(shape) for (bits, _), shape in zip(arrays, shapes, strict=True)) // 8
 
 
 def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: str) -> dict[str, Resources]:
-    """Compiles `function` for one GPU and reports on its kernels, by name. None may have been compiled before."""
+    """Compiles `function` for one GPU and reports on its kernels, by name, but for any compiled before."""
     mesh = Mesh(devices(gpu, 1), ("device",))
     sharding = NamedSharding(mesh, PartitionSpec())
     args = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
         with jax.set_mesh(mesh), target(gpu):
             compiled = jax.jit(function).lower(*args).compile()
-        return {name: _read_dump(Path(folder), name) for name in sorted(kernel_names(compiled))}
+        return {
+            name: _read_dump(Path(folder), name, _shapes_and_bytes(types)[1])
+            for name, types in _kernel_calls(compiled).items()
+            if any(Path(folder).glob(f"{name}_[0-9]*.ptxas"))
+        }
 
 
-def _read_dump(folder: Path, kernel: str) -> Resources:
+def _read_dump(folder: Path, kernel: str, moved_bytes: int) -> Resources:
     paths = [path for suffix in ("ptxas", "resources.txt") for path in folder.glob(f"{kernel}_[0-9]*.{suffix}")]
     text = "".join(path.read_text() for path in paths)
 
     def find(pattern: str) -> str:
         if len(found := set(re.findall(pattern, text))) != 1:
-            raise RuntimeError(
-                f"The compiler's report on {kernel} has {len(found)} values for {pattern!r}: "
-                "measure one shape of a kernel at a time, and only once in a process"
-            )
+            raise RuntimeError(f"{kernel} has {len(found)} values for {pattern!r}: measure one shape at a time")
         return found.pop()
 
     return Resources(
@@ -132,6 +140,7 @@ def _read_dump(folder: Path, kernel: str) -> Resources:
         registers=int(find(r"Used (\d+) registers")),
         spill_bytes=int(find(r"(\d+) bytes spill stores")),
         shared_bytes=int(find(r"smem_scratch_bytes=(\d+)")),
+        moved_bytes=moved_bytes,
     )
 
 

@@ -58,7 +58,7 @@ def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: ja
     }
 
     def divides(letter: str, names: tuple[str, ...]) -> bool:
-        return size[letter] % math.prod(mesh.shape[name] for name in names) == 0
+        return letter in size and size[letter] % math.prod(mesh.shape[name] for name in names) == 0
 
     split = {letter: names for letter, names in (("B", axes.batch), ("H", axes.heads)) if divides(letter, names)}
     if "H" in split and size.get("G", 1) > 1:  # A single group serves every device as it is.

@@ -20,6 +20,7 @@ from kernels_pallas.delta_rule.mosaic_decay import (
     LEVELS,
     START,
     Decay,
+    diagonal,
     factors,
     fine_type,
     parted,
@@ -30,7 +31,7 @@ from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, store_directly, tokens
 from kernels_pallas.mosaic.launch import launch
 from kernels_pallas.mosaic.product import dot
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, rows, transposed
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, transposed
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -66,8 +67,8 @@ def backward(
         from_start, dk = factors(g, START, dtype), factors(g, END, dtype) * over_values(u, d_state)
         dq, dx = from_start * over_values(do, state), -from_start * over_values(dz, state)
         dg = to_decays(load(k) * dk, END, BLOCK, to_decays(load(q) * dq + load(x) * dx, START, BLOCK, dg))
-        diagonal = tiles.band(rows(), rows(), dtype) * load(d_scores)
-        dq, dk = dot(diagonal, k, dq), dot(diagonal, q, dk)
+        own = diagonal(dtype) * load(d_scores)
+        dq, dk = dot(own, k, dq), dot(own, q, dk)
 
         def level(power: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             (dq, dk, dx, dg), half = sums, 1 << power

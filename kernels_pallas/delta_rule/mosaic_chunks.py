@@ -14,12 +14,22 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from kernels_pallas.delta_rule.mosaic_decay import END, LEVELS, START, Decay, factors, fine_type, parted, pivots
+from kernels_pallas.delta_rule.mosaic_decay import (
+    END,
+    LEVELS,
+    START,
+    Decay,
+    diagonal,
+    factors,
+    fine_type,
+    parted,
+    pivots,
+)
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, tokens
 from kernels_pallas.mosaic.launch import launch
 from kernels_pallas.mosaic.product import dot
-from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, rows, transposed
+from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, transposed
 
 
 class Chunks(NamedTuple):
@@ -50,7 +60,6 @@ def prepare(
             a = sums[0] + pairs * dot(load(x) * e, keys).astype(g.dtype)
             return a, sums[1] + pairs * dot(load(q) * e, keys).astype(g.dtype)
 
-        identity = tiles.band(rows(), rows(), g.dtype)
         a = scores = tiles.zeros().astype(g.dtype)
         for part in range(parts):
             here = row, tokens(n), head, tokens(part)
@@ -59,7 +68,7 @@ def prepare(
             stage(log_decay, g)
             copies.store_directly(jnp.exp2(log_decay.sum(axis=0)), out.through.at[row, n, head, tokens(part)])
             a, scores = lax.fori_loop(0, LEVELS, level, (a, scores))
-            scores += identity * dot(q, transposed(k)).astype(g.dtype)
+            scores += dot(q, transposed(k)).astype(g.dtype) * diagonal(g.dtype)
             from_start, to_end = factors(g, START, dtype), factors(g, END, dtype)
             decayed = load(q) * from_start, load(k) * to_end, -load(x) * from_start
             copies.store_all(decayed, operands, [ref.at[here] for ref in (out.readers, out.writers, out.erasers)])
@@ -70,7 +79,7 @@ def prepare(
 
         here = row, tokens(n), head
         copies.store(scores.astype(jnp.float32), work, out.scores.at[here])
-        pairs = (identity - a * parted(1, a.dtype)).astype(jnp.float32)
+        pairs = (diagonal(a.dtype) - a * parted(1, a.dtype)).astype(jnp.float32)
         copies.store(lax.fori_loop(1, LEVELS, double, pairs), work, out.inverse.at[here])
 
     square, like_q = (jax.ShapeDtypeStruct((batch, length, heads, size), dtype) for size in (BLOCK, key_size))

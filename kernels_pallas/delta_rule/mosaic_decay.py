@@ -82,3 +82,7 @@ def parted(half: Array | int, dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
     """The pairs whose row lies in the later half of a block, and whose column in the earlier half."""
     pivot = pivots(half)
     return band(pivot + 1 - half, jnp.where(rows() > pivot, pivot, pivot - half), dtype)
+
+
+def diagonal(dtype: DTypeLike) -> Float[Array, "BLOCK BLOCK"]:
+    return band(rows(), rows(), dtype)
