@@ -42,7 +42,7 @@ FAULTY = {f.__name__: f for f in (refuses, aborts, hangs, forgets_documents, dro
 
 
 def select(operation, implementation):
-    return (FAULTY | {"sound": sound, "reference": reference})[implementation]
+    return (FAULTY | {"sound": sound, "chunked": sound, "reference": reference})[implementation]
 
 
 def install(*_):

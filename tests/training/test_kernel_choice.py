@@ -195,11 +195,7 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
     (gqa,), (mamba3,), (gdn2,) = cases["gqa"], cases["mamba3"], cases["gdn2"]
     assert (gqa.sizes, gqa.options) == ({"B": 2, "T": 32, "H": 2, "G": 1, "K": 8, "V": 8}, {"window": 8})
     assert (mamba3.operation, mamba3.sizes["R"], gdn2.options["gate"]) == ("mamba3", 2, True)
-    assert [(case.sizes["H"], case.options["length"]) for case in cases["conv"]][-3:] == [
-        (1, 8**-0.5),
-        (1, 1),
-        (1, None),
-    ]
+    assert [(case.sizes["H"], case.options["length"]) for case in cases["conv"]][-3:] == [(3, 1 / 8), (3, 1), (3, None)]
     assert [(case.sizes, case.options["kept"]) for case in cases["norm"]] == [
         ({"S": 1, "B": 2, "T": 32, "D": 32}, "float32")
     ]
@@ -214,7 +210,7 @@ HOST = """
 import sys, jax
 address, me = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.distributed.initialize(address, 2, me, cluster_detection_method="deactivate", coordinator_bind_address=address,
-                           initialization_timeout=200, heartbeat_timeout_seconds=60, shutdown_timeout_seconds=200)
+                           initialization_timeout=200, heartbeat_timeout_seconds=60, shutdown_timeout_seconds=60)
 from oxjax.training import kernel_choice, kernel_trials, plan
 from tests.helpers import tiny
 kernel_choice.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
