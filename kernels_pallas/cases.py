@@ -64,6 +64,7 @@ class Case:
             choices = jax.random.categorical(key, jnp.linspace(0, 2, size["E"]), shape=(size["M"],))
             return jnp.bincount(choices, length=size["E"]), arrays
         starts = jax.random.bernoulli(key, (self.documents - 1) / size["T"], (size["B"], size["T"]))
+        starts = starts.at[-1, size["T"] // 3].set(self.documents > 1)  # So that the checked rows have a boundary.
         if self.operation == "short_conv":
             return jnp.arange(size["T"]) - jax.lax.cummax(starts * jnp.arange(size["T"]), axis=1), arrays
         return 1 + starts.cumsum(1, dtype=jnp.int32), arrays
@@ -84,9 +85,9 @@ class Case:
             return jnp.exp(noise - 3)
         if name in ("erase", "w"):
             noise = jax.nn.sigmoid(noise)
-        elif self.operation == "delta_rule" and name in "qk":
+        elif self.operation == "delta_rule" and name in ("q", "k"):
             noise /= jnp.linalg.norm(noise, axis=-1, keepdims=True)
-        elif name in "bc":
+        elif name in ("b", "c"):
             noise *= noise.shape[-1] ** -0.25
         return noise.astype(self.dtype)
 

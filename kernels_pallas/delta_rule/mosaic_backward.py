@@ -55,14 +55,17 @@ def backward(
         work = others[:5]  # Once their first contents have served.
 
         def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> Array:
-            return functools.reduce(lambda total, pair: dot(*pair, total), zip(left, right, strict=True), tiles.zeros())
+            total = tiles.zeros()
+            for a, b in zip(left, right, strict=True):
+                total = dot(a, b, total)
+            return total
 
         def to_decays(terms: Array, pivot: Array | int, half: Array | int, dg: Array) -> Array:
             return dot(spanning(pivot, half, dtype), stage(terms, work[0]), dg)
 
         u_transposed = [*map(transposed, u)]
         copies.stage_all([log_decay, over_values(do, u_transposed), -over_values(dz, u_transposed)], [g, d_scores, d_a])
-        kept = sum(load(a).astype(jnp.float32) * load(b) for a, b in zip(state, d_state, strict=True))
+        kept = sum((load(a).astype(jnp.float32) * load(b) for a, b in zip(state, d_state, strict=True)), tiles.zeros())
         dg = tiles.per_column(jnp.exp2(log_decay.sum(axis=0)) * kept.sum(axis=0))
         from_start, dk = factors(g, START, dtype), factors(g, END, dtype) * over_values(u, d_state)
         dq, dx = from_start * over_values(do, state), -from_start * over_values(dz, state)

@@ -62,7 +62,7 @@ def prepare(
 
         a = scores = tiles.zeros().astype(g.dtype)
         for part in range(parts):
-            here = row, tokens(n), head, tokens(part)
+            here: tuple = row, tokens(n), head, tokens(part)
             log_decay = decay.tile(row, tokens(n), head * parts + part)
             copies.fetch([ref.at[here] for ref in inputs], operands, barrier, used=part > 0)
             stage(log_decay, g)

@@ -67,7 +67,11 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         with target.tracing(dataclasses.replace(gpu, shared_bytes=spare)):
-            body([lax.axis_index(axis) for axis in axes], *tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+            body(
+                [lax.axis_index(axis) for axis in axes],
+                *jax.tree.unflatten(tree, refs[: len(leaves)]),
+                *refs[len(leaves) :],
+            )
             copies.finish_stores()
 
     call = plgpu.kernel(
@@ -86,4 +90,4 @@ def launch(
         interpret=interpreter.settings() if interpret else None,
     )
     found = interpreter.call(call, arrays, results) if interpret else call(*arrays)
-    return jax.tree.structure(outputs).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(outputs), found)

@@ -90,9 +90,6 @@ def _forward_rule(inputs: Tokens, a: Array, state: Array, interpret: bool) -> tu
     return (y, final), (inputs, a, kept)
 
 
-_scan.defvjp(_forward_rule, lambda interpret, saved, cotangents: backward(*saved, *cotangents, interpret))
-
-
 @functools.partial(jax.jit, static_argnames="interpret")
 def forward(inputs: Tokens, a: Array, state: Array, interpret: bool) -> Sequence[Array]:
     batch, length, channels = inputs.x.shape
@@ -172,3 +169,6 @@ def backward(
     )
     db, dc = jnp.unstack(d_vectors.sum(1).reshape(batch, length, 2, WIDTH), axis=2)
     return Tokens(dx, d_dt, db, dc, None), da.sum(0), d_initial
+
+
+_scan.defvjp(_forward_rule, lambda interpret, saved, cotangents: backward(*saved, *cotangents, interpret))

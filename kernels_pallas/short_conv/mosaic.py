@@ -117,7 +117,7 @@ def backward(x: Array, weights: Array, positions: Array, dy: Array, shape: Shape
                 d = shape.length * r * (d - y * (r * r * strips.per_row((d * y).sum(axis=1), block.strip)))
             d *= sigmoid + y * (1 - sigmoid)
             if t < RUN:
-                sums = [total + d * x for total, x in zip(sums, [*block.seen_by(t), 1], strict=True)]
+                sums = [*map(jnp.add, sums, [*(d * x for x in block.seen_by(t)), d])]
             d_totals.append(d if t < RUN else d * (block.first + t < block.count).astype(jnp.float32))
             if (s := t + 1 - size) >= 0:  # Every token that sees s is done.
                 terms = [tap * block.if_reaching(s + lag, lag, d_totals[s + lag]) for lag, tap in enumerate(block.taps)]
