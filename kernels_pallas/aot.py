@@ -1,13 +1,15 @@
 """Compiles for NVIDIA GPUs that are not attached. Needs the extra `aot`, and JAX_PLATFORMS=cpu where there is no GPU.
 
     mesh = Mesh(aot.devices("h100", 8), ("data",))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), aot.target("h100"):
         compiled = jax.jit(step).lower(*shapes_with_shardings_on_that_mesh).compile()
 
 Compile for one kind of GPU per process: the first is cached, and a kernel that a GPU cannot run may abort the process.
 """
 
+import contextlib
 import importlib.util
+import math
 import os
 import re
 import tempfile
@@ -22,7 +24,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class GPU:
     name: str
     capability: tuple[int, int]
@@ -40,17 +42,24 @@ class Resources:
     registers: int  # Per thread, as are the spills.
     spill_bytes: int
     shared_bytes: int  # Less the few bytes of the barriers.
+    moved_bytes: int  # By the whole kernel, at least: each operand is read once and each result written.
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    shapes: list[tuple[int, ...]]  # Of its results, on each device.
+    result_bytes: int
 
 
 GPUS = {
-    "h100": GPU(
-        name="NVIDIA H100",
-        capability=(9, 0),
-        multiprocessors=132,
-        shared_bytes=227 << 10,
-        memory_bytes=79 << 30,
-        bytes_per_second=3350 * 10**9,
-    ),
+    "t4": GPU("Tesla T4", (7, 5), 40, 64 << 10, 15 << 30, 320 * 10**9),
+    "a100": GPU("NVIDIA A100", (8, 0), 108, 163 << 10, 79 << 30, 2039 * 10**9),
+    "l4": GPU("NVIDIA L4", (8, 9), 58, 99 << 10, 22 << 30, 300 * 10**9),
+    "h100": GPU("NVIDIA H100", (9, 0), 132, 227 << 10, 79 << 30, 3350 * 10**9),
+    "h200": GPU("NVIDIA H200", (9, 0), 132, 227 << 10, 139 << 30, 4800 * 10**9),
+    "b200": GPU("NVIDIA B200", (10, 0), 148, 227 << 10, 178 << 30, 8000 * 10**9),
+    "rtx6000": GPU("NVIDIA RTX PRO 6000", (12, 0), 188, 99 << 10, 95 << 30, 1792 * 10**9),
 }
 
 
@@ -71,33 +80,59 @@ def devices(gpu: str, count: int) -> list[jax.Device]:
     return list(topologies.get_topology_desc(gpu, "cuda", target_config=config, topology=f"1x1x{count}").devices)
 
 
+def target(gpu: str) -> contextlib.AbstractContextManager[Any]:
+    """Trace and lower inside this. Without a real device, Mosaic GPU would write for sm_90 whatever the mesh holds."""
+    if jax.__version_info__ < (0, 11, 2):  # Where no kernel is ever traced.
+        return contextlib.nullcontext()
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=GPUS[gpu].capability)
+
+
 def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
     """The Mosaic GPU kernels that a compiled program calls."""
-    calls = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
-    return set(re.findall(calls, compiled.as_text() or ""))
+    return set(_kernel_calls(compiled))
+
+
+def _kernel_calls(compiled: jax.stages.Compiled) -> dict[str, str]:
+    """For each kernel, the text that gives the types of its results and operands."""
+    calls = r' = (.*custom_call_target="mosaic_gpu.*?)op_name="[^"]*?(\w+)/\w+"'
+    return {name: types for types, name in re.findall(calls, compiled.as_text() or "")}
+
+
+def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
+    """Those in a compiled program's text, where a loop's body stands once."""
+    names = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    found = re.findall(rf" = (.*?) ({names})(?:-done)?\(", compiled.as_text() or "")
+    return [Collective(name, *_shapes_and_bytes(results)) for results, name in found]
+
+
+def _shapes_and_bytes(types: str) -> tuple[list[tuple[int, ...]], int]:
+    arrays = re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", types)
+    shapes = [tuple(int(n) for n in sizes.split(",") if n) for _, sizes in arrays]
+    return shapes, sum(int(bits or 8) * math.prod(shape) for (bits, _), shape in zip(arrays, shapes, strict=True)) // 8
 
 
 def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: str) -> dict[str, Resources]:
-    """Compiles `function` for one GPU and reports on its kernels, by name. None may have been compiled before."""
+    """Compiles `function` for one GPU and reports on its kernels, by name, but for any compiled before."""
     mesh = Mesh(devices(gpu, 1), ("device",))
     sharding = NamedSharding(mesh, PartitionSpec())
     args = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-        with jax.set_mesh(mesh):
+        with jax.set_mesh(mesh), target(gpu):
             compiled = jax.jit(function).lower(*args).compile()
-        return {name: _read_dump(Path(folder), name) for name in sorted(kernel_names(compiled))}
+        return {
+            name: _read_dump(Path(folder), name, _shapes_and_bytes(types)[1])
+            for name, types in _kernel_calls(compiled).items()
+            if any(Path(folder).glob(f"{name}_[0-9]*.ptxas"))
+        }
 
 
-def _read_dump(folder: Path, kernel: str) -> Resources:
+def _read_dump(folder: Path, kernel: str, moved_bytes: int) -> Resources:
     paths = [path for suffix in ("ptxas", "resources.txt") for path in folder.glob(f"{kernel}_[0-9]*.{suffix}")]
     text = "".join(path.read_text() for path in paths)
 
     def find(pattern: str) -> str:
         if len(found := set(re.findall(pattern, text))) != 1:
-            raise RuntimeError(
-                f"The compiler's report on {kernel} has {len(found)} values for {pattern!r}: "
-                "measure one shape of a kernel at a time, and only once in a process"
-            )
+            raise RuntimeError(f"{kernel} has {len(found)} values for {pattern!r}: measure one shape at a time")
         return found.pop()
 
     return Resources(
@@ -105,14 +140,16 @@ def _read_dump(folder: Path, kernel: str) -> Resources:
         registers=int(find(r"Used (\d+) registers")),
         spill_bytes=int(find(r"(\d+) bytes spill stores")),
         shared_bytes=int(find(r"smem_scratch_bytes=(\d+)")),
+        moved_bytes=moved_bytes,
     )
 
 
 def _target_config(gpu: GPU) -> str:
     """XLA's GpuTargetConfigProto, as text."""
     major, minor = gpu.capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     fields = {
-        "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}",
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
         "core_count": gpu.multiprocessors,
         "device_memory_size": gpu.memory_bytes,
         "memory_bandwidth": gpu.bytes_per_second,

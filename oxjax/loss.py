@@ -2,7 +2,8 @@
 
     loss = (lse − z[y]) + z_loss · lse²          ∂loss/∂z = (1 + 2 z_loss · lse) softmax(z) − onehot(y)
 
-A piece's gradient is taken while its logits exist, so they are neither kept nor computed twice.
+A piece's gradient is taken while its logits exist, so they are neither kept nor computed twice. In training they are
+rounded to the compute type, which halves the traffic to memory; in evaluation they stay float32.
 """
 
 import functools
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.precision import matmul
+from kernels_pallas.precision import additive_mask, matmul
 from oxjax.config.schema import LossConfig
 from oxjax.sharding import constrain, ways
 
@@ -36,14 +37,16 @@ def cross_entropy(
     cfg: LossConfig,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Weighted sums of the loss, and of the cross-entropy alone. The second is for reporting and has no gradient."""
-    return _forward(hidden, head, targets, weights, cfg)[0]  # XLA drops the unused gradients.
+    return _forward(hidden, head, targets, weights, cfg, exact=True)[0]  # XLA drops the unused gradients.
 
 
 def _forward(
-    hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig
+    hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig, exact: bool = False
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
     dtype, (batch, length, _) = hidden.dtype, hidden.shape
-    table = constrain(head.astype(dtype), "vocab", None)
+    # Rows of logits that are not aligned take a GPU nearly twice as long.
+    table = constrain(jnp.pad(head.astype(dtype), ((0, -len(head) % 128), (0, 0))), "vocab", None)
+    ids = jnp.arange(len(table))
     # Each device cuts its own positions into pieces, so no piece crosses devices.
     devices = ways("batch") if batch % ways("batch") == 0 else 1
     positions = batch * length // devices
@@ -55,22 +58,29 @@ def _forward(
 
     def piece(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
-        z = constrain(matmul("BTD,VD->BTV", h, table, dtype), "batch", None, "vocab")
+        logits = constrain(
+            matmul("BTD,VD->BTV", h, table, dtype, "float32" if exact else dtype), "batch", None, "vocab"
+        )
+        z = logits + additive_mask(ids < len(head)) if len(table) > len(head) else logits.astype(jnp.float32)
         top = z.max(-1, keepdims=True)
         exp = jnp.exp(z - top)
         total = exp.sum(-1, keepdims=True)
         lse, w_sum = top + jnp.log(total), w.sum(-1, keepdims=True)
-        entropy = (w * (lse - jnp.take_along_axis(z, y, -1))).sum()
+        entropy = (w * (lse - jnp.take_along_axis(logits, y, -1))).sum()
         dz = w_sum * (1 + 2 * cfg.z_loss * lse) / total * exp
         for slot in range(y.shape[-1]):
-            dz -= jnp.where(y[..., slot, None] == jnp.arange(len(head)), w[..., slot, None], 0)
+            dz -= jnp.where(y[..., slot, None] == ids, w[..., slot, None], 0)
         d_head += matmul("BTV,BTD->VD", dz, h, dtype)
         return d_head, (matmul("BTV,VD->BTD", dz, table, dtype), entropy, (w_sum * lse**2).sum())
 
     inputs = (pieces(hidden), pieces(targets), pieces(weights))
-    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(piece, jnp.zeros(head.shape), inputs)
+    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(piece, jnp.zeros(table.shape), inputs)
     d_hidden = d_hidden.swapaxes(0, 1).reshape(devices, -1, hidden.shape[-1])[:, :positions].reshape(hidden.shape)
-    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (d_hidden, d_head, jnp.zeros((), dtype))
+    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (
+        d_hidden,
+        d_head[: len(head)],
+        jnp.zeros((), dtype),
+    )
 
 
 def _backward(cfg: LossConfig, saved: tuple[Array, Array, Array], g: tuple[Array, Array]) -> tuple[Array | None, ...]:
