@@ -62,7 +62,7 @@ def train(args: argparse.Namespace) -> None:
     if loaded.translation.command == "bench":
         log.info("%s has the mode bench, so nothing is trained%s", source.path, " or resumed" if args.resume else "")
         return _bench(loaded, as_json=args.headless)
-    if obstacles := loaded.translation.refusals + loaded.translation.missing:
+    if obstacles := loaded.translation.refusals:
         raise UserError(f"{source.path}: {'; '.join(obstacles)}")
     config, resume = apply_resume(loaded, args.resume)
     loaded.warn()
@@ -76,7 +76,7 @@ def train(args: argparse.Namespace) -> None:
         line += f": validation loss {score.loss:.3f}"
         line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
     lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
-    if not (result.workdir / "tokenizer.model").exists():
+    if not (result.workdir / "tokenizer_config.json").exists():
         lines[-1] += " --tokenizer PATH"
     if not result.steps_taken:
         flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
@@ -133,7 +133,7 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
         write_config(config if named else unnamed, Path(args.output).expanduser(), args.force)
         log.info("Wrote %s", args.output)
     loaded.warn()
-    for obstacle in t.refusals + t.missing:
+    for obstacle in t.refusals:
         log.warning("Before it can train: %s", obstacle)
     facts, lines = _plan_info(loaded, args.gpu, args.devices)
     if t.trainer:

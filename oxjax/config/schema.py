@@ -206,7 +206,7 @@ class LogConfig:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     workdir: Text | None = None  # The run folder. None: runs/<name of the config>.
-    kernels: Kernels = "auto"  # Of attention and the scans. "auto": Pallas where it can run, otherwise chunked.
+    kernels: Kernels = "auto"  # Of every operation. "auto": on a GPU, the fastest that passes its trial.
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()

@@ -85,7 +85,7 @@ def _resume(config: Config, devices: list[jax.Device], run: RunFolder, progress:
         config if config.init.path else replace(config, init=run.config().init), progress.row_shards
     )
     corpus = prepare_corpus(config, load_tokenizer(run.path, progress.tokenizer_sha256))
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
+    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices, purpose="resume")
     changes, total = resuming.require_same_run(run, plan.config, corpus, progress), progress.total_steps
     # With bags, the length worked out anew may be a step off the one that the schedule has followed so far.
     planned = plan.total_steps(len(corpus.train), progress)

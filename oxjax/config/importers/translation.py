@@ -44,7 +44,6 @@ class Translation:
         self.meaningless: list[str] = []
         self.unsupported: list[str] = []  # Keys of features that oxjax lacks, without which the run is still right.
         self.refusals: list[str] = []  # Why a run would be wrong, where the native config cannot show it.
-        self.missing: list[str] = []  # Why a run cannot start, though the native config is right.
         self.command = "train"
         self.resume = "auto"  # Or "never", "local" (there must be a checkpoint) or "remote".
 
