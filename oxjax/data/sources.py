@@ -92,8 +92,10 @@ def _find(name: str, split: str | None, column: str | None) -> list[Item]:
     elif is_hub_id(name):
         return [Input(name, "dataset", column, split or "train")]
     elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        inside = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
-        items = _gather(f"the pattern {name}", list(dict.fromkeys(inside)), column)
+        folders = {match for match in matches if match.is_dir()}  # `**` also matches what `_walk` leaves out of them.
+        outer = (match for match in matches if folders.isdisjoint(match.parents))
+        inside = (file for match in outer for file in (_walk(match) if match in folders else [match]))
+        items = _gather(f"the pattern {name}", list(inside), column)
     else:
         raise UserError(f"the data path {path} " + ("matches nothing" if glob.has_magic(name) else "does not exist"))
     if split not in (None, "train"):
@@ -127,13 +129,17 @@ def _open(path: Path, column: str | None) -> Item:
     return TokenFile.open(path) if path.suffix.lower() == ".bin" else Input.of_file(path, column)
 
 
-def _walk(root: Path, leave_out: frozenset[str] = frozenset(), whole: bool = True) -> Iterator[Path]:
+def _walk(root: Path, leave_out: frozenset[str] = frozenset({"lost+found"}), whole: bool = True) -> Iterator[Path]:
     """Files in name order, outside hidden folders, runs, exports and tokenizers. Links are followed, each once.
 
     With `whole`, a folder of shards or a saved data set stands for its files.
     """
+
+    def fail(error: OSError) -> None:
+        raise error
+
     seen = set()
-    for folder, folders, names in os.walk(root, followlinks=True):
+    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         real, below = Path(folder).resolve(), sorted(folders)
         folders.clear()
         if real in seen or is_run(real) or is_export(real):

@@ -115,3 +115,16 @@ def test_a_huge_file_is_sampled_and_then_every_read_is_checked(tmp_path):
     stream = TokenStream([TokenFile.open(path)], 100)
     with pytest.raises(UserError, match=f"token id 777 at position {at:,}, beyond the vocabulary of 100"):
         stream.read(at - 3, at + 3)
+
+
+def test_a_recursive_glob_does_not_read_the_shards_that_were_made_from_it():
+    write("d/a.txt", "a"), write("d/sub/b.txt", "b")
+    assert read("d/**/*", prepared="d/out") == read("d/**/*") == read("d/**") == ["a", "b"]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_passed_over(monkeypatch):
+    write("d/a.txt", "a"), write("d/locked/b.txt", "b")
+    scan = os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scan("absent" if str(path).endswith("locked") else path))
+    with pytest.raises(OSError, match="absent"):
+        read("d")
