@@ -7,6 +7,7 @@ import mimetypes
 import os
 import re
 import sysconfig
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,22 +53,34 @@ def training_sources(cfg: DataConfig) -> list[Source]:
 
 
 def validation_source(cfg: DataConfig, training: Sequence[Source]) -> Source | None:
+    items = tuple(item for source in training for item in source.items)
     if cfg.holds_out:
+        given = Counter((*place, getattr(item, "column", None)) for item in items for place in _places(item))
+        if twice := [place[0] for place, count in given.items() if count > 1]:
+            raise UserError(
+                f"{twice[0]} is in the data twice, so its held-out end could be trained on: give it once, "
+                "and repeat it with data.weights"
+            )
+        for item in items:
+            if isinstance(item, Shards) and item.manifest["recipe"].get("validation_sha256"):
+                log.warning("%s was made with validation data, which is read only if given as --val-data", item.path)
         return None
+    trained_on = {place for item in items for place in _places(item)}
     paths = cfg.val_paths or cfg.paths
     column = cfg.column if len(set(cfg.column)) == 1 or not cfg.val_paths else ()
     items = tuple(item for some in _find_each(paths, [cfg.val_split] if cfg.val_split else [], column) for item in some)
     if not items or (cfg.val_split and not any(getattr(item, "split", None) for item in items)):
         raise UserError(f"data.val_split={cfg.val_split!r} needs a Hugging Face data set: give files as --val-data")
-    trained_on = {_place(item) for source in training for item in source.items}
-    if both := [_place(item)[0] for item in items if _place(item) in trained_on]:
+    if both := [place[0] for item in items for place in _places(item) if place in trained_on]:
         raise UserError(f"{both[0]} is in both the training and the validation data: leave it out of one")
     return Source(_some(paths) + (f" ({cfg.val_split})" if cfg.val_split else ""), items)
 
 
-def _place(item: Item) -> tuple[Path | str, str | None]:
+def _places(item: Item) -> list[tuple[Path | str, str | None]]:
+    if isinstance(item, Shards):
+        return [(file.path.resolve(), None) for file in item.token_files()]
     where, split = (item.location, item.split) if isinstance(item, Input) else (item.path, None)
-    return where.resolve() if isinstance(where, Path) else where, split
+    return [(where.resolve() if isinstance(where, Path) else where, split)]
 
 
 def _find_each(paths: Sequence[str], splits: Sequence[str], columns: Sequence[str]) -> list[list[Item]]:

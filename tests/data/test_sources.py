@@ -128,3 +128,13 @@ def test_a_folder_that_cannot_be_listed_is_not_passed_over(monkeypatch):
     monkeypatch.setattr(os, "scandir", lambda path: scan("absent" if str(path).endswith("locked") else path))
     with pytest.raises(OSError, match="absent"):
         read("d")
+
+
+def test_validation_is_not_trained_on_under_another_name(caplog):
+    corpus_of(write("d/a.txt", "a"), val_paths=[write("b.txt", "b")], prepared="out")
+    with pytest.raises(UserError, match=r"a\.txt is in the data twice"):
+        corpus_of("d", "d/a.txt")
+    with pytest.raises(UserError, match="in both the training and the validation data"):
+        corpus_of("out", val_paths=["out/00000.u16.bin"])
+    assert read("out", val_paths=["out/validation"]) == ["a"] and "--val-data" not in caplog.text
+    assert read("out") == ["a"] and "read only if given as --val-data" in caplog.text
