@@ -16,7 +16,7 @@ def read(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
     texts = _lines(path)
     above, delimiter, header, name = _header(path, texts, column, delimiter)
-    if name == IDS:
+    if name.strip().lower() == IDS:
         raise UserError(f"{path} has token ids in a table of text: save them as JSON Lines or Parquet")
     spaced, index = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]), header.index(name)
     bare = [cell.lstrip() for cell in header]
@@ -26,6 +26,8 @@ def read(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
         try:
             row = next(rows, None)
         except csv.Error as error:
+            if above + rows.line_num > line and "end of data" in str(error):  # It has taken all the later rows.
+                raise UserError(f"{path}, line {line}: the quotes do not match by the end of the file") from None
             cause = f"the quotes do not match by line {above + rows.line_num}" if "expected" in str(error) else error
             yield Record(line, Broken(TOO_LONG if "limit" in str(error) else f"not valid CSV ({cause})"))
             continue

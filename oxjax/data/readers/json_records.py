@@ -29,7 +29,7 @@ def read(path: Path, column: str | None) -> Iterator[Record]:
             key = name if name in value else find_column(value, name or column)
             if not (name := name or key):
                 names |= dict.fromkeys(value)
-                if count >= PATIENCE:
+                if names and count >= PATIENCE:
                     break
             yield Record(line, value_of(value[key], value.get("attention_mask")) if key else None)
         else:
