@@ -12,7 +12,7 @@ from oxjax.config.schema import Config, DataConfig
 from oxjax.data.inputs import Input
 from oxjax.data.preprocess import SETTINGS, Job, Preprocessor
 from oxjax.data.rows import Rows, RowSet
-from oxjax.data.shards import VALIDATION, Shards
+from oxjax.data.shards import VALIDATION, Shards, is_prepared
 from oxjax.data.sources import Source, training_sources, validation_source
 from oxjax.data.tokens import TokenFile, TokenStream
 from oxjax.data.vocabulary import choose_tokenizer
@@ -90,7 +90,7 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
     apart = validation.inputs if validation else []
     _name_idle_settings(cfg, [*apart, *(one for source in sources for one in source.inputs)])
     tokenizer = choose_tokenizer(config, sources, validation, tokenizer)
-    vocab_size, root = vocab_size_of(config, tokenizer), _prepared_folder(cfg)
+    vocab_size, root = vocab_size_of(config, tokenizer), _prepared_folder(cfg, [*sources, *filter(None, [validation])])
     work = Preprocessor(cfg, tokenizer, tokenizer.vocab_size if tokenizer else vocab_size, job)
     found = _tokenize(sources, apart, root, work)
     own = _tokenize([validation] if validation else [], [], root and root / VALIDATION, work)
@@ -127,7 +127,10 @@ def _tokenize(
         for raw, items in itertools.groupby(source.items, lambda item: isinstance(item, Input))
     ]
     count = sum(raw for _, raw, _ in groups)
-    folders = (root / f"source-{n:0{len(str(count))}}" if root and count > 1 else root for n in itertools.count(1))
+    below = [root / f"source-{n + 1:0{len(str(count))}}" for n in range(count)] if root and count > 1 else []
+    if root and below and any(is_prepared(path) for path in {root, *root.glob("source-*")} - set(below)):
+        raise UserError(f"{root} holds shards of another number of sources: delete it, or name another folder")
+    folders = itertools.chain(below, itertools.repeat(root))
     stored: list[list[Any]] = [[] if source.items else [TokenFile.random(work.vocab_size)] for source in sources]
     for i, raw, items in groups:
         stored[i] += [work.run(cast(list[Input], items), held_out, next(folders))] if raw else items
@@ -139,10 +142,18 @@ def _tokenize(
     return [Tokenized.of(source.name, parts, work.vocab_size) for source, parts in zip(sources, stored, strict=True)]
 
 
-def _prepared_folder(cfg: DataConfig) -> Path | None:
+def _prepared_folder(cfg: DataConfig, sources: Sequence[Source]) -> Path | None:
     """Not if it is the data itself, as when krill has prepared it."""
-    folder = Path(cfg.prepared).expanduser() if cfg.prepared else None
-    return None if folder and folder.resolve() in {Path(path).expanduser().resolve() for path in cfg.paths} else folder
+    if not cfg.prepared or not any(source.inputs for source in sources):
+        return None
+    folder = Path(cfg.prepared).expanduser()
+    read = {Path(path).expanduser() for path in cfg.paths}
+    stored = (item for source in sources for item in source.items if not isinstance(item, Input))
+    read |= {item.path if isinstance(item, Shards) else item.path.parent for item in stored}
+    if folder.resolve() in {path.resolve() for path in read}:
+        log.warning("%s holds the data itself, so the shards go to the cache", folder)
+        return None
+    return folder
 
 
 def _name_idle_settings(cfg: DataConfig, inputs: Sequence[Input]) -> None:

@@ -6,6 +6,7 @@ Every machine reads all the text, so all agree on duplicates and on where shards
 import hashlib
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,8 @@ class Preprocessor:
         } | settings_of(self.cfg, "min_tokens")
         folder = folder or files.cache_dir("tokens") / key_of(FORMAT_VERSION, recipe)[:32]
         if finished := _claim(folder, recipe, self.job):
+            if self.tokenizer and self.job.verify and os.access(folder, os.W_OK):
+                self.tokenizer.save(folder)  # No checksum covers its files, or its chat template.
             return finished
         name = f"{inputs[0].location}" + (f" and {len(inputs) - 1:,} more" if len(inputs) > 1 else "")
         log.info("Tokenizing %s", name)

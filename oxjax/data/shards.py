@@ -1,6 +1,6 @@
 """The stored form of preprocessed data: a folder of token files, their manifest and their tokenizer."""
 
-import shutil
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -41,9 +41,10 @@ def clear(folder: Path) -> None:
     """Removes the shards, and nothing that a user has put beside them."""
     (folder / MANIFEST).unlink(missing_ok=True)
     for path in folder.glob("*.bin"):
-        if path.name.partition(".")[0].isdecimal():
+        if re.fullmatch(r"\d{5}(\.u16)?\.bin", path.name):
             path.unlink()
-    shutil.rmtree(folder / PROGRESS, ignore_errors=True)
+    for path in (folder / PROGRESS).glob("*.json"):  # The folder stays, as the mark that the rest is oxjax's.
+        path.unlink()
 
 
 @dataclass(frozen=True, eq=False)

@@ -136,3 +136,30 @@ def test_the_books_preprocess_with_no_options_and_decode_to_their_text(cli):
     decoded = cli("decode", "-d", cli("preprocess", books).out.strip()).out
     assert decoded.split("<|endoftext|>") == [*map(text, sorted(books.iterdir())), ""]
     assert not decoded.isascii()
+
+
+def test_force_removes_neither_the_data_nor_other_files(many, cli):
+    flags = ("--tokenizer=bytes", "-o", "out", "--force")
+    cli("preprocess", many, *flags)
+    before, other = shards_in("out"), write("b.txt", "b")
+    for data in (["-d", "out/00001.u16.bin"], ["--val-data", "out"]):
+        assert "the shards go to the cache" in cli("preprocess", "-d", other, *data, *flags).err
+    assert shards_in("out") == before
+    write("out/2024.bin", "mine")
+    assert "no document is left" in cli("preprocess", other, *flags, "--config.data.min_chars=9", status=2).err
+    cli("preprocess", other, *flags)
+    assert shards_in("out") == {"00000.u16.bin": b"b\0\0\1", "2024.bin": b"mine"}
+
+
+@pytest.mark.parametrize("earlier", ["a", "abc"])
+def test_shards_of_other_sources_are_not_left_among_new_ones(earlier):
+    corpus_of(*(write(f"{x}.txt", x) for x in earlier), weights=[1] * len(earlier), prepared="out")
+    with pytest.raises(UserError, match="another number of sources"):
+        corpus_of("a.txt", write("b.txt", "b"), weights=[1, 1], prepared="out")
+
+
+def test_a_finished_folder_gets_its_tokenizer_again(many, cli):
+    cli(*(command := ("preprocess", many, "--tokenizer=bytes", "-o", "out")))
+    Path("out/tokenizer.json").unlink()
+    cli(*command, "--config.tokenizer.chat_template={{ messages }}")
+    assert Tokenizer.load("out").chat_template == "{{ messages }}"
