@@ -80,6 +80,8 @@ def _read(inputs: Sequence[Input], cfg: DataConfig, vocab_size: int | None) -> I
             text = value.strip() if cfg.clean else value
             yield Document(text, "min_chars" if len(text) < cfg.min_chars else KEPT)
         else:
+            if cfg.clean or cfg.min_chars or cfg.parse_special:
+                note_once("data.clean, data.min_chars and data.parse_special have no effect on rows of token ids")
             yield Document(value, KEPT, packed)
 
 

@@ -33,7 +33,9 @@ def choose_tokenizer(
     if cfg.path and not to_create:
         return with_template(Tokenizer.load(cfg.path), cfg.chat_template)
     carried = (item.tokenizer() for item in items if isinstance(item, Shards))
-    tokenizer = inherited or next(filter(None, carried), None) or trained_tokenizer(config, sources, validation)
+    if not inherited and (inherited := next(filter(None, carried), None)):
+        log.info("The shards' tokenizer of %s tokens is used, and no new one is trained", f"{inherited.vocab_size:,}")
+    tokenizer = inherited or trained_tokenizer(config, sources, validation)
     if tokenizer is None:
         if to_create:
             raise UserError(f"the tokenizer {path} is missing, and token ids cannot train one: give --tokenizer none")
