@@ -34,7 +34,7 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
     codec = _codec(path)
 
     named = {role: settings.get(role) for role in ("eos_token", "bos_token", "pad_token")}
-    roles = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items() if x}
+    roles = {role: str(x.get("content") if isinstance(x, dict) else x) for role, x in named.items() if x}
     usual = next((token for token in USUAL_ENDS if token in codec.special), None)
     eos = roles.get("eos_token") or getattr(codec, "eos_token", None) or usual
     if eos not in codec.special:

@@ -36,6 +36,8 @@ class SentencePiece:
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, special: Sequence[str], nfkc: bool) -> Self:
+        if special[0] == "<unk>":
+            raise UserError("tokenizer.special_tokens starts with the end-of-text token, which cannot be <unk>")
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(

@@ -172,3 +172,11 @@ def test_settings_that_the_data_overrules_are_named(cli):
     notes = cli("preprocess", path, "--tokenizer=bytes", "--config.data.min_chars=9", "-o", "out").err
     assert "have no effect on rows of token ids" in notes
     assert "shards' tokenizer of 257 tokens is used" in cli("preprocess", "out", "--config.tokenizer.kind=byte_bpe").err
+
+
+def test_an_end_of_text_token_that_cannot_be_one(many, cli):
+    assert "cannot be <unk>" in cli("train-tokenizer", many, "--config.tokenizer.special_tokens=<unk>", status=2).err
+    Tokenizer.load("bytes").save(Path("odd"))
+    for token in ({"id": 256}, ["<|endoftext|>"]):
+        write("odd/tokenizer_config.json", json.dumps({"eos_token": token}))
+        assert "has no end-of-text token" in cli("decode", "odd", "--ids=1", status=2).err
