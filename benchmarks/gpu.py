@@ -2,9 +2,10 @@
 
     python -m benchmarks.gpu [-o tables.md] [--only delta_rule llama_124m] [--instructions l4] [--toy]
 
-Every job is a process. All compile at once, and then each is timed in turn on the idle GPU. The peers need torch,
-and those of the scans flash-linear-attention; one that cannot run is named with its error. A kernel that is wrong, or
-gives other bits on a second run, makes the exit status 1.
+Every job is a process. The kernels' jobs compile at once and are then timed in turn on the idle GPU; the steps' follow.
+On a GPU with less than 80 GB, take a few at a time with --only. The peers need torch, and those of the scans
+flash-linear-attention; one that cannot run is named with its error. A kernel that is wrong, or gives other bits on a
+second run, makes the exit status 1.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from kernels_pallas import aot
 from kernels_pallas.cases import TOLERANCE, Case
 from oxjax import costs
 from oxjax.training.bench import bench
+from oxjax.training.child import first_line
 from oxjax.training.plan import Plan, lay_out, make_plan
 
 # nano's own batch is for two CPU cores.
@@ -54,10 +56,14 @@ def kernel_job(name: str, args: argparse.Namespace) -> Callable[[], dict]:
     forms = {"pallas": "pallas_interpret" if args.toy else "pallas", "chunked": "chunked"}
     if case.operation == "attention" and case.sizes["K"] == case.sizes["V"] and not args.toy:
         forms["cudnn"] = "cudnn"
-    for label, form in list(forms.items())[: 1 if args.instructions else None]:
-        results[label] = {"error": max(case.errors(form).values())}
-    results["pallas"]["repeats"] = case.repeats(forms["pallas"])
-    return lambda: {label: found | {"seconds": case.seconds(forms[label])} for label, found in results.items()}
+    results["pallas"] = {"error": max(case.errors(forms["pallas"]).values()), "repeats": case.repeats(forms["pallas"])}
+    failures = {}
+    for rival in () if args.instructions else list(forms)[1:]:
+        try:
+            results[rival] = {"error": max(case.errors(rival).values())}
+        except Exception as error:  # Whatever a rival does, the kernel's row stands.
+            failures[rival] = {"failure": first_line(error)}
+    return lambda: {label: x | {"seconds": case.seconds(forms[label])} for label, x in results.items()} | failures
 
 
 def step_job(name: str, args: argparse.Namespace) -> Callable[[], dict]:
@@ -104,12 +110,17 @@ def run_jobs(jobs: list[tuple[str, str, list[str]]], seconds: float) -> dict[str
         for timer in timers:
             timer.join()
         for (name, side, _), process, log in zip(jobs, processes, logs, strict=True):
-            output, _ = process.communicate("\n", timeout=seconds)
+            try:
+                output, _ = process.communicate("\n", timeout=seconds)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
             log.seek(0)
             cause = next((line for line in reversed(log.read().splitlines()) if "Error" in line), "killed")
             found = {side: {"failure": cause[:200]}} if process.returncode else json.loads(output.splitlines()[-1])
             results[name] |= found
-            print(name, found if process.returncode else f"({side}) is timed", file=sys.stderr, flush=True)
+            for label, figures in found.items():
+                print(f"{name} ({label}):", figures.get("failure", "timed"), file=sys.stderr, flush=True)
     return results
 
 
@@ -161,7 +172,8 @@ def main() -> None:
         jobs.append((name, "oxjax" if name in STEPS else "pallas", ours))
         if not args.instructions and (task := peer_task(name, args.toy)):
             jobs.append((name, "torch", [*peer, json.dumps(task)]))
-    results = run_jobs(jobs, args.seconds)
+    results = run_jobs([job for job in jobs if job[0] in CASES], args.seconds)
+    results |= run_jobs([job for job in jobs if job[0] in STEPS], args.seconds)
     text = f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n\n{tables(results)}\n"
     print(text, end="")
     if args.output:

@@ -6,9 +6,10 @@ case.errors("pallas"), case.seconds("pallas")
 
 import functools
 import importlib
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from jaxtyping import Array
 
 # On ‖result − reference‖ / ‖reference‖: a few roundings' worth. A GPU's float32 products keep only 11 bits.
 TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
-CHECKED_ROWS = 2  # The references keep a state for every token, so they cannot take a whole batch.
+CHECKED_ROWS, CHECKED_HEADS = 2, 8  # The references keep a state for every token, so they cannot take a whole batch.
 
 # Each operation's differentiable arguments, in order, and their axes.
 ARGUMENTS = {
@@ -109,16 +110,30 @@ class Case:
         return dict(zip(names, outputs, strict=False)), *backward(cotangents)
 
     def arguments(self, key: Array) -> tuple[Array, dict[str, Array], list[Array]]:
-        """Those of `both_passes`. The cotangents are zero except in the rows that are checked."""
+        """Those of `both_passes`. The cotangents are zero except in the part that is checked."""
 
-        def cotangent(key: Array, like: Array) -> Array:
-            noise = jax.random.normal(key, like.shape, like.dtype)
-            return noise.at[:-CHECKED_ROWS].set(0) if "B" in self.sizes else noise
+        def cotangent(key: Array, like: Array, axes: str) -> Array:
+            part = self._checked(axes)
+            return jnp.zeros_like(like).at[part].set(jax.random.normal(key, like.shape, like.dtype)[part])
 
         first, second = jax.random.split(key)
         ids, arrays = self.draw(first)
         outputs = jax.eval_shape(functools.partial(self.forward, "chunked"), ids, arrays)
-        return ids, arrays, list(map(cotangent, jax.random.split(second, len(outputs)), outputs))
+        return ids, arrays, list(map(cotangent, jax.random.split(second, len(outputs)), outputs, self._output_axes()))
+
+    def _output_axes(self) -> Iterator[str]:
+        """As far as they are cut: of the output, and of those after it."""
+        head = "H" * ("H" in self.sizes)
+        return itertools.chain([f"BT{head}"], itertools.repeat(f"B{head}"))
+
+    def _checked(self, axes: str) -> tuple[slice, ...]:
+        """The last rows and heads, and those heads' groups. Each warp of the convolution has rows of its own."""
+        heads = self.sizes.get("H", 1)
+        in_group = heads // self.sizes.get("G", heads)
+        groups = max(1, CHECKED_HEADS // in_group)
+        rows = 8 if self.operation == "short_conv" else CHECKED_ROWS
+        kept = {"B": rows, "G": groups, "H": min(CHECKED_HEADS, groups * in_group)} if "B" in self.sizes else {}
+        return tuple(slice(-kept.get(axis, 0), None) for axis in axes)
 
     @functools.cached_property
     def inputs(self) -> tuple[Array, dict[str, Array], list[Array]]:
@@ -132,21 +147,19 @@ class Case:
     @functools.cached_property
     def _expected(self) -> dict[str, np.ndarray]:
         ids, arrays, cotangents = self.inputs
-        arrays = {name: self._checked(x, self.axes[name]).astype(jnp.float32) for name, x in arrays.items()}
-        cotangents = [self._checked(x).astype(jnp.float32) for x in cotangents]
-        return self._results(self.program("reference", self._checked(ids), arrays, cotangents))
-
-    def _checked(self, x: Array, axes: str = "B") -> Array:
-        return x[-CHECKED_ROWS:] if "B" in self.sizes and axes[0] == "B" else x
+        arrays = {name: x[self._checked(self.axes[name])].astype(jnp.float32) for name, x in arrays.items()}
+        parts = map(self._checked, self._output_axes())
+        cotangents = [x[part].astype(jnp.float32) for x, part in zip(cotangents, parts, strict=False)]
+        return self._results(self.program("reference", ids[self._checked("B")], arrays, cotangents))
 
     def _results(self, results: tuple[dict[str, Array], dict[str, Array]]) -> dict[str, np.ndarray]:
-        outputs, gradients = results
-        named = {name: self._checked(x) for name, x in outputs.items()}
-        named |= {f"d_{name}": self._checked(x, self.axes[name]) for name, x in gradients.items()}
+        (outputs, gradients), axes = results, dict(zip(("output", "final_state"), self._output_axes(), strict=False))
+        named = {name: x[self._checked(axes[name])] for name, x in outputs.items()}
+        named |= {f"d_{name}": x[self._checked(self.axes[name])] for name, x in gradients.items()}
         return {name: np.asarray(x).astype(np.float64) for name, x in named.items()}
 
     def errors(self, implementation: str) -> dict[str, float]:
-        """Of each output and gradient in the last rows, relative to the reference in float32. NaN counts as ∞."""
+        """Of each output and gradient in the checked part, relative to the reference in float32. NaN counts as ∞."""
         found = self._results(self.program(implementation, *self.inputs))
         errors = {
             name: np.linalg.norm(found[name] - want) / (np.linalg.norm(want) or 1)

@@ -37,6 +37,7 @@ def short_conv(
     check_shapes(sizes, taps=(taps, "WHK"), bias=(bias, "HK"), positions=(positions, "BT"))
     if len(taps) > MAX_TAPS:
         raise ValueError(f"The Pallas convolution takes at most {MAX_TAPS} taps, not {len(taps)}")
+    positions = jnp.minimum(positions, jnp.arange(count))  # Nothing comes before a row.
     whole_heads = length is not None and size in (BLOCK, 2 * BLOCK)
     weights = pad(jnp.concatenate([taps[::-1], bias[None]]).astype(jnp.float32).reshape(-1, channels), 1)
     x, positions = (pad(pad(v, 0, to=strips.ROWS), 1, to=RUN) for v in (x.reshape(batch, count, channels), positions))

@@ -1,5 +1,7 @@
 """The short causal convolution of recurrent mixers: y_t = silu(bias + Σ_i w[W−1−i] x_{t−i}), within a document."""
 
+import math
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -8,15 +10,15 @@ from kernels_pallas.dispatch import Implementation
 from kernels_pallas.short_conv import short_conv
 from oxjax.layers.context import Context
 from oxjax.params import Initialiser, Role, param, uniform
-from oxjax.sharding import KERNEL_AXES
+from oxjax.sharding import KERNEL_AXES, ways
 
 
 class CausalConv(nn.Module):
     size: int
     bias: bool = True
     initialiser: Initialiser | None = None  # None: uniform, as in PyTorch.
-    heads: int = 1
-    length: float | None = None  # To which each head's output is scaled.
+    heads: int | None = None  # Each head's output is scaled to `length`.
+    length: float | None = None
 
     @nn.compact
     def __call__(
@@ -29,8 +31,10 @@ class CausalConv(nn.Module):
         if self.bias:
             bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=init)
 
+        heads = self.heads or math.gcd(channels, ways("heads"))  # Without heads, any share of the channels will do.
+
         def convolve(x: Array, positions: Array, implementation: Implementation) -> Array:
-            x, taps, offset = (v.reshape(*v.shape[:-1], self.heads, -1) for v in (x, w[:, 0].T, bias))
+            x, taps, offset = (v.reshape(*v.shape[:-1], heads, -1) for v in (x, w[:, 0].T, bias))
             y = short_conv(
                 x, taps, offset, positions, length=self.length, implementation=implementation, axes=KERNEL_AXES
             )

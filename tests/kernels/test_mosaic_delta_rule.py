@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from kernels_pallas.cases import Case
-from tests.kernels.mosaic_helpers import assert_kernel_equals_reference, documents, needs_mosaic, normal
+from tests.kernels.mosaic_helpers import TOLERANCE, assert_kernel_equals_reference, documents, needs_mosaic, normal
 
 pytestmark = needs_mosaic
 slow = pytest.mark.slow
 
+# Repeated keys amplify rounding, and A_log's gradient is one number: a sum of thousands of terms that mostly cancel.
+ILL_CONDITIONED = {"float32": TOLERANCE["float32"], "bfloat16": 2**-5, "float16": 2**-8}
 T = 130
 SIZES = {"B": 1, "T": T, "H": 1, "K": 64, "V": 64}
 CASE, BFLOAT16 = (Case("delta_rule", dtype, SIZES) for dtype in ("float32", "bfloat16"))
@@ -29,7 +31,7 @@ def test_strong_decays_and_then_one_key_repeated_with_none(case, erase):
     arrays = {name: np.array(x) for name, x in case.inputs[1].items()}
     arrays["g"][:] = -np.random.default_rng(0).choice([0, 1e-6, 0.1, 30, 100, np.inf], arrays["g"].shape)
     arrays["k"][:, 64:], arrays["g"][:, 64:], arrays["erase"][:, 64:] = arrays["k"][:, 0], 0, erase
-    assert_kernel_equals_reference(case, documents(T, []), **arrays)
+    assert_kernel_equals_reference(case, documents(T, []), ILL_CONDITIONED[case.dtype], **arrays)
 
 
 @slow
@@ -50,7 +52,7 @@ def test_bfloat16_keeps_the_gradient_of_a_strong_decay():
 def test_shapes_and_types_with_the_gate_inside(dtype, sizes):
     case = Case("delta_rule", dtype, SIZES | sizes, {"gate": True})
     f = case.inputs[1]["g"].at[:, 3].set(-jnp.inf).at[:, 5].set(100).at[:, 7].set(-20)  # Padding, and both extremes.
-    assert_kernel_equals_reference(case, g=f)
+    assert_kernel_equals_reference(case, tolerance=ILL_CONDITIONED[dtype], g=f)
 
 
 def test_no_gradient_crosses_a_document_boundary():

@@ -3,11 +3,18 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
+from kernels_pallas import aot
 from kernels_pallas.cases import Case
+from kernels_pallas.dispatch import MeshAxes
+from kernels_pallas.residual_norm import residual_norm
+from tests.helpers import assert_close
 from tests.kernels.mosaic_helpers import assert_kernel_equals_reference, documents, needs_mosaic
 
 pytestmark = needs_mosaic
+
+NORM = {"eps": 1e-2, "kept": "float32"}
 
 
 def slow(*values):
@@ -80,7 +87,7 @@ def test_residual_norm(dtype, kept, sources, width):
     [
         (Case("short_conv", "float32", {"B": 1, "T": 4, "H": 1, "K": 4, "W": 9}), "at most 8 taps, not 9"),
         (
-            Case("residual_norm", "float32", {"B": 1, "T": 1, "S": 11, "D": 1000}, {"eps": 1, "kept": "float32"}),
+            Case("residual_norm", "float32", {"B": 1, "T": 1, "S": 11, "D": 1000}, NORM),
             "no room for 11 sources of width 1000",
         ),
         (GROUPED, "x is float32"),
@@ -89,3 +96,27 @@ def test_residual_norm(dtype, kept, sources, width):
 def test_refuses_what_it_cannot_take(case, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: case.forward("pallas", *case.draw(jax.random.key(0))))
+
+
+@pytest.mark.slow
+def test_a_norm_on_devices_that_split_heads_sums_only_the_weights_gradients():
+    _, arrays, (dy, *_) = Case("residual_norm", "float32", {"B": 2, "T": 3, "S": 2, "D": 8}, NORM).inputs
+
+    def gradients(implementation):
+        def loss(a):
+            sources, axes = (a["source_0"], a["source_1"]), MeshAxes(("rows",), ("heads",))
+            settings = {"eps": 1e-2, "dtype": "float32", "implementation": implementation, "axes": axes}
+            return (residual_norm(sources, a["probe"], a["weight"], **settings)[0] * dy).sum()
+
+        return jax.jit(jax.grad(loss)).lower(arrays).compile()
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "heads"), (AxisType.Auto,) * 2)):
+        kernel = gradients("pallas_interpret")
+        assert_close(kernel(arrays), gradients("reference")(arrays), 1e-5)
+    assert {shape for c in aot.collectives(kernel) if c.name == "all-reduce" for shape in c.shapes} == {(8,)}
+
+
+@pytest.mark.parametrize(("heads", "groups"), [(12, 12), (12, 4), (12, 1)])
+def test_a_trial_checks_some_of_many_heads_with_their_own_groups(heads, groups):
+    case = Case("ssd", "float32", {"B": 3, "T": 9, "H": heads, "G": groups, "P": 2, "N": 2})
+    assert 0 < max(case.errors("chunked").values()) < 1e-5
