@@ -29,7 +29,7 @@ def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int |
     """
     length = shape[-1]
     tokens = np.zeros((math.prod(shape[:-1]), (length + 1) * bag_size), np.int32)
-    filled = np.zeros(len(tokens), np.int32)
+    filled = [0] * len(tokens)
     for i, row in enumerate(rows):
         line, part = divmod(i, bag_size)
         filled[line] = stop = part * length + len(row)
@@ -37,7 +37,9 @@ def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int |
     starts = np.zeros(tokens.shape, bool)
     starts[:, 1:] = tokens[:, :-1] == (-1 if eos_id is None else eos_id)
     starts[:, : length * bag_size : length] = True
-    segments = starts.cumsum(1, np.int32) * (np.arange(tokens.shape[1], dtype=np.int32) < filled[:, None])
+    segments = starts.cumsum(1, np.int32) * (
+        np.arange(tokens.shape[1], dtype=np.int32) < np.array(filled, np.int32)[:, None]
+    )
     return from_bags(*(x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments)))
 
 

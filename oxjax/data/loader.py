@@ -17,6 +17,7 @@ from oxjax.data.batch import Batch, make_batch
 from oxjax.data.rows import Rows, RowSet
 
 ENDLESS = 1 << 40  # Steps.
+PAGE = 4096
 
 
 def rows_taken(count: int, weights: Sequence[float]) -> list[int]:
@@ -36,23 +37,36 @@ def _whole_numbers(weights: tuple[float, ...]) -> list[int]:
     return [int(weight * math.lcm(*(other.denominator for other in exact))) for weight in exact]
 
 
+def _places(count: int, seed: int, epoch: int, page: int) -> list[int]:
+    """A page of a random permutation of `count` items: a Feistel network, repeated on whatever lands beyond them.
+
+    Grain's `index_shuffle` does the same for one item at a time, which takes nearly as long as reading the row.
+    """
+    keys, half = np.random.SeedSequence([seed, epoch]).generate_state(8, np.uint64), (count.bit_length() + 1) // 2
+    places = np.arange(page * PAGE, min(count, (page + 1) * PAGE), dtype=np.uint64)
+    moving = np.ones(len(places), bool)
+    while moving.any():
+        left, right = np.divmod(places[moving], 1 << half)
+        for key in keys:
+            mixed = (right + key) * 0x9E3779B97F4A7C15
+            left, right = right, left ^ (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 64 - half
+        places[moving] = left << half | right
+        moving = places >= count
+    return places.tolist()
+
+
 class _Shuffled:
     """One source's rows, endlessly. Whole blocks are shuffled, and the rows that fill no block end each epoch."""
 
     def __init__(self, rows: Rows, block: int, seed: str) -> None:
         self._rows, self._count, self._block, self._blocks = rows, len(rows), block, len(rows) // block
-        self._seed = zlib.crc32(seed.encode())  # Seed s + 1 would repeat the second epoch of seed s.
-        self._place = functools.lru_cache(1)(self._shuffle)
-
-    def _shuffle(self, epoch: int, block: int) -> int:
-        seed = (self._seed + epoch) % 2**32
-        return grain.experimental.index_shuffle(block, max_index=self._blocks - 1, seed=seed, rounds=4)
+        self._places = functools.lru_cache(1)(functools.partial(_places, self._blocks, zlib.crc32(seed.encode())))
 
     def __getitem__(self, position: int) -> np.ndarray:
         epoch, row = divmod(position, self._count)
         block, within = divmod(row, self._block)
         if block < self._blocks:
-            row = self._place(epoch, block) * self._block + within
+            row = self._places(epoch, block // PAGE)[block % PAGE] * self._block + within
         return self._rows[row]
 
 

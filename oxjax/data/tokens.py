@@ -4,6 +4,7 @@ import bisect
 import functools
 import hashlib
 import itertools
+import os
 import struct
 import threading
 import weakref
@@ -66,7 +67,7 @@ class TokenFile:
         if len(data) < size:
             raise UserError(f"{self.path} has become shorter since it was opened")
         ids = np.frombuffer(data, self.dtype)
-        if ids[at := int(ids.argmax())] >= vocab_size:
+        if ids.item(at := ids.argmax()) >= vocab_size:
             width = ", or name the file .u16.bin if it is uint16" if ids[at] >= 1 << 20 else ""
             raise UserError(
                 f"{self.path} has the token id {ids[at]} at position {start + at:,}, beyond the vocabulary of "
@@ -94,6 +95,8 @@ class _Reader:
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, size: int) -> bytes:
+        if hasattr(os, "pread"):  # Windows has none.
+            return os.pread(self._file.fileno(), size, offset)
         with self._lock:
             self._file.seek(offset)
             return self._file.read(size)

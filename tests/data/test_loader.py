@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from oxjax.config.schema import DataConfig
+from oxjax.data import loader
 from oxjax.data.batch import make_batch
 from oxjax.data.corpus import prepare_corpus
 from oxjax.data.loader import rows_taken, training_batches
@@ -118,3 +119,9 @@ def test_documents_and_padding():
     batch = make_batch([np.array([5, 1, 6, 1, 1]), np.array([7, 8])], (3, 4), eos_id=1)
     assert batch.segment_ids.tolist() == [[1, 1, 2, 2], [1, 1, 0, 0], [0, 0, 0, 0]]
     assert (batch.targets * batch.weights)[..., 0].tolist() == [[1, 0, 1, 0], [8, 0, 0, 0], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4097, 10_000])
+def test_the_pages_of_a_shuffle_make_up_a_permutation(count):
+    pages = range(-(-count // loader.PAGE))
+    assert sorted(place for page in pages for place in loader._places(count, 7, 0, page)) == list(range(count))

@@ -63,11 +63,14 @@ def examine(target, layers=None):
 def faults(target, found):
     gpu = TARGETS[target][2]
     dtype, implementation = ("float16", "chunked") if gpu == "t4" else ("bfloat16", "pallas")
+    kernels = dict(found["kernels"])
+    if target == "hybrid_7b_64" and "The Pallas norm has no room" in found["kernel_note"]:  # Beyond 5 sources so wide.
+        del kernels["residual_norm"]
     inside = {name.partition("_")[0] for name in found["kernel_names"]}
-    wanted = {operation.partition("_")[0] for operation in found["kernels"]} if implementation == "pallas" else set()
+    wanted = {operation.partition("_")[0] for operation in kernels} if implementation == "pallas" else set()
     holds = {
         f"is not in {dtype}": found["dtype"] == dtype,
-        f"is not all {implementation}": set(found["kernels"].values()) == {implementation},
+        f"is not all {implementation}": set(kernels.values()) == {implementation},
         "lacks a kernel, or has one too many": inside == wanted,
         "does not fit": found["memory_bytes"] < min(80e9, aot.GPUS[gpu].memory_bytes),
         "gathers activations": not found["gathered_activations"],
