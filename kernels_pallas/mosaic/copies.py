@@ -130,8 +130,9 @@ def _is_tile(source: Ref) -> bool:
 def _copy_by_threads(source: Ref, tile: Ref) -> None:
     """Pallas's cp.async fails on `x.at[row, tokens, head]`, so that is copied as the first columns of a matrix."""
     tiling, swizzle = transforms = shared(tile.shape, tile.dtype).transforms
+    only_read: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From jax 0.12 on.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**only_read), plgpu.RefType(transforms)))
     def copy(launch: Any, source: Any, tile: Any) -> None:
         (rows, columns), ((stride, _), _) = source.type.shape, source.type.get_strides_and_offset()
         matrix = type(source.type).get((rows, stride), source.type.element_type)
