@@ -142,6 +142,7 @@ def _copy_by_threads(source: Ref, tile: Ref) -> None:
             gmem_slice=(slice(None), slice(0, columns)),
             gmem_transform=mosaic.TileTransform(tiling.tiling),
             swizzle=swizzle.swizzle,
+            oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
             implementation=mosaic.AsyncCopyImplementation.CP_ASYNC,
         )
 
