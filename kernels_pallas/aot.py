@@ -23,6 +23,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kernels_pallas.dispatch import OLDEST_JAX
+
 
 @dataclass(frozen=True)
 class GPU:
@@ -82,7 +84,7 @@ def devices(gpu: str, count: int) -> list[jax.Device]:
 
 def target(gpu: str) -> contextlib.AbstractContextManager[Any]:
     """Trace and lower inside this. Without a real device, Mosaic GPU would write for sm_90 whatever the mesh holds."""
-    if jax.__version_info__ < (0, 11, 2):  # Where no kernel is ever traced.
+    if jax.__version_info__ < OLDEST_JAX:  # Where no kernel is ever traced.
         return contextlib.nullcontext()
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=GPUS[gpu].capability)
 

@@ -23,10 +23,11 @@ class MeshAxes:
 
 
 UNSHARDED = MeshAxes()
+OLDEST_JAX = (0, 11, 2)  # For the Pallas kernels.
 
 
 def require_mosaic() -> None:
-    if jax.__version_info__ < (0, 11, 2):
+    if jax.__version_info__ < OLDEST_JAX:
         raise ValueError(f"the Pallas kernels need jax 0.11.2 or later (Python 3.12+), and this is {jax.__version__}")
 
 

@@ -51,12 +51,12 @@ def pipeline(
             _start(sources(step), [buffer.at[step & ahead] for buffer in buffers], barriers.at[step & ahead])
 
         def iterate(step: Array, carry: Carry) -> Carry:
-            actions = [
-                lambda: pl.when(step + ahead < steps)(lambda: start(step + ahead)),
-                lambda: _await(barriers.at[step & ahead]),
-            ]
-            for action in actions[:: -1 if ahead and not gpu.copy_engine else 1]:  # cp.async awaits all copies.
-                action()
+            awaits_first = ahead and not gpu.copy_engine  # cp.async awaits all copies, the next step's too.
+            if awaits_first:
+                _await(barriers.at[step & ahead])
+            pl.when(step + ahead < steps)(lambda: start(step + ahead))
+            if not awaits_first:
+                _await(barriers.at[step & ahead])
             carry = body(step, carry, *(buffer.at[step & ahead] for buffer in buffers))
             _commit()  # This step's reads must precede the copy that refills its buffers.
             return carry

@@ -10,10 +10,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from kernels_pallas.dispatch import OLDEST_JAX
 from kernels_pallas.mosaic import copies, interpreter, target
 from kernels_pallas.mosaic.tiles import bytes_of
 
-OLDEST_JAX = (0, 11, 2)
 _GRID_LIMIT = 65535  # CUDA's, on every axis of the grid but the last.
 
 

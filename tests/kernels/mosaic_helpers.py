@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.mosaic.launch import OLDEST_JAX
+from kernels_pallas.dispatch import OLDEST_JAX
 from tests.helpers import assert_close
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="Mosaic GPU kernels need jax 0.11.2")
