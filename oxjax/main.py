@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import config_commands, data_commands, model_commands
+from oxjax.cli import config_commands, data_commands, evaluate_command, generate_command, pack_commands
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError
 from oxjax.version import __version__
@@ -17,9 +17,8 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"oxjax {__version__}")
     parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    config_commands.add_commands(commands)
-    data_commands.add_commands(commands)
-    model_commands.add_commands(commands)
+    for module in (config_commands, data_commands, generate_command, evaluate_command, pack_commands):
+        module.add_commands(commands)
     return parser
 
 

@@ -57,3 +57,7 @@ def model_path(args: argparse.Namespace) -> str:
 def model_of(args: argparse.Namespace, dtype: Any = "auto") -> "TrainedModel":
     path = model_path(args)
     return oxjax.load_model(path, checkpoint=args.checkpoint, dtype=dtype, tokenizer=args.tokenizer)
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: vars(args)[name] for name in names if vars(args)[name] is not None}

@@ -1,13 +1,26 @@
-"""The settings of a run. With `model.py`, this is the only home of names, types and defaults."""
+"""The settings of a run. With the sections beside it, this is the only home of names, types and defaults."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
+from oxjax.config.diloco import DiLoCoConfig
+from oxjax.config.export import DType, ExportConfig
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import Count, Momentum, Natural, NonNegative, Positive, Rule, Seed, Share, Text, field_types
+from oxjax.config.values import (
+    Count,
+    Momentum,
+    Natural,
+    NonNegative,
+    Positive,
+    RepoId,
+    Rule,
+    Seed,
+    Share,
+    Text,
+    field_types,
+)
 from oxjax.errors import UserError
 
-DType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["auto", DType]
 Kernels = Literal["auto", "chunked", "pallas", "pallas_interpret"]
 DTYPES = get_args(DType)
@@ -186,8 +199,19 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig:
-    dtype: DType = "float32"  # Of the weights in export/.
+class HubConfig:
+    """A Hugging Face repository for the model and its latest checkpoint. The token comes from `HF_TOKEN`."""
+
+    repo: RepoId | None = None  # As owner/name.
+    push: bool = False  # Upload to it during the run, and at its end.
+    private: bool = True  # Of a repository that the run creates.
+    model_every: Natural = 1000  # Steps between uploads of the exported model. 0: only at the end.
+    checkpoint_every: Natural = 1000  # Steps between uploads of a full checkpoint. 0: only when the run stops or ends.
+    resume: bool = True  # Let `--resume auto` take its checkpoint, if that is further on than the local one.
+
+    def __post_init__(self) -> None:
+        if self.push and not self.repo:
+            raise UserError("push=True needs hub.repo, the repository to upload to, as owner/name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +246,8 @@ class Config:
     sample: SampleConfig = SampleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
+    hub: HubConfig = HubConfig()
+    diloco: DiLoCoConfig = DiLoCoConfig()
     bench: BenchConfig = BenchConfig()
     log: LogConfig = LogConfig()
 

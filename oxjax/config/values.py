@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 import os
+import re
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
@@ -28,6 +29,7 @@ NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "between 0 and 1")]
 Momentum = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Text = Annotated[str, Rule(bool, "some text")]
+RepoId = Annotated[str, Rule(re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII).fullmatch, "a Hub id, as owner/name")]
 
 SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
