@@ -1,7 +1,9 @@
 """A model with its weights and tokenizer: what generation, evaluation and export take."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from oxjax.errors import UserError
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.tokenizer import Tokenizer
@@ -12,9 +14,27 @@ class TrainedModel:
     model: Model
     params: Params = field(repr=False)
     tokenizer: Tokenizer | None  # None after training on bare token ids.
-    seq_len: int  # Of training.
+    seq_len: int  # Of training. For a model from elsewhere, the rows to evaluate in.
     doc_masking: bool
     step: int
+    run: Path | None = None  # The run folder that it came from.
+    context: int | None = None  # The longest text that a model from elsewhere is declared for. None: no limit is known.
+    start_ids: tuple[int, ...] = ()  # What every text began with in training, such as Llama's begin token.
+    stop_ids: frozenset[int] = frozenset()  # Each ends a text. The tokenizer's end-of-text is always among them.
+
+    def __post_init__(self) -> None:
+        if self.tokenizer:
+            object.__setattr__(self, "stop_ids", self.stop_ids | {self.tokenizer.eos_id})
+
+    def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
+        """A chat template spells its special tokens, any begin token included. In other text they stay text."""
+        if self.tokenizer is None:
+            raise UserError("the model has no tokenizer: give the --tokenizer that made its token ids")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UserError("the prompt is not valid UTF-8") from None
+        return [*(() if templated else self.start_ids), *self.tokenizer.encode(text, special=templated)]
 
     @property
     def separator(self) -> int | None:

@@ -22,6 +22,10 @@ class GQAConfig:
     head_dim: Count = 64  # Of queries, keys and values.
     rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
     rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
+    rope_factor: Positive = 1.0  # Llama 3's scaling: the slow frequencies are divided by this. 1: no scaling.
+    rope_original_len: Count = 8192  # The context before that scaling.
+    rope_low_turns: Positive = 1.0  # A pair that turns fewer times than this in that context is scaled in full.
+    rope_high_turns: Positive = 4.0  # One that turns more times is left alone. Those between are blended.
     qk_norm: bool = False  # RMSNorm on each head's query and key.
     value_residual: bool = False  # Blend in the values of the first GQA layer, by two learnt scalars.
     output_gate: bool = False  # Multiply the heads' outputs by a sigmoid of the layer's input.
@@ -29,6 +33,10 @@ class GQAConfig:
 
     def __post_init__(self) -> None:
         _require_divisor(self, "kv_heads", "heads")
+        if self.rope_low_turns >= self.rope_high_turns:
+            raise UserError(
+                f"rope_low_turns={self.rope_low_turns} must be below rope_high_turns={self.rope_high_turns}"
+            )
         if self.rotary_dim is None and self.head_dim % 2:
             raise UserError(f"head_dim={self.head_dim} must be even, since channels rotate in pairs")
         if self.rotary_dim is not None and (self.rotary_dim % 2 or self.rotary_dim > self.head_dim):
@@ -43,6 +51,7 @@ class MLAConfig:
     head_dim: Count = 64  # The channels of a query or key that carry no position.
     rotary_dim: Count = 16  # Further channels that do. One rotary key serves all heads.
     value_dim: Count = 64  # The channels of each head's value.
+    latent_norm: bool = True  # RMSNorm on the latents, as DeepSeek has and oxidizr has not.
     rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ from oxjax.config.schema import Config
 
 DECAY = ("schedule.stable_until", "schedule.decay_shape", "schedule.min_lr_ratio", "checkpoint.cpt")
 NEW_TOKENIZER = tuple(f"tokenizer.{name}" for name in ("vocab_size", "kind", "special_tokens", "nfkc", "sample_bytes"))
+ROPE_SCALING = tuple(f"model.gqa.rope_{name}" for name in ("original_len", "low_turns", "high_turns"))
 SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k")
 
 
@@ -16,6 +17,7 @@ def why_unused(config: Config, name: str) -> str | None:
     # The fields, by the start of their names; whether they are idle; and why.
     rules: list[tuple[str | tuple[str, ...], object, str]] = [
         ("model.moe.bias_rate", model.moe.router != "sigmoid", f"model.moe.router is {model.moe.router}"),
+        (ROPE_SCALING, model.gqa.rope_factor == 1, "model.gqa.rope_factor is 1"),
         (NEW_TOKENIZER, config.tokenizer.path and not config.tokenizer.create, "tokenizer.path is set"),
         ("tokenizer.create", not config.tokenizer.path, "tokenizer.path is not set"),
         (("data.val_tokens", "data.val_fraction"), not data.holds_out, "validation has its own data"),

@@ -4,33 +4,20 @@ import dataclasses
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from oxjax import files
-from oxjax.config.model import ModelConfig
 from oxjax.config.schema import DTYPES
-from oxjax.config.values import build
 from oxjax.errors import UserError
 from oxjax.files import is_export
-from oxjax.model import Model
-from oxjax.run_folder import load_tokenizer
 from oxjax.tokenizer import FILE_NAMES
 from oxjax.trained import TrainedModel
 
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
-
-
-def describe(folder: Path) -> dict[str, Any]:
-    fields = files.read_json(folder / CONFIG, FORMAT_VERSION)
-    if missing := {"model", "seq_len", "doc_masking", "step", "tokenizer_sha256"} - set(fields):
-        raise UserError(f"{folder / CONFIG} lacks {', '.join(sorted(missing))}")
-    return fields | {"model": build(ModelConfig, fields["model"], "model.")}
 
 
 def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str = "float32") -> Path:
@@ -61,19 +48,3 @@ def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str = 
         if tokenizer:
             tokenizer.save(draft)
     return Path(folder)
-
-
-def read_export(folder: Path, dtype: str) -> TrainedModel:
-    fields, path = describe(folder), folder / WEIGHTS
-    model = Model(fields["model"], dtype)
-    try:
-        tensors = safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
-    found, wanted = ({name: x.shape for name, x in side.items()} for side in (tensors, model.weights))
-    for name in sorted(found.keys() | wanted.keys()):
-        if found.get(name) != wanted.get(name):
-            raise UserError(f"{name} has shape {found.get(name)} in {path}, but {wanted.get(name)} by {CONFIG}")
-    params = {name: jnp.asarray(x.astype(np.float32, copy=False)) for name, x in tensors.items()}
-    tokenizer = load_tokenizer(folder, fields["tokenizer_sha256"])
-    return TrainedModel(model, params, tokenizer, fields["seq_len"], fields["doc_masking"], fields["step"])

@@ -12,9 +12,11 @@ from oxjax import runtime
 from oxjax.checkpoint import restore, saved_steps
 from oxjax.config.schema import Precision
 from oxjax.errors import UserError
-from oxjax.exports.folder import describe, read_export
+from oxjax.exports.download import download_settings, download_weights
+from oxjax.exports.reading import describe, json_in, read_export
 from oxjax.files import is_export, is_run
 from oxjax.model import Model
+from oxjax.names import is_hub_model
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.tokenizer import Tokenizer
 from oxjax.trained import TrainedModel
@@ -34,14 +36,18 @@ def load_model(
     if dtype not in get_args(Precision):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(get_args(Precision))}")
     runtime.start()
-    run, compute = RunFolder(Path(path).expanduser()), runtime.compute_dtype(dtype, jax.devices()[0])
+    name, compute = os.fspath(path), runtime.compute_dtype(dtype, jax.devices()[0])
+    run = RunFolder(download_settings(name) if is_hub_model(name) else Path(name).expanduser())
     steps = saved_steps(run.checkpoints)
-    if is_export(run.path):
+    if "model_type" in json_in(run.path):
         if checkpoint is not None:
             raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
+        if is_hub_model(name):
+            describe(run.path)
+            download_weights(name, run.path)
         model = read_export(run.path, compute)
     elif checkpoint is None and is_export(run.export) and (not steps or _is_whole(run.export, steps[-1])):
-        model = read_export(run.export, compute)
+        model = dataclasses.replace(read_export(run.export, compute), run=run.path if is_run(run.path) else None)
     elif steps or is_run(run.path):
         model = _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), compute)
     else:
@@ -64,7 +70,8 @@ def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:
     }
     params = {name.removeprefix("params:"): x for name, x in restore(run.checkpoints, progress.step, like).items()}
     tokenizer = load_tokenizer(run.path, progress.tokenizer_sha256)
-    return TrainedModel(model, params, tokenizer, config.train.seq_len, config.data.doc_masking, progress.step)
+    seq_len, doc_masking = config.train.seq_len, config.data.doc_masking
+    return TrainedModel(model, params, tokenizer, seq_len, doc_masking, progress.step, run=run.path)
 
 
 def _with_tokenizer(model: TrainedModel, tokenizer: Tokenizer) -> TrainedModel:

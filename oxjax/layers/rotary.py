@@ -1,15 +1,29 @@
 """Rotary position embedding (arXiv 2104.09864): pair m of n channels turns by position · θ^(−2m/n)."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 
-def angles(positions: Int[Array, "B T"], channels: int, theta: float) -> Float[Array, "B T 1 M"]:
+class Scaling(NamedTuple):
+    """Llama 3's (arXiv 2407.21783): pairs that turned little in the original context turn `factor` times slower."""
+
+    factor: float
+    original_len: int
+    low_turns: float
+    high_turns: float
+
+
+def angles(
+    positions: Int[Array, "B T"], channels: int, theta: float, scaling: Scaling | None = None
+) -> Float[Array, "B T 1 M"]:
     """Always float32: bfloat16 cannot tell position 256 from 257."""
     rates = theta ** (-np.arange(0, channels, 2) / max(channels, 1))
+    if scaling:
+        turns = rates * scaling.original_len / (2 * np.pi)
+        rates *= np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
     return positions[..., None, None].astype(jnp.float32) * rates.astype(np.float32)
 
 

@@ -1,5 +1,6 @@
 """Finds a tokenizer by its name, and reads a file or a folder in the layout of transformers."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from oxjax.tokenizer.sentence_piece import SentencePiece
 
 FORMAT_VERSION = 1  # Of the tokenizer_config.json that oxjax writes.
 TEMPLATE_FILE, ROLES_FILE = "chat_template.jinja", "special_tokens_map.json"
+HUB_FILES = [JSON_FILE, MODEL_FILE, SETTINGS_FILE, TEMPLATE_FILE, ROLES_FILE]
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|boundary|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 MAX_BYTES = 1 << 28  # Far above any tokenizer, so that a data file given by mistake is refused unread.
 
@@ -46,6 +48,22 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
     if isinstance(template, list):
         template = next((one["template"] for one in template if one["name"] == "default"), None)
     return codec, {role: x for role, x in (roles | {"eos_token": eos}).items() if x in codec.special}, template
+
+
+def start_ids(folder: Path, codec: Codec, roles: dict[str, str]) -> tuple[int, ...]:
+    """What transformers puts before a text with the tokenizer in `folder`. oxjax's own put nothing."""
+    if not (path := folder / JSON_FILE).is_file():
+        wanted = _settings(folder).get("add_bos_token") and "bos_token" in roles
+        return (codec.special[roles["bos_token"]],) if wanted else ()
+    wrapping = json.loads(path.read_bytes()).get("post_processor") or {}
+    ids: list[int] = []
+    try:
+        for step in wrapping.get("processors", [wrapping]):
+            for piece in itertools.takewhile(lambda piece: "SpecialToken" in piece, step.get("single", [])):
+                ids += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    except (AttributeError, KeyError, TypeError):
+        raise UserError(f"the tokenizer {path} has a post_processor that cannot be read") from None
+    return tuple(ids)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -82,10 +100,10 @@ def _download(repository: str) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    wanted = [JSON_FILE, MODEL_FILE, SETTINGS_FILE, TEMPLATE_FILE, ROLES_FILE]
+    name, _, revision = repository.partition("@")
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(repository, allow_patterns=wanted))
+            return Path(snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES))
     except Exception as error:  # Of the Hub, of its HTTP client or of the disk.
         raise UserError(
             f"the tokenizer {repository} is not on disk, and the Hub did not give it ({first_line(error)}): give "

@@ -16,8 +16,9 @@ from oxjax.data.corpus import Corpus, prepare_corpus
 from oxjax.data.loader import rows_taken
 from oxjax.errors import UserError
 from oxjax.evaluation import Evaluation
-from oxjax.exports.folder import describe, export
+from oxjax.exports.folder import export
 from oxjax.exports.loading import load_model
+from oxjax.exports.reading import describe
 from oxjax.files import is_export
 from oxjax.names import RANDOM, is_hub_id, is_tokenizer_name
 from oxjax.run_folder import RunFolder, load_tokenizer

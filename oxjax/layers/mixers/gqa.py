@@ -15,7 +15,7 @@ from oxjax.layers.basic import Linear, RMSNorm
 from oxjax.layers.context import Context
 from oxjax.layers.kv_cache import KVCache, attend_to_cache
 from oxjax.layers.mixers.base import Mixer
-from oxjax.layers.rotary import angles, rotate
+from oxjax.layers.rotary import Scaling, angles, rotate
 from oxjax.params import Role, constant, normal, param
 from oxjax.sharding import KERNEL_AXES
 
@@ -37,7 +37,9 @@ class GQA(Mixer):
         if cfg.qk_norm:
             q = RMSNorm(self.model.norm_eps, name="q_norm")(q)
             k = RMSNorm(self.model.norm_eps, name="k_norm")(k)
-        angle = angles(ctx.positions, cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta)
+        channels = cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim
+        scaling = Scaling(cfg.rope_factor, cfg.rope_original_len, cfg.rope_low_turns, cfg.rope_high_turns)
+        angle = angles(ctx.positions, channels, cfg.rope_theta, scaling)
         q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
         if cfg.value_residual and ctx.first_values is None:
             ctx = ctx.replace(first_values=v)

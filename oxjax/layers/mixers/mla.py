@@ -37,13 +37,13 @@ class MLA(Mixer):
             q = Linear(cfg.heads * key_dim, ("heads", "embed"), init, name="q_proj")(x)
         else:
             q = Linear(cfg.q_latent_dim, (None, "embed"), init, name="q_a_proj")(x)
-            q = RMSNorm(LATENT_EPS, name="q_a_layernorm")(q)
+            q = RMSNorm(LATENT_EPS, name="q_a_layernorm")(q) if cfg.latent_norm else q
             q = Linear(cfg.heads * key_dim, ("heads", "embed"), init, name="q_b_proj")(q)
         q_n, q_r = jnp.split(q.reshape(by_head), [cfg.head_dim], axis=-1)
 
         latent = Linear(cfg.kv_latent_dim + cfg.rotary_dim, (None, "embed"), init, name="kv_a_proj_with_mqa")(x)
         c, k_r = jnp.split(latent, [cfg.kv_latent_dim], axis=-1)
-        c = RMSNorm(LATENT_EPS, name="kv_a_layernorm")(c)
+        c = RMSNorm(LATENT_EPS, name="kv_a_layernorm")(c) if cfg.latent_norm else c
         angle = angles(ctx.positions, cfg.rotary_dim, cfg.rope_theta)
         q_r, k_r = rotate(q_r, angle, "adjacent"), rotate(k_r[:, :, None], angle, "adjacent")
 
