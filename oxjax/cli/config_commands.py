@@ -10,10 +10,11 @@ from typing import Any
 
 import oxjax
 from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
+from oxjax.cli.model_info import is_model, model_info
 from oxjax.cli.resume_flag import apply_resume
 from oxjax.config.importers import oxidizr
 from oxjax.config.importers.translation import tokenizer_on_disk
-from oxjax.config.loading import Loaded, Source, default_workdir, presets
+from oxjax.config.loading import Loaded, Source, default_workdir
 from oxjax.config.values import Count, convert, flatten
 from oxjax.config.writing import write_config
 from oxjax.console import printable
@@ -36,7 +37,7 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
     add_config(parser, "CONFIG|MODEL")
-    parser.add_argument("--model", help="a run folder or an exported folder")
+    parser.add_argument("--model", help="a run folder, a model's folder or a Hub id")
     parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
     parser.add_argument("--force", action="store_true", help="let --output replace a file")
     parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
@@ -109,20 +110,9 @@ def info(args: argparse.Namespace) -> None:
     if args.devices is not None and args.gpu is None:
         raise UserError("--devices has no meaning without --gpu")
     args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
-    if name in presets() or not Path(name).expanduser().is_dir():
-        return _config_info(load(Source(name), args, overrides), args)
-    if overrides:
-        raise UserError(f"{name} is a model, whose settings cannot change: give a config, or no overrides")
-    if args.output:
-        raise UserError(f"{name} is a model, and --output writes a config: give the config.json of a run")
-    if args.gpu is not None:
-        raise UserError(f"{name} is a model, and --gpu plans a training run: give the config.json of a run")
-    from oxjax.exports.loading import read_architecture
-    from oxjax.training import summary
-
-    model, seq_len = read_architecture(Path(name).expanduser())
-    facts = summary.model_facts(model, seq_len) | {"config": {"model": dataclasses.asdict(model.cfg)}}
-    print(json.dumps(facts) if args.json else summary.table(summary.in_words(facts)))
+    if is_model(name):
+        return model_info(name, args, overrides)
+    _config_info(load(Source(name), args, overrides), args)
 
 
 def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
