@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from tests.helpers import prose
+from tests.hub_server import hub  # noqa: F401 (a fixture)
 
 jax.config.update("jax_num_cpu_devices", 4)  # In this process only: commands that tests start see one device.
 

@@ -1,0 +1,205 @@
+import errno
+import json
+import logging
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from oxjax.errors import UserError
+from oxjax.store import Cancelled, Changed, FolderStore, HubStore, Missing, Unreachable, files_in, require_token
+from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
+
+WEIGHTS = random.Random(0).randbytes(300_000)
+
+
+@pytest.fixture
+def remote(hub):
+    store = HubStore("me/work", patience=30)
+    store.create()
+    return store
+
+
+@pytest.fixture
+def local(tmp_path):
+    store = FolderStore(tmp_path / "shared folder")
+    store.create()
+    return store
+
+
+@pytest.fixture(params=["local", "remote"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+def contents(store):
+    view = store.view()
+    return {name: view.read(name) for name in view.files if name != ".gitattributes"}
+
+
+def test_a_folder_goes_up_replaces_its_predecessor_and_comes_back(store, tmp_path):
+    (tmp_path / "up" / "d é").mkdir(parents=True)
+    files = {"d é/w.safetensors": WEIGHTS, "a#?.json": b"{}", "empty": b""}
+    for name, data in files.items():
+        (tmp_path / "up" / name).write_bytes(data)
+    store.commit({"last/old": b"1", "last/empty": b"2", "lasting": b"3"}, message="First")
+    store.commit(files_in(tmp_path / "up", "last"), delete=["last", "absent"], message="Second")
+    store.create()  # A second time changes nothing.
+    store.squash()
+    down = store.view().download_folder("last", tmp_path / "down")
+    assert {name: path.read_bytes() for name, path in files_in(down).items()} == files
+    assert (store.sent, store.received) == (len(WEIGHTS) + 5, len(WEIGHTS) + 2)
+    assert store.view().read("lasting") == b"3"
+    with pytest.raises(Missing):
+        store.view().read("last/old")
+    with pytest.raises(Missing):
+        store.view().download_folder("absent", tmp_path / "down")
+    with pytest.raises(UserError, match="larger"):
+        store.view().read("last/d é/w.safetensors", limit=1000)
+
+
+def test_a_stale_view_neither_writes_nor_shows_newer_files(store):
+    store.commit({"a": b"1"}, message="First")
+    old = store.view()
+    store.commit({"a": b"2"}, message="Second", parent=old)
+    with pytest.raises(Changed):
+        store.commit({"b": b"3"}, delete=["a"], message="Late", parent=old)
+    store.squash()
+    with pytest.raises(Changed):
+        old.read("a")
+    assert contents(store) == {"a": b"2"}
+
+
+def test_racing_writers_lose_no_update(store):
+    store.commit({"count": b"0"}, message="Start")
+
+    def count(worker):
+        for turn in range(3):
+            store.commit({f"{worker}/{turn}": b"x"}, delete=[str(worker)], message="Mine")
+            while True:
+                try:
+                    view = store.view()
+                    new = {"count": b"%d" % (int(view.read("count")) + 1), "by": f"{worker} {turn}".encode()}
+                    store.commit(new, message="Ours", parent=view)
+                    break
+                except Changed:
+                    pass
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count, range(3)))
+    assert contents(store)["count"] == b"9"
+    assert contents(store).keys() == {"count", "by", "0/2", "1/2", "2/2"}
+
+
+def test_a_folder_keeps_only_what_is_listed(local):
+    for turn in range(3):
+        local.commit({"a": bytes([turn])}, message="Again")
+    for name, age in (("killed", 200_000), ("in progress", 0)):
+        (path := local.path / "files" / name).touch()
+        os.utime(path, (path.stat().st_mtime - age,) * 2)
+    local.squash()
+    assert {path.name for path in local.path.glob("files/*")} == {local.view().files["a"].version, "in progress"}
+    assert len(list(local.path.glob("revisions/*"))) == 1
+
+
+def test_a_rename_whose_answer_was_lost_is_no_lost_race(local, monkeypatch):
+    def repeated(source, target):
+        monkeypatch.undo()
+        source.rename(target)
+        local.commit({"b": b"2"}, message="On top")
+        raise FileNotFoundError(errno.ENOENT, "No such file")
+
+    monkeypatch.setattr(Path, "rename", repeated)
+    local.commit({"a": b"1"}, message="Mine", parent=local.view())
+    assert contents(local) == {"a": b"1", "b": b"2"}
+
+
+def test_listed_names_cannot_escape(hub, remote, local, tmp_path):
+    for name in ("last/../../out", "last//etc/out", "last/..\\out"):
+        hub.put("me/work", {name: b"x"})
+        with pytest.raises(UserError, match="cannot be the name"):
+            remote.view().download_folder("last", tmp_path / "in" / "down")
+        hub.put("me/work", {name: None})
+    (listing,) = local.path.glob("revisions/*")
+    listing.write_text(json.dumps({"files": {"a": [1, "../../out"]}, "ancestors": []}))
+    with pytest.raises(UserError, match="damaged"):
+        local.view()
+    assert not list(tmp_path.rglob("out"))
+
+
+def test_passing_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
+    caplog.set_level(logging.INFO)
+    remote.timeout = 2
+    hub.fail(429, "/preupload/")
+    hub.fail(500, "PUT /lfs/")
+    hub.fail("cut", "PUT /lfs/")
+    hub.fail(503, "/commit/", times=2)
+    hub.fail("hang", "/revision/")
+    hub.fail(502, "HEAD ")
+    hub.fail("cut", "GET .*/resolve/")
+    remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
+    assert contents(remote) == {"w.safetensors": WEIGHTS}
+    assert not hub.faults and len(hub.repos["me/work"].commits) == 2
+    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax"}
+    assert SIGNATURE not in caplog.text and TOKEN not in caplog.text and capfd.readouterr().err == ""
+    assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*"))
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "100"}, {"RateLimit": '"api";r=0;t=100'}])
+def test_a_rate_limit_is_respected_beyond_the_call_that_met_it(hub, remote, headers):
+    hub.requests.clear()
+    hub.fail(429, headers=headers)
+    for _ in range(2):
+        with pytest.raises(Unreachable):
+            remote.view()
+    assert len(hub.requests) == 1
+
+
+def test_a_commit_whose_answer_was_lost_is_no_lost_race(hub, remote):
+    hub.fail("lost", "/commit/")
+    remote.commit({"a": b"1"}, message="Mine", parent=remote.view())
+    assert not hub.faults and len(hub.repos["me/work"].commits) == 2
+    old = remote.view()
+    hub.put("me/work", {"b": b"2"})
+    hub.fail("lost", "/commit/")
+    with pytest.raises(Changed):
+        remote.commit({"a": b"3"}, message="Late", parent=old)
+
+
+def test_waiting_can_be_cancelled(hub, remote):
+    hub.fail("hang")
+    threading.Timer(0.2, remote.cancel.set).start()
+    with pytest.raises(Cancelled):
+        remote.view()
+
+
+def test_absent_unreachable_and_refused_are_told_apart(hub, remote, tmp_path, monkeypatch):
+    for absent in (HubStore("me/absent"), FolderStore(tmp_path / "absent")):
+        with pytest.raises(Missing):
+            absent.view()
+    for token in (READ_TOKEN, "hf_wrongSecret", "hf_two\nlinesSecret"):
+        with pytest.raises(UserError, match="HF_TOKEN") as caught:
+            HubStore("me/work", token).create()
+        assert caught.type is UserError and "Secret" not in str(caught.value)
+    hub.fail(500, times=1000)
+    with pytest.raises(Unreachable, match="HTTP 500"):
+        HubStore("me/work", patience=0.2).view()
+    assert (require_token(), require_token("given")) == (TOKEN, "given")
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(UserError, match="hf auth login"):
+        require_token()
+
+
+def test_visibility_and_the_plain_client(hub, remote, caplog):
+    public = HubStore("open")
+    public.create(private=False)
+    assert hub.repos["me/work"].private and not hub.repos["me/open"].private
+    public.create(private=True)
+    assert "stays public" in caplog.text
+    public.commit({"README.md": b"# Card", "d/w.safetensors": WEIGHTS}, message="Model")
+    assert Path(huggingface_hub.snapshot_download("me/open"), "d/w.safetensors").read_bytes() == WEIGHTS
+    assert Path(huggingface_hub.hf_hub_download("me/open", "README.md")).read_bytes() == b"# Card"
