@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+FEW_ROWS = 32  # As in decoding.
+
 
 def additive_mask(visible: jax.Array) -> jax.Array:
     """0 or −inf, to add to an exponent. Fused into the `exp`, its comparisons would keep that from being vectorised."""
@@ -40,14 +42,25 @@ def _product(spec: str, a: jax.Array, b: jax.Array, result: DTypeLike) -> jax.Ar
     if jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu" and set.intersection(*map(set, layouts)):
         # This XLA fails at run time on some batched 16-bit products. Widening the rounded operands changes no value.
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    if _few_rows_on_cpu(spec, a, b):
+        # XLA repacks the right operand at every call, and streams the left. The barrier stops it swapping them back.
+        product = jnp.einsum("OI,MI->OM", b, a.reshape(-1, b.shape[1]))
+        return jax.lax.optimization_barrier(product).T.reshape(shape).astype(result)
     # cuBLAS sums in float32 whatever it returns, and a rounding that came after it would be a pass over memory.
-    wide = result if _on_gpu() and result == a.dtype else jnp.float32
+    wide = result if _platform() == "gpu" and result == a.dtype else jnp.float32
     return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=wide).reshape(shape).astype(result)
 
 
-def _on_gpu() -> bool:
+def _few_rows_on_cpu(spec: str, a: jax.Array, b: jax.Array) -> bool:
+    """Whether this is x Wᵀ for a few float32 rows x. With 16-bit operands, W on the left is the slower way."""
+    left, right, out = spec.replace("->", ",").split(",")
+    linear = b.ndim == len(right) == 2 and left[-1] == right[1] and out == left[:-1] + right[0]
+    return linear and a.size <= FEW_ROWS * b.shape[1] and a.dtype == jnp.float32 and _platform() == "cpu"
+
+
+def _platform() -> str:
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.platform if device else jax.default_backend()) == "gpu"
+    return device.platform if device else jax.default_backend()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
