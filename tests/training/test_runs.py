@@ -10,11 +10,8 @@ import pytest
 import oxjax
 from oxjax import checkpoint, runtime
 from oxjax.data import tokens
-from oxjax.generation import Sampler, continuation
-from oxjax.model import Model
-from oxjax.trained import TrainedModel
 from oxjax.training.plan import Plan, make_plan
-from tests.helpers import assert_close, random_params, records, tiny
+from tests.helpers import assert_close, records, tiny
 
 SMALLEST = {"model.pattern": ["gqa"], "model.num_layers": 1, "optim.name": "adamw", "data.paths": ["random"]}
 
@@ -110,32 +107,3 @@ def test_an_unused_gpu_is_reported(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         runtime.start.__wrapped__()
     assert "NVIDIA GPU, but the run uses the CPU" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("settings", "want"),
-    [
-        ({}, [0.2, 0.4, 0.1, 0.3]),
-        ({"temperature": 0}, [0, 1, 0, 0]),
-        ({"temperature": 0.5}, [4 / 30, 16 / 30, 1 / 30, 9 / 30]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_p": 0.75}, [2 / 9, 4 / 9, 0, 3 / 9]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
-    ],
-)
-def test_sampling_probabilities(settings, want):
-    sampler = Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1} | settings)
-    assert sampler.probabilities(np.log([0.2, 0.4, 0.1, 0.3])) == pytest.approx(want)
-
-
-def test_greedy_decoding_follows_the_full_pass_skips_padding_ids_and_stops():
-    model = Model(tiny(vocab_size=40, tie_embeddings=False).model)
-    trained = TrainedModel(model, random_params(model.weights), None, 32, True, 0)
-    prompt, greedy = list(range(2, 30)) + list(range(2, 9)), Sampler(temperature=0, max_tokens=12)
-    new = list(continuation(trained, prompt, greedy, vocab_size=30, eos_id=-1))
-
-    ids = np.array([prompt + new])
-    logits = jax.jit(lambda p: model.logits(p, model(p, ids[..., None], np.ones_like(ids)).hidden))(trained.params)
-    logits = logits[0, len(prompt) - 1 : -1]
-    assert new == logits[:, :30].argmax(-1).tolist() != logits.argmax(-1).tolist()
-    assert list(continuation(trained, prompt, greedy, 30, eos_id=new[3])) == new[: new.index(new[3])]

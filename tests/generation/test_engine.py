@@ -1,0 +1,175 @@
+import dataclasses
+import random
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import oxjax
+from oxjax.generation import engine as engines
+from oxjax.generation.engine import Engine, alone
+from oxjax.generation.request import Request
+from oxjax.generation.sampling import Sampler
+from oxjax.generation.slots import Slots, for_decoding
+from oxjax.sharding import MESH_AXES
+from tests.generation.models import CASES, EOS, finish, hybrid, of_mixer
+from tests.helpers import assert_close, random_params
+
+pytestmark = pytest.mark.xdist_group("generation")
+
+
+def request(model, length, seed=0, max_tokens=12, **options):
+    prompt = random.Random(seed).choices(range(256), k=length)
+    sampler = Sampler(max_tokens=max_tokens, temperature=seed % 2, seed=seed)
+    return Request(model, prompt, sampler, **{"top": 2, "bias": {EOS: -100}} | options)
+
+
+def full_pass(trained, ids, length=192):
+    model, padded = trained.model, np.array([ids + [0] * (length - len(ids))])
+    return np.asarray(_logprobs(model, trained.params, padded))[0, : len(ids) - 1]
+
+
+@jax.jit(static_argnums=0)
+def _logprobs(model, params, ids):
+    return jax.nn.log_softmax(model.logits(params, model(params, ids[..., None], jax.numpy.ones_like(ids)).hidden))
+
+
+@pytest.fixture
+def compiled():
+    """Grows by one for each function that is made ready to compile."""
+    events = []
+
+    def listen(name, *_, **__):
+        events.extend([name] * name.endswith("jaxpr_to_mlir_module_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def check_crowd(model, chunk, tolerance=1e-4):
+    """Slots are reused, prompts end on and beside the edges of chunks and blocks, and the last block is partial."""
+    engine, lengths = Engine(model, 4, 190, chunk), [170, 1, 31, 32, 33, 2, 120, 65, 7]
+
+    def requests():
+        return [request(model, n, i, 5 + i, score_prompt=i % 3 == 0) for i, n in enumerate(lengths)]
+
+    together = finish(engine, *(crowd := requests()))
+    assert together == [finish(engine, one)[0] for one in requests()]  # Every log-probability, to the bit.
+    for one, updates in zip(crowd, together, strict=True):
+        ids, scores = one.prompt + one.answer, [score for update in updates for score in update.scores]
+        assert [score.id for score in scores] == ids[0 if one.score_prompt else len(one.prompt) :]
+        got, want = [s.logprob for s in scores if s.logprob is not None], full_pass(model, ids)
+        assert_close(got, want[np.arange(len(want)), ids[1:]][-len(got) :], tolerance)
+
+
+def test_a_crowd_changes_no_bit_and_follows_the_full_pass():
+    check_crowd(hybrid(), None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("mla", "mamba2")])
+def test_every_mixer_in_a_crowd_with_several_prompts_to_a_chunk(case):
+    check_crowd(of_mixer(case), (2, 16))
+
+
+def test_a_long_prompt_stalls_nobody_and_a_slot_that_is_left_is_used_again():
+    model = hybrid()
+    engine, first, long, short = Engine(model, 4, 190), request(model, 3), request(model, 170), request(model, 3)
+    for one in (first, long, short, *(others := [request(model, 3) for _ in range(3)])):
+        engine.add(one)
+    for _ in range(4):
+        engine.step()
+    assert (len(first.answer), long.in_prompt, len(short.answer), len(engine.waiting)) == (4, True, 2, 2)
+    engine.remove(long)
+    engine.remove(others[2])
+    engine.step()
+    assert set(engine.running) == {first, short, *others[:2]}
+    assert not engine.waiting
+
+
+def test_nothing_compiles_after_the_start(compiled):
+    model = hybrid()
+    engine = Engine(model, 4, 190)
+    engine.compile()
+    compiled.clear()
+    finish(engine, *(request(model, n, score_prompt=n % 2 == 0) for n in (1, 2, 32, 33, 100, 177)))
+    assert not compiled
+    jax.jit(lambda: 0)()
+    assert compiled
+
+
+def test_greedy_text_skips_padding_ids_and_stops():
+    model, greedy = hybrid(), Sampler(temperature=0, max_tokens=12)
+    one = Request(model, list(b"The cat"), greedy)
+    assert list(alone(model, one))[-1].finish == "length"
+    logprobs = full_pass(model, one.prompt + one.answer)[len(one.prompt) - 1 :]
+    assert one.answer == logprobs[:, :257].argmax(-1).tolist() != logprobs.argmax(-1).tolist()
+
+    ending = dataclasses.replace(model, stop_ids=frozenset({end := one.answer[3]}))
+    updates = list(alone(ending, short := Request(ending, one.prompt, greedy)))
+    assert short.answer == one.answer[: one.answer.index(end) + 1]
+    assert updates[-1].finish == "stop"
+    assert "".join(update.text for update in updates) == model.tokenizer.decode(short.answer[:-1])
+
+
+@pytest.mark.slow
+def test_the_state_grows_with_the_text(monkeypatch):
+    model = of_mixer("gqa")
+    monkeypatch.setattr(engines, "GROWTH", 8)
+    (small,), (large,) = (finish(Engine(model, 1, room, (1, 1)), request(model, 5, 0, 40)) for room in (8, 64))
+    assert_close([u.scores[0][:2] for u in small], [u.scores[0][:2] for u in large], 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["numpy", pytest.param("sharded", marks=pytest.mark.slow)])
+def test_new_weights_compile_nothing_and_are_left_alone(kind, compiled):
+    model, mesh = hybrid(), Mesh(np.reshape(jax.devices(), (1, 2, 1, 2)), MESH_AXES)
+    texts, shardings = [], {name: w.sharding(mesh) for name, w in model.model.weights.items()}
+    for seed in (0, 1):
+        params = random_params(model.model.weights, seed)
+        given = jax.device_put(params, shardings) if kind == "sharded" else params
+        compiled.clear()
+        texts.append("".join(oxjax.generate(dataclasses.replace(model, params=given), "ab" * (1 + seed), seed=1)))
+        assert len(compiled) <= (0 if seed else 2)
+        assert_close(given, random_params(model.model.weights, seed), 0)
+    assert texts[1] != texts[0] == "".join(oxjax.generate(model, "ab", seed=1))
+
+
+@pytest.mark.slow
+def test_bfloat16_holds_its_matrices_in_that_type():
+    model = of_mixer("gqa", "bfloat16")
+    held = Slots(model, 1, 8).params
+    assert {name for name, w in held.items() if w.dtype == "float32"} == {name for name in held if "norm" in name}
+    assert all(w is held[name] for name, w in for_decoding(model).params.items())
+    check_crowd(model, None, 0.2)
+
+
+def test_logits_that_are_not_finite_end_one_request_and_spoil_no_other():
+    model = hybrid()
+    table = model.params["embed_tokens.weight"].copy()
+    table[EOS] = np.nan
+    broken = dataclasses.replace(model, params=model.params | {"embed_tokens.weight": table})
+    engine, bad = Engine(broken, 4, 190), Request(broken, [1] * 20 + [EOS], Sampler())
+    (want,) = finish(engine, request(broken, 3))
+    assert finish(engine, bad, request(broken, 3)) == [[("", [], "error")], want]
+    with pytest.raises(oxjax.UserError, match="not finite"):
+        list(alone(broken, Request(broken, [EOS], Sampler())))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "cause"),
+    [
+        ("", {}, "empty"),
+        ("\ud800", {}, "UTF-8"),
+        (7, {}, "a prompt is text"),
+        (["a", "b"], {}, "a message has a role"),
+        ("a", {"stop": ""}, "stop=''"),
+        ("a", {"min_p": 2}, "min_p=2"),
+        ("a", {"temperature": float("nan")}, "finite"),
+        ("abc", {"max_tokens": 198}, "context of 200"),
+    ],
+)
+def test_mistakes_are_reported_before_any_text_is_asked_for(prompt, settings, cause):
+    with pytest.raises(oxjax.UserError, match=cause):
+        oxjax.generate(dataclasses.replace(hybrid(), context=200), prompt, **settings)
