@@ -162,6 +162,6 @@ class Loop:
             return
         # Decoding reads one token at a time, which is no work for a kernel.
         model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
-        settings = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
+        settings: dict = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
         text = "".join(generate(model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings))
         self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})
