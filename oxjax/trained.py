@@ -18,6 +18,7 @@ class TrainedModel:
     doc_masking: bool
     step: int
     run: Path | None = None  # The run folder that it came from.
+    foreign: bool = False  # Trained by another program.
     context: int | None = None  # The longest text that a model from elsewhere is declared for. None: no limit is known.
     start_ids: tuple[int, ...] = ()  # What every text began with in training, such as Llama's begin token.
     stop_ids: frozenset[int] = frozenset()  # Each ends a text. The tokenizer's end-of-text is always among them.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from oxjax.trained import TrainedModel
 
 PREFIX = "--config."
+MODEL = "a run folder, a model's folder, a Hub id, or the config that trains it"
 FLAG = re.compile(r"-[-A-Za-z]")  # Which a negative number is not.
 
 
@@ -44,14 +45,17 @@ def only_one(what: str, *given: str | None) -> str:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", nargs="?", metavar="MODEL", help="a run folder or an exported folder")
+    parser.add_argument("first", nargs="?", metavar="MODEL", help=MODEL)
     parser.add_argument("--model", help="MODEL, as a flag")
     parser.add_argument("-c", "--checkpoint", metavar="WHICH", help="of a run: latest (default), best, final or a step")
-    parser.add_argument("--tokenizer", metavar="PATH", help="for a model that was trained on bare token ids")
+    text = "for a model that carries none: a file, folder, Hub id or name such as llama3"
+    parser.add_argument("--tokenizer", "--vocab", metavar="PATH", help=text)
 
 
 def model_path(args: argparse.Namespace) -> str:
-    return only_one("MODEL: a run folder or an exported folder", args.first, args.model)
+    from oxjax.exports.locating import meant_model
+
+    return meant_model(only_one(f"MODEL: {MODEL}", args.first, args.model))
 
 
 def model_of(args: argparse.Namespace, dtype: Any = "auto") -> "TrainedModel":

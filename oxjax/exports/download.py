@@ -10,15 +10,16 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from oxjax.errors import UserError, first_line
+from oxjax.exports.oxidizr import TRAINING_CONFIG
 from oxjax.exports.reading import CONFIG, GENERATION_CONFIG
-from oxjax.exports.tensors import INDEX, no_weights, weight_files
+from oxjax.exports.tensors import INDEX, WEIGHTS, no_weights, weight_files
 from oxjax.tokenizer.loading import HUB_FILES
 
 
 def download_settings(name: str) -> Path:
     """All but the weights, so that a model can be described or refused first. `name` is `owner/name[@revision]`."""
     repo, _, revision = name.partition("@")
-    wanted = [CONFIG, GENERATION_CONFIG, INDEX, *HUB_FILES]
+    wanted = [CONFIG, GENERATION_CONFIG, TRAINING_CONFIG, INDEX, *HUB_FILES]
     with _explained(name), disable_progress_bars():
         return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
 
@@ -30,7 +31,7 @@ def download_weights(name: str, folder: Path) -> None:
             try:
                 hf_hub_download(name.partition("@")[0], file, revision=folder.name)
             except RemoteEntryNotFoundError:
-                raise no_weights(name, file) from None
+                raise no_weights(name) if file == WEIGHTS else UserError(f"{name} lacks its shard {file}") from None
 
 
 @contextlib.contextmanager

@@ -1,25 +1,33 @@
-"""Loads a model from an export or from a run's checkpoints, onto one device."""
+"""Loads any MODEL onto one device: a run, an export, a model from elsewhere, a Hub id, or a config's model."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 
 from oxjax import runtime
-from oxjax.checkpoint import restore, saved_steps
+from oxjax.checkpoint import restore
 from oxjax.config.schema import Precision
 from oxjax.errors import UserError
+from oxjax.exports.bare import describe_bare, read_bare
 from oxjax.exports.download import download_settings, download_weights
-from oxjax.exports.reading import describe, json_in, read_export
-from oxjax.files import is_export, is_run
+from oxjax.exports.locating import is_weights_file, meant_model
+from oxjax.exports.reading import describe, has_tokenizer, json_in, read_export
+from oxjax.exports.tensors import folder_of
+from oxjax.exports.vocabularies import fitted, likely_vocabulary
+from oxjax.files import is_export, is_run, saved_steps
 from oxjax.model import Model
 from oxjax.names import is_hub_model
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.tokenizer import Tokenizer
 from oxjax.trained import TrainedModel
+
+WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles too, to refuse them as such.
+log = logging.getLogger(__name__)
 
 
 def load_model(
@@ -29,31 +37,75 @@ def load_model(
     dtype: Precision = "auto",
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> TrainedModel:
-    """`path` is an export or a run folder. Of a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step.
+    """`path` is a run folder, a model's folder or .safetensors file, a Hub id, or the config that trains the model.
 
-    `dtype` is the type to compute in. `tokenizer` is for a model that was trained on bare token ids.
+    Of a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step. `dtype` is the type to compute in.
+    `tokenizer` is for a model that carries none.
     """
     if dtype not in get_args(Precision):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(get_args(Precision))}")
+    name = meant_model(os.fspath(path))
+    record = describe_model(name)
     runtime.start()
-    name, compute = os.fspath(path), runtime.compute_dtype(dtype, jax.devices()[0])
-    run = RunFolder(download_settings(name) if is_hub_model(name) else Path(name).expanduser())
-    steps = saved_steps(run.checkpoints)
-    if "model_type" in json_in(run.path):
-        if checkpoint is not None:
-            raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
-        if is_hub_model(name):
-            describe(run.path)
-            download_weights(name, run.path)
-        model = read_export(run.path, compute)
-    elif checkpoint is None and is_export(run.export) and (not steps or _is_whole(run.export, steps[-1])):
-        model = dataclasses.replace(read_export(run.export, compute), run=run.path if is_run(run.path) else None)
-    elif steps or is_run(run.path):
-        model = _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), compute)
+    place, compute = record["path"], runtime.compute_dtype(dtype, jax.devices()[0])
+    if record["run"]:
+        model = _read_run(RunFolder(place), checkpoint, compute)
+    elif checkpoint is not None:
+        raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
+    elif "tensors" in record:
+        model = read_bare(record, compute)
     else:
-        problem = "is neither an oxjax export nor a run with a checkpoint" if run.path.exists() else "does not exist"
-        raise UserError(f"the model {path} {problem}")
+        if is_hub_model(name):
+            download_weights(name, place)
+        model = read_export(place, compute)
+    for assumption in assumptions(record, vocabulary=tokenizer is None):
+        log.warning("Assuming %s", assumption)
+    tokenizer = record["vocabulary"] if tokenizer is None else tokenizer
     return model if tokenizer is None else _with_tokenizer(model, Tokenizer.load(tokenizer))
+
+
+def describe_model(name: str) -> dict[str, Any]:
+    """A model's "path" on disk, whether that is a "run", its "model" config, its "seq_len", and what else is known.
+
+    No weights are read. "vocabulary" names a tokenizer for a model from elsewhere that carries none.
+    """
+    path = download_settings(name) if is_hub_model(name) else Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"the model {name} does not exist")
+    if not path.is_dir() and not is_weights_file(path):
+        raise UserError(f"{name} is neither a config nor a .safetensors file. Pickles can run code, and are not loaded")
+    folder, run = folder_of(path), RunFolder(path)
+    known: dict[str, Any] = {"path": path, "run": False, "vocabulary": None}
+    if is_run(path) or (saved_steps(run.checkpoints) and not is_export(path)):
+        config = run.config()
+        return known | {"run": True, "model": config.model, "seq_len": config.train.seq_len}
+    if "model_type" in json_in(folder):
+        record = known | describe(folder)
+    elif is_export(run.export):
+        return known | describe(run.export) | {"path": run.export}
+    elif is_hub_model(name) or is_weights_file(path) or any(any(path.glob(x)) for x in WEIGHT_FILES):
+        if is_hub_model(name):
+            download_weights(name, path)
+        record = known | describe_bare(path)
+    else:
+        raise UserError(f"the model {name} is neither a run with a checkpoint nor a folder with model.safetensors")
+    if "tokenizer_sha256" in record or has_tokenizer(folder):
+        return record | {"vocabulary": None}
+    guess = None if record["vocabulary"] else likely_vocabulary(record["model"].vocab_size)
+    return record | {"vocabulary": record["vocabulary"] or guess, "guessed": guess}
+
+
+def assumptions(record: dict[str, Any], vocabulary: bool = True) -> list[str]:
+    guess = vocabulary and record.get("guessed")
+    last = [f"the tokenizer {guess}, by the size of the embedding: --tokenizer names another"] if guess else []
+    return record.get("assumptions", []) + last
+
+
+def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str) -> TrainedModel:
+    steps = saved_steps(run.checkpoints)
+    if checkpoint is None and is_export(run.export) and (not steps or _is_whole(run.export, steps[-1])):
+        return dataclasses.replace(read_export(run.export, dtype), run=run.path)
+    return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype)
 
 
 def _is_whole(export: Path, step: int) -> bool:
@@ -77,19 +129,9 @@ def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:
 def _with_tokenizer(model: TrainedModel, tokenizer: Tokenizer) -> TrainedModel:
     if model.tokenizer and model.tokenizer.sha256 != tokenizer.sha256:
         raise UserError("the model was trained with another tokenizer, which it carries: leave out --tokenizer")
-    if tokenizer.vocab_size > (rows := len(model.model.head(model.params))):
-        raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens, and the model only {rows}")
+    if model.tokenizer:
+        return model
     # Without a tokenizer, training could not tell where documents end.
-    return model if model.tokenizer else dataclasses.replace(model, tokenizer=tokenizer, doc_masking=False)
-
-
-def read_architecture(folder: Path) -> tuple[Model, int]:
-    """The model of an export or a run, and the length of its training rows. No weights are read."""
-    run = RunFolder(folder)
-    if is_export(folder):
-        fields = describe(folder)
-        return Model(fields["model"]), fields["seq_len"]
-    if not is_run(folder):
-        raise UserError(f"the model {folder} is neither an oxjax export nor a run")
-    config = run.config()
-    return Model(config.model), config.train.seq_len
+    return dataclasses.replace(
+        model, tokenizer=fitted(tokenizer, len(model.model.head(model.params))), doc_masking=False
+    )

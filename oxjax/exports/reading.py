@@ -13,7 +13,7 @@ from oxjax.config.model import ModelConfig
 from oxjax.config.values import Count, Natural, build, convert
 from oxjax.errors import UserError
 from oxjax.exports.stock import CLASSES, Stock, essence, from_stock, stock_name
-from oxjax.exports.tensors import Tensors
+from oxjax.exports.tensors import Tensors, folder_of
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.run_folder import load_tokenizer
@@ -70,10 +70,11 @@ def _record(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     return record | {name: convert(kind, record[name], name) for name, kind in kinds.items()} | {"model": cfg}
 
 
-def read_export(folder: Path, dtype: str) -> TrainedModel:
+def read_export(path: Path, dtype: str) -> TrainedModel:
+    folder = folder_of(path)
     fields, record = json_in(folder), describe(folder)
     model = Model(record["model"], dtype)
-    params = read_params(Tensors(folder), model, CLASSES.get(fields["model_type"]), CONFIG)
+    params = read_params(Tensors(path), model, CLASSES.get(fields["model_type"]), CONFIG)
     ours = "tokenizer_sha256" in record
     if "auto_map" in fields and not ours:
         log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, fields["model_type"])
@@ -89,6 +90,7 @@ def read_export(folder: Path, dtype: str) -> TrainedModel:
         record["seq_len"],
         record["doc_masking"] and (ours or tokenizer is not None),
         record["step"],
+        foreign=not ours,
         context=record.get("context"),
         start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
         stop_ids=frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id")),
@@ -112,8 +114,12 @@ def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str) ->
     return {name: jnp.asarray(tensors[theirs]) for name, theirs in names.items()}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (JSON_FILE, MODEL_FILE))
+
+
 def tokenizer_in(folder: Path, cfg: ModelConfig) -> Tokenizer | None:
-    if not any((folder / name).is_file() for name in (JSON_FILE, MODEL_FILE)):
+    if not has_tokenizer(folder):
         return None
     tokenizer = Tokenizer.load(folder)
     if tokenizer.vocab_size > (cfg.vocab_size or 0):

@@ -1,7 +1,8 @@
 """A folder's safetensors, whole or in shards. Tensors are read one at a time, and pickles never."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ from oxjax.errors import UserError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("F32", "BF16", "F16", "F64")
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 Shapes = dict[str, tuple[int, ...]]
+
+
+def folder_of(path: Path) -> Path:
+    """A model is given as its folder, or as one file of weights in it."""
+    return path if path.is_dir() else path.parent
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -30,10 +35,12 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def no_weights(where: object, name: str) -> UserError:
+def no_weights(where: object, present: Sequence[str] = ()) -> UserError:
+    if others := sorted(name for name in present if name.endswith(".safetensors")):
+        return UserError(f"{where} has no {WEIGHTS} or {INDEX}: give one of its files, such as {others[0]}")
     return UserError(
-        f"{where} has no {name}. oxjax reads only safetensors, since a pickle such as pytorch_model.bin can run code: "
-        "convert the model with transformers' save_pretrained"
+        f"{where} has no {WEIGHTS}. A pickle such as pytorch_model.bin can run code, and is never loaded: convert it "
+        "with transformers' save_pretrained"
     )
 
 
@@ -42,33 +49,56 @@ class Tensors:
         """`path` is a folder or one file."""
         self.path = path
         self.shapes: Shapes = {}
-        self._files: dict[str, Path] = {}
+        self._readers: dict[str, Callable[[], np.ndarray]] = {}
         for file in [path / name for name in weight_files(path)] if path.is_dir() else [path]:
-            if not file.is_file() and any(other.suffix in PICKLES for other in path.glob("*model*")):
-                raise no_weights(path, file.name)
+            if file.name == WEIGHTS and not file.is_file():
+                raise no_weights(path, [other.name for other in path.iterdir()])
             with _opened(file) as contents:
                 for name in contents.keys():  # noqa: SIM118  It is no dictionary.
                     header = contents.get_slice(name)
                     if header.get_dtype() not in FLOATS:
                         raise UserError(f"{name} in {file} is {header.get_dtype()}: use the unquantised weights")
-                    if self._files.setdefault(name, file) != file:
-                        raise UserError(f"{name} is both in {file} and in {self._files[name].name}")
-                    self.shapes[name] = tuple(header.get_shape())
+                    self._add(name, tuple(header.get_shape()), functools.partial(_read, file, name))
+
+    def _add(self, name: str, shape: tuple[int, ...], reader: Callable[[], np.ndarray]) -> None:
+        if name in self.shapes:
+            raise UserError(f"{self.path} has {name} twice")
+        self.shapes[name], self._readers[name] = shape, reader
 
     def __getitem__(self, name: str) -> np.ndarray:
-        with _opened(self._files[name]) as contents:
-            return contents.get_tensor(name).astype(jnp.float32, copy=False)
+        return self._readers[name]()
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        moved = [(new, self.shapes.pop(old), self._readers.pop(old)) for old, new in names.items()]
+        for tensor in moved:
+            self._add(*tensor)
+
+    def join(self, name: str, shape: tuple[int, ...], parts: Shapes, how: Callable[..., np.ndarray]) -> None:
+        """Puts `how(*parts)` in the place of `parts`, which must have those shapes."""
+        self._require_shapes(parts, "its other weights")
+        readers = [self._readers.pop(part) for part in parts]
+        for part in parts:
+            del self.shapes[part]
+        self._add(name, shape, lambda: how(*(read() for read in readers)))
 
     def require(self, wanted: Mapping[str, tuple[int, ...]], by: str) -> None:
         """There must be just these tensors. One left over would be a part of the model that oxjax leaves out."""
         if extra := sorted(self.shapes.keys() - wanted.keys()):
             more = f" and {len(extra) - 1} more" if extra[1:] else ""
             raise UserError(f"{self.path} has {extra[0]}{more}, for which the model has no place by {by}")
+        self._require_shapes(wanted, by)
+
+    def _require_shapes(self, wanted: Mapping[str, tuple[int, ...]], by: str) -> None:
         for name, shape in wanted.items():
             if name not in self.shapes:
                 raise UserError(f"{self.path} lacks {name}, which the model has by {by}")
             if self.shapes[name] != shape:
                 raise UserError(f"{name} has shape {self.shapes[name]} in {self.path}, but {shape} by {by}")
+
+
+def _read(file: Path, name: str) -> np.ndarray:
+    with _opened(file) as contents:
+        return contents.get_tensor(name).astype(jnp.float32, copy=False)
 
 
 @contextlib.contextmanager
