@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oxjax.exports.folder import export
     from oxjax.exports.loading import load_model
     from oxjax.generation import generate
+    from oxjax.harness import evaluate_tasks
     from oxjax.training.run import train
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "default_config",
     "evaluate",
+    "evaluate_tasks",
     "export",
     "generate",
     "load_config",
@@ -40,6 +42,7 @@ _HOMES = {
     "export": "exports.folder",
     "generate": "generation",
     "evaluate": "evaluation",
+    "evaluate_tasks": "harness",
 }
 
 

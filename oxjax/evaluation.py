@@ -1,6 +1,7 @@
 """Loss, perplexity and bits per byte. Sums are kept over all rows, so the batch size changes nothing."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from oxjax.params import Params
 from oxjax.trained import TrainedModel
 
 Path = str | os.PathLike[str]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,20 @@ def evaluate(
     column: str | None = None,
     separator: str | None = None,
 ) -> Evaluation:
-    """Scores every token of `data`, in rows of `seq_len` (by default that of training). Nothing is filtered.
+    """Scores every token of `data`, in rows of `seq_len` (that of training, or up to 2,048 for an imported model).
 
-    `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
+    Nothing is filtered. `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
     """
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if seq_len is None and model.foreign:  # Perplexity depends on it, and the user has not chosen it anywhere.
+        log.info("Scoring in rows of %s tokens (--seq-len)", f"{model.seq_len:,}")
     seq_len = model.seq_len if seq_len is None else seq_len
     if not paths or seq_len < 1 or batch_size < 1:
         raise UserError(f"evaluation needs data, and seq_len={seq_len} and batch_size={batch_size} at least 1")
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
     cfg, vocab_size = build(DataConfig, reading | {"separator": separator}), len(model.model.head(model.params))
     rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).rows(seq_len)
-    if (result := score(model, rows, range(len(rows)), batch_size, LossConfig())) is None:
+    if (result := score(model, rows, range(len(rows)), min(batch_size, len(rows)) or 1, LossConfig())) is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 

@@ -1,4 +1,4 @@
-"""`evaluate`: a model's scores."""
+"""`evaluate`: a model's scores on some data, or on lm-eval's tasks."""
 
 import argparse
 import dataclasses
@@ -9,24 +9,46 @@ import oxjax
 from oxjax.cli.arguments import add_model, given, model_of
 from oxjax.cli.config_flags import READING
 from oxjax.config.schema import DTYPES
+from oxjax.console import printable
+from oxjax.errors import UserError, import_extra
+
+OPTIONS = {"data": ("split", "column", "separator"), "tasks": ("limit", "num_fewshot", "include_path")}
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("evaluate", help="loss, perplexity and bits per byte on some data")
+    parser = commands.add_parser("evaluate", help="loss, perplexity and bits per byte on some data, or lm-eval's tasks")
     add_model(parser)
-    parser.add_argument("-d", "--data", action="append", required=True, metavar="PATH", help="may be repeated")
+    parser.add_argument("-d", "--data", action="append", metavar="PATH", help="may be repeated")
     for name, flag in READING.items():
         parser.add_argument(name, metavar=flag.metavar, help=flag.help)
-    parser.add_argument("--seq-len", type=int, metavar="N", help="tokens in a row (default: as in training)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="rows at a time (default: 4)")
+    parser.add_argument("--tasks", metavar="A,B", help="of lm-eval, such as hellaswag,piqa")
+    parser.add_argument("--limit", type=int, metavar="N", help="examples of each task (default: all)")
+    parser.add_argument(
+        "--num-fewshot", type=int, metavar="N", help="solved examples before each (default: the task's)"
+    )
+    parser.add_argument("--include-path", metavar="DIR", help="a folder with task files of your own")
+    text = "the most tokens that the model sees at once (default: as in training, or by an imported model's context)"
+    parser.add_argument("--seq-len", type=int, metavar="N", help=text)
+    parser.add_argument("--batch-size", type=int, metavar="N", help="rows at a time (default: 4; for tasks, by length)")
     parser.add_argument("--dtype", default="auto", choices=("auto", *DTYPES), help="the type to compute in")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=evaluate)
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    settings = given(args, "seq_len", "batch_size", "split", "column", "separator")
-    result = oxjax.evaluate(model_of(args, args.dtype), args.data, **settings)
-    fields = dataclasses.asdict(result)
-    lines = (f"{name:<15}{round(value, 4)}" for name, value in fields.items() if value is not None)
-    print(json.dumps(fields) if args.json else "\n".join(lines))
+    if not given(args, *OPTIONS):
+        raise UserError("there is nothing to evaluate on: give --data PATH, or --tasks such as hellaswag,piqa")
+    for source, options in OPTIONS.items():
+        if not given(args, source) and (idle := given(args, *options)):
+            raise UserError(f"--{next(iter(idle)).replace('_', '-')} has no meaning without --{source}")
+    utils = None if args.tasks is None else import_extra("lm_eval.utils", "eval", "--tasks")
+
+    model, fields, lines = model_of(args, args.dtype), {}, []
+    data, tasks = (given(args, "seq_len", "batch_size", *options) for options in OPTIONS.values())
+    if args.data:
+        fields = dataclasses.asdict(oxjax.evaluate(model, args.data, **data))
+        lines = [f"{name:<15}{round(value, 4)}" for name, value in fields.items() if value is not None]
+    if utils:
+        fields |= (scores := oxjax.evaluate_tasks(model, args.tasks, **tasks))
+        lines.append(utils.make_table(scores).rstrip())
+    print(json.dumps(fields, default=lambda number: number.item()) if args.json else printable("\n".join(lines)))
