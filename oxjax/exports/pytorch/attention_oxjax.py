@@ -1,0 +1,126 @@
+"""Grouped-query attention (arXiv 2305.13245) and multi-head latent attention (arXiv 2405.04434).
+
+Axes: B batch, H query heads, G key heads, T tokens of this call, S those of all calls so far, K channels.
+"""
+
+import math
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .context_oxjax import Context, State
+from .layers_oxjax import RMSNorm, filled, linear, rotate
+
+LATENT_EPS = 1e-6
+
+
+def rotary_rates(channels: int, theta: float) -> list[float]:
+    """Kept as numbers, because a buffer would be cast to bfloat16 with the model."""
+    return [theta ** (-m / channels) for m in range(0, channels, 2)]
+
+
+def scaled(rate: float, cfg: SimpleNamespace) -> float:
+    """As in Llama 3, a pair that turned little in the original context turns `rope_factor` times slower."""
+    turns = rate * cfg.rope_original_len / (2 * math.pi)
+    kept = min(max((turns - cfg.rope_low_turns) / (cfg.rope_high_turns - cfg.rope_low_turns), 0), 1)
+    return rate * (kept + (1 - kept) / cfg.rope_factor)
+
+
+def angles(ctx: Context, rates: list[float]) -> Tensor:
+    """[B 1 T M]"""
+    return ctx.positions[:, None, :, None] * torch.tensor(rates, dtype=torch.float32, device=ctx.positions.device)
+
+
+def to_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def remember(state: State | None, name: str, x: Tensor) -> Tensor:
+    """[B G T K] to [B G S K]"""
+    if state is not None:
+        x = state[name] = torch.cat([state[name], x], 2) if name in state else x
+    return x
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    width, most = v.shape[-1], max(k.shape[-1], v.shape[-1])
+    # The fused kernels want keys and values of one size.
+    q, k, v = (x if x.shape[-1] == most else F.pad(x, (0, most - x.shape[-1])) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    y = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped)
+    return y[..., :width]
+
+
+class GQA(nn.Module):
+    """With QK-norm, partial rotary, a window, an output gate, and value residual: v ← λ₁ v¹ + λ₂ v."""
+
+    def __init__(self, model: SimpleNamespace, first: bool) -> None:
+        super().__init__()
+        self.cfg = cfg = model.gqa
+        hidden, inner, shared = model.hidden_size, cfg.heads * cfg.head_dim, cfg.kv_heads * cfg.head_dim
+        channels = cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim
+        self.rates = [scaled(rate, cfg) for rate in rotary_rates(channels, cfg.rope_theta)]
+        self.q_proj, self.k_proj, self.v_proj = (linear(hidden, width) for width in (inner, shared, shared))
+        self.o_proj = linear(inner, hidden)
+        if cfg.qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(cfg.head_dim, model.norm_eps), RMSNorm(cfg.head_dim, model.norm_eps)
+        if cfg.value_residual and not first:
+            self.value_mix = filled(0.5, 2)
+        if cfg.output_gate:
+            self.gate_proj = linear(hidden, inner)
+
+    def forward(self, x: Tensor, ctx: Context, state: State | None) -> tuple[Tensor, Context]:
+        cfg, angle = self.cfg, angles(ctx, self.rates)
+        q = to_heads(self.q_proj(x), cfg.heads)
+        k, v = to_heads(self.k_proj(x), cfg.kv_heads), to_heads(self.v_proj(x), cfg.kv_heads)
+        if cfg.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if cfg.value_residual and ctx.first_values is None:
+            ctx = ctx._replace(first_values=v)
+        elif ctx.first_values is not None:
+            v = self.value_mix[0] * ctx.first_values + self.value_mix[1] * v
+        k, v = remember(state, "keys", rotate(k, angle)), remember(state, "values", v)
+        y = attend(rotate(q, angle), k, v, ctx.visible(cfg.window), cfg.head_dim**-0.5).transpose(1, 2).flatten(2)
+        return self.o_proj(y * self.gate_proj(x).sigmoid() if cfg.output_gate else y), ctx
+
+
+class MLA(nn.Module):
+    """Keys and values unfold from a latent c. Only c and the one rotary key are cached."""
+
+    def __init__(self, model: SimpleNamespace, first: bool) -> None:
+        super().__init__()
+        self.cfg = cfg = model.mla
+        hidden, queries = model.hidden_size, cfg.heads * (cfg.head_dim + cfg.rotary_dim)
+        self.rates = rotary_rates(cfg.rotary_dim, cfg.rope_theta)
+        if cfg.q_latent_dim is None:
+            self.q_proj = linear(hidden, queries)
+        else:
+            self.q_a_proj, self.q_b_proj = linear(hidden, cfg.q_latent_dim), linear(cfg.q_latent_dim, queries)
+            self.q_a_layernorm = RMSNorm(cfg.q_latent_dim, LATENT_EPS) if cfg.latent_norm else nn.Identity()
+        self.kv_a_proj_with_mqa = linear(hidden, cfg.kv_latent_dim + cfg.rotary_dim)
+        self.kv_a_layernorm = RMSNorm(cfg.kv_latent_dim, LATENT_EPS) if cfg.latent_norm else nn.Identity()
+        self.kv_b_proj = linear(cfg.kv_latent_dim, cfg.heads * (cfg.head_dim + cfg.value_dim))
+        self.o_proj = linear(cfg.heads * cfg.value_dim, hidden)
+
+    def forward(self, x: Tensor, ctx: Context, state: State | None) -> tuple[Tensor, Context]:
+        cfg, angle = self.cfg, angles(ctx, self.rates)
+        q = self.q_proj(x) if cfg.q_latent_dim is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        q_n, q_r = to_heads(q, cfg.heads).split([cfg.head_dim, cfg.rotary_dim], -1)
+        c, k_r = self.kv_a_proj_with_mqa(x).split([cfg.kv_latent_dim, cfg.rotary_dim], -1)
+        c, k_r = remember(state, "latents", self.kv_a_layernorm(c)[:, None]), rotate(k_r[:, None], angle, True)
+        q_r, k_r = rotate(q_r, angle, True), remember(state, "rotary_keys", k_r)
+        visible, scale = ctx.visible(None), (cfg.head_dim + cfg.rotary_dim) ** -0.5
+
+        # Decoding folds the matrix into the query and the output, unless an adapter or a quantiser has replaced it.
+        if c.shape[2] > x.shape[1] and type(self.kv_b_proj) is nn.Linear and self.kv_b_proj.weight.device == x.device:
+            u_k, u_v = self.kv_b_proj.weight.unflatten(0, (cfg.heads, -1)).split([cfg.head_dim, cfg.value_dim], 1)
+            latents = torch.cat([c, k_r], -1)
+            y = attend(torch.cat([q_n @ u_k, q_r], -1), latents, latents, visible, scale)
+            y = y[..., : cfg.kv_latent_dim] @ u_v.mT
+        else:
+            k_n, v = to_heads(self.kv_b_proj(c[:, 0]), cfg.heads).split([cfg.head_dim, cfg.value_dim], -1)
+            k = torch.cat([k_n, k_r.expand(-1, cfg.heads, -1, -1)], -1)
+            y = attend(torch.cat([q_n, q_r], -1), k, v, visible, scale)
+        return self.o_proj(y.transpose(1, 2).flatten(2)), ctx
