@@ -87,7 +87,7 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         items = _items(value)
         if args[-1] is not Ellipsis and len(items) != len(args):
             raise UserError(f"{name}={value!r} must have {len(args)} values")
-        return tuple(convert(args[0], item, name) for item in items)
+        return tuple(convert(args[0 if args[-1] is Ellipsis else i], item, name) for i, item in enumerate(items))
     if kind is bool:
         if isinstance(value, bool) or word in ("true", "false"):
             return value is True or word == "true"
