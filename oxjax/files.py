@@ -41,6 +41,12 @@ def write_bytes(path: Path, data: bytes | bytearray) -> None:
         draft.unlink(missing_ok=True)
 
 
+def sync(path: Path) -> None:
+    """Waits until a file that a library wrote is on the disk."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `path` once the block has succeeded."""
@@ -51,8 +57,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         if path.exists():
             path.rename(old)
         draft.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
     finally:
+        if old.exists() and not path.exists():  # Interrupted between the two.
+            old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
         shutil.rmtree(draft, ignore_errors=True)
 
 
@@ -96,7 +104,7 @@ def _config_in(folder: Path) -> dict[str, Any]:
 
 
 def is_export(folder: Path) -> bool:
-    return _config_in(folder).get("model_type") == "oxjax"
+    return "oxjax" in _config_in(folder)
 
 
 def is_run(folder: Path) -> bool:

@@ -22,6 +22,7 @@ class TrainedModel:
     context: int | None = None  # The longest text that a model from elsewhere is declared for. None: no limit is known.
     start_ids: tuple[int, ...] = ()  # What every text began with in training, such as Llama's begin token.
     stop_ids: frozenset[int] = frozenset()  # Each ends a text. The tokenizer's end-of-text is always among them.
+    source: Path | None = None  # The export that it was read from.
 
     def __post_init__(self) -> None:
         if self.tokenizer:

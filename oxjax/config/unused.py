@@ -10,7 +10,7 @@ SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k
 
 
 def why_unused(config: Config, name: str) -> str | None:
-    model, optim, data = config.model, config.optim, config.data
+    model, optim, data, export = config.model, config.optim, config.data, config.export
     for kind in {*MIXERS, *FEED_FORWARDS} - model.kinds:
         if name.startswith(f"model.{kind}.") or (kind == "moe" and name == "loss.balance"):
             return f"no layer is {kind} (see model.pattern)"
@@ -31,6 +31,9 @@ def why_unused(config: Config, name: str) -> str | None:
         ("tst.alog_", not model.kinds & {"mamba1", "mamba2", "gdn2"}, "no layer has an A_log"),
         (("init.checkpoint", "init.state"), not config.init.path, "init.path is not set"),
         (("compile.precompile", "compile.fallback_"), not config.compile.enabled, "compile.enabled is false"),
+        ("export.auto_map", not export.write_modeling_files, "export.write_modeling_files is false"),
+        ("export.tokenizer_files", not export.write_tokenizer_files, "export.write_tokenizer_files is false"),
+        ("export.meta_extra", not export.write_training_meta, "export.write_training_meta is false"),
         (SAMPLING, not config.sample.max_tokens, "sample.max_tokens is 0"),
     ]
     return next((reason for fields, idle, reason in rules if idle and name.startswith(fields)), None)

@@ -1,50 +1,151 @@
-"""The export format: `model.safetensors`, `config.json` and the tokenizer."""
+"""Writes an export: a folder in the layout of transformers, with oxjax's own record under a key of its config."""
 
 import dataclasses
+import json
+import logging
 import os
+import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from oxjax import files
+from oxjax.config.export import ExportConfig
 from oxjax.config.schema import DTYPES
 from oxjax.errors import UserError
-from oxjax.files import is_export
-from oxjax.tokenizer import FILE_NAMES
+from oxjax.exports import card, curve, modelling, tokenizer_files
+from oxjax.exports.history import META, History, history_of
+from oxjax.exports.reading import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
+from oxjax.exports.stock import stock_config, to_stock
+from oxjax.exports.tensors import INDEX, WEIGHTS
+from oxjax.params import Params
 from oxjax.trained import TrainedModel
 
-FORMAT_VERSION = 1
-WEIGHTS, CONFIG = "model.safetensors", "config.json"
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+OTHER_FILES = (CONFIG, GENERATION_CONFIG, META, curve.FILE, *modelling.FILES, *tokenizer_files.FILES)
+log = logging.getLogger(__name__)
 
 
-def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str = "float32") -> Path:
-    """Writes a new folder or updates an earlier export, all at once. Files that the user added to it are kept."""
-    path, tokenizer = Path(folder).expanduser().resolve(), model.tokenizer
-    if dtype not in DTYPES:
+def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str | None = None) -> Path:
+    """Writes a new folder or updates an earlier export, all at once. Files that the user added to it are kept.
+
+    The settings, `dtype` included, are those of the run or the export that the model came from.
+    """
+    if dtype not in (None, *DTYPES):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(DTYPES)}")
-    if path.exists() and not is_export(path) and (path.is_file() or any(path.iterdir())):
+    write_export(model, Path(folder), history_of(model).with_settings({"dtype": dtype} if dtype else {}))
+    return Path(folder)
+
+
+def require_replaceable(folder: Path) -> None:
+    if folder.exists() and not files.is_export(folder) and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an export: choose a new or empty folder")
-    fields = {
-        "model_type": "oxjax",
-        "model": dataclasses.asdict(model.model.cfg),
-        "dtype": dtype,
-        "seq_len": model.seq_len,
-        "doc_masking": model.doc_masking,
-        "step": model.step,
-        "eos_token_id": tokenizer.eos_id if tokenizer else None,
-        "tokenizer_sha256": tokenizer.sha256 if tokenizer else None,
-    }
-    tensors = {name: np.asarray(w).astype(jnp.dtype(dtype), order="C", copy=False) for name, w in model.params.items()}
+
+
+def write_export(model: TrainedModel, folder: Path, history: History) -> None:
+    path, settings = folder.expanduser().resolve(), history.settings
+    require_replaceable(folder.expanduser())
+    stock = stock_config(model.model.cfg, model.context or model.seq_len)
+    if stock and settings.arch_name:
+        log.warning("export.arch_name has no effect, since %s holds this model", stock["architectures"][0])
+    tokenizer, whole = tokenizer_files.contents(model, settings)
+    config = (stock or modelling.config(model, settings)) | _common_config(model, settings, whole)
+
+    contents = {CONFIG: _json(config), **tokenizer}
+    if not stock and settings.write_modeling_files:
+        contents |= modelling.contents(settings)
+    if settings.write_generation_config:
+        contents[GENERATION_CONFIG] = _json(_generation_config(model))
+    if settings.write_training_meta:
+        contents[META] = _json(history.stored(model.step))
+    edited = card.is_edited(path / card.FILE)
+    if settings.write_readme:
+        contents |= card.contents(model, history, config, has_tokenizer=whole)
+        if edited:
+            log.warning("%s has been edited, and is kept: delete it to get a new card", folder / card.FILE)
+            del contents[card.FILE]
+
+    def replaced(at: str, names: list[str]) -> list[str]:
+        ours = (*OTHER_FILES, *(() if edited else (card.FILE,)))
+        return [name for name in names if Path(at) == path and (name in ours or WEIGHT_FILE.fullmatch(name))]
+
     with files.new_folder(path) as draft:
         if path.exists():
-            ours = [WEIGHTS, CONFIG, *FILE_NAMES]
-            shutil.copytree(path, draft, True, lambda at, _: ours if Path(at) == path else [], dirs_exist_ok=True)
-        files.write_json(draft / CONFIG, FORMAT_VERSION, fields)
-        safetensors.numpy.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})
-        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors lets only the owner read it.
-        if tokenizer:
-            tokenizer.save(draft)
-    return Path(folder)
+            shutil.copytree(path, draft, symlinks=True, ignore=replaced, dirs_exist_ok=True)
+        for name, content in contents.items():
+            files.write_bytes(draft / name, content)
+        _write_weights(to_stock(model.model.cfg, model.params) if stock else model.params, draft, settings)
+
+
+def _common_config(model: TrainedModel, settings: ExportConfig, whole_tokenizer: bool) -> dict[str, Any]:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "model": dataclasses.asdict(model.model.cfg),
+        "seq_len": model.seq_len,
+        "context": model.context,
+        "doc_masking": model.doc_masking,
+        "step": model.step,
+        "tokenizer_sha256": model.tokenizer.sha256 if model.tokenizer and whole_tokenizer else None,
+        "dtype": settings.dtype,
+    }
+    # With a padding id here, transformers would never train that token's embedding, and it is usually end-of-text.
+    return {"dtype": settings.dtype, **_token_ids(model), "pad_token_id": None, "oxjax": record}
+
+
+def _token_ids(model: TrainedModel) -> dict[str, Any]:
+    """None is spelt out, or the stock classes would assume ids of their own."""
+    tokenizer = model.tokenizer
+    ids = {role: tokenizer.codec.special[name] for role, name in tokenizer.roles.items()} if tokenizer else {}
+    ends = sorted(model.stop_ids, key=lambda token: (token != ids.get("eos_token"), token))
+    return {
+        "bos_token_id": ids.get("bos_token"),
+        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
+        "pad_token_id": ids.get("pad_token", ids.get("eos_token")),
+    }
+
+
+def _generation_config(model: TrainedModel) -> dict[str, Any]:
+    """Rows beyond the tokenizer only pad the embedding, and stand for no text."""
+    rows = len(model.model.head(model.params))
+    spare = list(range(model.tokenizer.vocab_size, rows)) if model.tokenizer else []
+    return {name: x for name, x in (_token_ids(model) | {"suppress_tokens": spare or None}).items() if x is not None}
+
+
+def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None:
+    """Only one shard is in memory at a time."""
+    dtype, shards, room = jnp.dtype(settings.dtype), list[list[str]](), 0
+    for name, w in sorted(params.items()):
+        if w.size * dtype.itemsize > room:
+            shards.append([])
+            room = settings.max_shard_bytes
+        shards[-1].append(name)
+        room -= w.size * dtype.itemsize
+
+    def stored(name: str) -> np.ndarray:
+        try:
+            with np.errstate(over="raise"):
+                return np.asarray(params[name]).astype(dtype, order="C", copy=False)
+        except FloatingPointError:
+            raise UserError(f"{name} has values too large for {dtype}: export in bfloat16 or float32") from None
+
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS)
+        try:
+            safetensors.numpy.save_file({name: stored(name) for name in names}, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise UserError(f"the weights cannot be written in {folder.parent}: {error}") from None
+        shutil.copymode(folder / CONFIG, path)  # safetensors lets only the owner read it.
+        files.sync(path)
+        places |= dict.fromkeys(names, path.name)
+    if shards[1:]:
+        size = dtype.itemsize * sum(w.size for w in params.values())
+        files.write_bytes(folder / INDEX, _json({"metadata": {"total_size": size}, "weight_map": places}))
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()

@@ -111,7 +111,7 @@ def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str) -> Train
 def _is_whole(export: Path, step: int) -> bool:
     """Whether an export holds just what the checkpoint of `step` does. It is quicker to open."""
     fields = describe(export)
-    return (fields["step"], fields.get("dtype")) == (step, "float32")
+    return (fields["step"], fields.get("dtype")) == (step, "float32") and bool(fields["tokenizer_sha256"])
 
 
 def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:

@@ -52,7 +52,7 @@ def _record(fields: dict[str, Any], path: Path) -> dict[str, Any]:
         seq_len = min(context or LONGEST_ROW, LONGEST_ROW)
         return {"model": cfg, "seq_len": seq_len, "context": context, "doc_masking": True, "step": 0}
 
-    record = fields.get("oxjax", fields)
+    record = fields.get("oxjax")
     if not isinstance(record, dict):
         raise UserError("its key oxjax must hold a JSON object")
     files.require_version(path, record.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
@@ -78,7 +78,7 @@ def read_export(path: Path, dtype: str) -> TrainedModel:
     ours = "tokenizer_sha256" in record
     if "auto_map" in fields and not ours:
         log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, fields["model_type"])
-    if ours and "transformers_version" not in fields:
+    if record.get("tokenizer_sha256") and "transformers_version" not in fields:
         tokenizer = load_tokenizer(folder, record["tokenizer_sha256"])
     else:  # transformers writes a tokenizer's files anew, so a hash could not tell whether it is the same.
         tokenizer = tokenizer_in(folder, model.cfg)
@@ -94,6 +94,7 @@ def read_export(path: Path, dtype: str) -> TrainedModel:
         context=record.get("context"),
         start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
         stop_ids=frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id")),
+        source=folder,
     )
 
 

@@ -1,0 +1,42 @@
+"""Puts an export in a Hub repository, beside whatever else that holds."""
+
+from pathlib import Path
+
+from oxjax.exports import tokenizer_files
+from oxjax.exports.folder import WEIGHT_FILE
+from oxjax.store import HubStore, Missing, Store, files_in
+
+
+class Repository(HubStore):
+    @property
+    def address(self) -> str:
+        return f"{self._api.endpoint}/{self.repo}"
+
+    def is_private(self) -> bool | None:
+        """None if it does not exist yet."""
+        try:
+            return bool(self._call("read", lambda: self._api.model_info(self.repo)).private)
+        except Missing:
+            return None
+
+    def token_owner(self) -> str:
+        return self._call("find the owner of", self._api.whoami)["name"]
+
+
+def published_files(folder: Path) -> dict[str, Path]:
+    """Hidden files, such as .env and .git, and Python's caches stay on this machine."""
+    return {
+        name: path
+        for name, path in files_in(folder).items()
+        if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))
+    }
+
+
+def upload_export(store: Store, folder: Path, message: str) -> None:
+    """One commit. Weights and tokenizer files of an earlier model go, since a loader might prefer them to the new."""
+    new = published_files(folder)
+    displaced = tokenizer_files.FILES if new.keys() & tokenizer_files.FILES else ()
+    stale = [
+        name for name in store.view().files.keys() - new.keys() if WEIGHT_FILE.fullmatch(name) or name in displaced
+    ]
+    store.commit(new, sorted(stale), message=message)
