@@ -1,32 +1,175 @@
-"""`pack`: a checkpoint as a folder that others can load."""
+"""`pack`: a checkpoint as a folder that others can load. `push`: that folder to the Hub."""
 
 import argparse
+import dataclasses
 import logging
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import oxjax
-from oxjax.cli.arguments import add_model, model_of, model_path
-from oxjax.config.schema import DTYPES
+from oxjax import files
+from oxjax.cli import asking
+from oxjax.cli.arguments import PREFIX, add_model, only_one
+from oxjax.config.export import ExportConfig
+from oxjax.config.values import RepoId, build, convert
 from oxjax.console import printable
 from oxjax.errors import UserError
 
+PACKED = Path("hf")  # Holds <user>/<name>.
+SEARCHED = ("runs", "checkpoints")
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("pack", help="write a checkpoint as a safetensors folder")
+    parser = commands.add_parser("pack", help="write a checkpoint as a folder that transformers loads")
+    parser.epilog = f"{PREFIX}export.FIELD=VALUE changes one of the run's export settings."
     add_model(parser)
-    parser.add_argument("-o", "--output", metavar="DIR", help="default: export/ in the run folder")
-    parser.add_argument("--dtype", default="float32", choices=DTYPES, help="of the stored weights (default: float32)")
-    parser.set_defaults(run=pack)
+    add = parser.add_argument
+    add("--checkpoint-dir", metavar="DIR", help="without MODEL, where to look for runs (default: runs, checkpoints)")
+    add("-o", "--output", metavar="DIR", help="default: hf/USER/NAME, or with no user, export/ in the run folder")
+    add("-n", "--name", help="of the model (default: export.model_name, or that of the run folder)")
+    add("-u", "--username", metavar="USER", help="on the Hub (default: HF_USERNAME, also from .env)")
+    add("--dtype", help="of the stored weights: float32, bfloat16 or float16 (default: the run's export.dtype)")
+    add("--verify", action="store_true", help="load the result in transformers, and compare (needs the extra `verify`)")
+    parser.set_defaults(run=pack, takes_config=True)
+
+    parser = commands.add_parser("push", help="upload an export to the Hugging Face Hub")
+    add = parser.add_argument
+    add("first", nargs="?", metavar="MODEL", help="an export, a run, or USER/NAME under hf/ (default: look in hf/)")
+    add("-m", "--model", help="MODEL, as a flag")
+    add("--repo", metavar="OWNER/NAME", help="default: as the folder under hf/, or hub.repo, or USER/NAME")
+    seen = parser.add_mutually_exclusive_group().add_argument
+    seen("--private", action="store_true", default=None, help="only you see it (the default for a new repository)")
+    seen("--public", action="store_false", dest="private", help="anyone sees it")
+    add("-t", "--token", help="default: HF_TOKEN, also from .env, or the stored login")
+    add("-y", "--yes", action="store_true", help="do not ask for confirmation")
+    add("--create-repo", action="store_true", help="as in oxidizr: a missing repository is always created")
+    parser.set_defaults(run=push)
 
 
 def pack(args: argparse.Namespace) -> None:
-    run = Path(model_path(args)).expanduser()
-    model = model_of(args)
-    if args.output is None and not (run / "checkpoints").is_dir():
-        raise UserError(f"{run} is not a run folder: say where to write with --output")
-    folder = oxjax.export(model, args.output or run / "export", dtype=args.dtype)
-    log.info("Packed step %d in %s", model.step, args.dtype)
-    print(printable(str(folder)))
+    changes, source = _export_settings(args), _source(args)
+    user = args.username or (None if args.output else asking.hub_setting("HF_USERNAME"))
+    is_run = files.is_run(Path(source).expanduser())
+    if not (args.output or user or is_run):
+        raise UserError(f"{source} is not a run folder: say where to write with --output or --username")
+
+    from oxjax.exports import folder, verify
+    from oxjax.exports.history import history_of
+
+    which = args.checkpoint or (_choose_checkpoint(Path(source).expanduser()) if is_run else None)
+    model = oxjax.load_model(source, checkpoint=which, tokenizer=args.tokenizer)
+    history = history_of(model).with_settings(changes)
+    if not history.settings.model_name:
+        history = history.with_settings({"model_name": _slug(Path(source).resolve().name.partition("@")[0])})
+    if user:
+        repo = convert(RepoId, f"{user}/{_slug(history.settings.model_name or '')}", "USER/NAME")
+        history = dataclasses.replace(history, repo=repo)
+    target = Path(args.output or (PACKED / repo if user else Path(source, "export"))).expanduser()
+    if args.verify:
+        verify.require_verifiable(model, history.settings)
+    folder.write_export(model, target, history)
+    log.info("Packed step %d in %s", model.step, history.settings.dtype)
+    if args.verify:
+        found = verify.verify(model, target, history.settings)
+        ids = f", the same {found.text_tokens} ids for a text" if found.text_tokens else ""
+        log.info("%s gives logits within %.1e%s, and the same greedy tokens", found.architecture, found.difference, ids)
+    print(printable(str(target)))
+
+
+def _export_settings(args: argparse.Namespace) -> dict[str, Any]:
+    if others := [name for name in args.overrides if not name.startswith("export.")]:
+        raise UserError(f"pack changes only the export's settings, so {PREFIX}{others[0]} has no meaning")
+    flags = {name: x for name, x in (("model_name", args.name), ("dtype", args.dtype)) if x is not None}
+    changes = {name.removeprefix("export."): x for name, x in args.overrides.items()} | flags
+    build(ExportConfig, changes, "export.")  # A mistake is reported before the weights are read.
+    return changes
+
+
+def _source(args: argparse.Namespace) -> str:
+    if args.first is not None or args.model is not None:
+        return only_one("MODEL or --checkpoint-dir", args.first, args.model, args.checkpoint_dir)
+    places = [args.checkpoint_dir] if args.checkpoint_dir else SEARCHED
+    if runs := [run for place in places for run in _runs_in(Path(place).expanduser())]:
+        return str(asking.one_of("run", runs))
+    raise UserError(f"there is no run with a checkpoint in {' or '.join(places)}: give MODEL or --checkpoint-dir")
+
+
+def _runs_in(place: Path) -> Iterator[Path]:
+    for at, inside, _ in os.walk(place.parent if place.name == "checkpoints" and files.is_run(place.parent) else place):
+        if files.is_run(Path(at)):
+            inside.clear()
+            yield from [Path(at)] * bool(files.saved_steps(Path(at, "checkpoints")))
+
+
+def _choose_checkpoint(path: Path) -> str | None:
+    from oxjax.run_folder import RunFolder
+
+    run = RunFolder(path)
+    if not asking.has_terminal() or not (latest := run.latest()):
+        return None
+    steps, best = files.saved_steps(run.checkpoints)[::-1], f"best, validation loss {latest.best_loss or 0:.3f}"
+    marks = [(latest.step, "latest"), (latest.total_steps, "final"), (latest.best_step, best)]
+    marks += [(step, "cpt") for step in latest.cpt_steps]
+    lines = [", ".join([f"step {step}", *(mark for at, mark in marks if at == step)]) for step in steps]
+    return str(steps[asking.choose(f"Which checkpoint of {path}?", lines)])
+
+
+def _slug(name: str) -> str:
+    """As the Hub allows it in a repository's name."""
+    return re.sub(r"[^\w.-]+|[.-]{2,}", "-", name, flags=re.ASCII)[:96].strip(".-") or "model"
+
+
+def push(args: argparse.Namespace) -> None:
+    folder = _export_to_push(args)
+    asked = convert(RepoId | None, args.repo, "--repo")
+    if not args.yes and not asking.has_terminal():
+        raise UserError("push asks before it uploads, and there is no terminal to ask on: give --yes")
+
+    from oxjax.exports.history import read_history
+    from oxjax.exports.reading import describe
+    from oxjax.exports.tensors import Tensors
+    from oxjax.exports.upload import Repository, published_files, upload_export
+    from oxjax.store import require_token
+
+    step, history, place = describe(folder)["step"], read_history(folder), folder.absolute()
+    Tensors(folder)  # Refuses weights that are missing or cut short.
+    token = require_token(args.token or asking.hub_setting("HF_TOKEN"))
+    repo = asked or ("/".join(place.parts[-2:]) if place.parent.parent.name == PACKED.name else history.repo)
+    if not repo:
+        name = _slug(history.settings.model_name or (place.parent if files.is_run(place.parent) else place).name)
+        repo = f"{asking.hub_setting('HF_USERNAME') or Repository(name, token).token_owner()}/{name}"
+    store = Repository(repo, token)
+    existing = store.is_private()
+    private = args.private is not False if existing is None else existing
+    seen = "private" if private else "public"
+    if args.private not in (None, private):
+        raise UserError(
+            f"{repo} exists and is {seen}: change that in its settings on the Hub, or choose another --repo"
+        )
+
+    sizes = [path.stat().st_size for path in published_files(folder).values()]
+    plan = f"{len(sizes)} files ({sum(sizes) / 1e6:,.1f} MB) of {folder}"
+    plan += f" to the {'new' if existing is None else 'existing'} {seen} repository {repo}"
+    if not args.yes and asking.ask(f"Upload {plan}? [y/N]").lower() not in ("y", "yes"):
+        log.info("Nothing was uploaded")
+        return
+    log.info("Uploading %s", plan)
+    store.create(private)
+    upload_export(store, folder, f"Upload the model at step {step}")
+    print(printable(store.address))
+
+
+def _export_to_push(args: argparse.Namespace) -> Path:
+    if args.first is None and args.model is None:
+        if found := [folder for folder in PACKED.glob("*/[!.]*") if files.is_export(folder)]:
+            return asking.one_of("export", found)
+        raise UserError(f"there is no export in {PACKED}/: give one as MODEL, or run `oxjax pack --username USER`")
+    given = Path(only_one("MODEL", args.first, args.model)).expanduser()
+    for folder in (given, given / "export", PACKED / given):
+        if files.is_export(folder):
+            return folder
+    raise UserError(f"{given} is not an export, and holds none: `oxjax pack` writes one")

@@ -1,0 +1,235 @@
+"""`pack` and `push` on one small run. The Hub is the stand-in on loopback."""
+
+import dataclasses
+import io
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import yaml
+
+import oxjax
+from oxjax.exports import curve, modelling
+from oxjax.main import main
+from oxjax.tokenizer import Tokenizer
+from tests.exports.twins import perturbed
+from tests.helpers import assert_close, prose, records, tiny
+from tests.hub_server import READ_TOKEN, TOKEN
+
+pytestmark = pytest.mark.xdist_group("publishing")
+SETTING = "--config.export."
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    home = tmp_path_factory.mktemp("secret-place")
+    (text := home / "<b>story|1.txt").write_text(prose(900), encoding="utf-8")
+    settings = {"workdir": home / "story", "data.paths": [text], "data.prepared": home / "shards"}
+    settings |= {"sample.max_tokens": 0, "export.license": "MIT", "export.meta_extra": '{"owner": ["é", 1]}'}
+    return oxjax.train(tiny(settings)).workdir
+
+
+@pytest.fixture
+def run(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HF_USERNAME", raising=False)
+    return Path(shutil.copytree(trained, "runs/story"))
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def call(*args, status=0, typed=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdin", io.StringIO(typed))
+            for stream in (sys.stdin, sys.stderr):
+                patch.setattr(stream, "isatty", lambda: typed is not None)
+            assert main(list(map(str, args))) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return call
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def read(*parts):
+    return json.loads(Path(*parts).read_bytes())
+
+
+def test_the_card_and_the_metadata_tell_of_this_step_and_of_no_path(run, trained, cli):
+    cli("pack", run, "-c", 35, "-o", "out", "-u", "me", "-n", "A <i>*name*: [x](y)")
+    card, meta = Path("out/README.md").read_text(), read("out/training_meta.json")
+    losses, validation = [record["loss"] for record in records(run, "loss")], records(run, "val_loss")[0]
+    assert yaml.safe_load(card.split("---\n")[1])["license"] == "mit"
+    assert f"step 35 | {losses[34]:.3f}" in card and f"step 20 | {validation['val_loss']:.3f}" in card
+    assert "story&#124;1.txt" in card and not re.search(r"<[ib]>|\[x\]", card) and '"me/A-i-name-x-y"' in card
+    assert meta["extra"] == {"owner": ["é", 1]} and meta["results"]["tokens"] == 35 * 4 * 32
+    assert_close(np.array(meta["results"]["curve"]), np.stack([np.arange(1, 36), losses[:35]], 1), 1e-6)
+    assert len(ElementTree.parse("out/loss.svg").find("{*}polyline").get("points").split()) == 35
+    assert [name for name, data in contents("out").items() if trained.parent.name.encode() in data] == []
+
+    oxjax.export(oxjax.load_model("out"), "again")
+    assert contents("again") == contents("out")
+
+
+@pytest.mark.parametrize("losses", [[3.0], [2.0, 2.0], [0.0, 1e-9], [11.0, 0.3], [1e30, 4.0], [1e30]])
+def test_any_curve_stays_inside_its_picture(losses):
+    points = ElementTree.fromstring(curve.draw(tuple(enumerate(losses, 1)), ())).find("{*}polyline").get("points")
+    x, y = np.array([point.split(",") for point in points.split()], float).T
+    assert ((x >= curve.LEFT) & (x <= curve.RIGHT) & (y >= curve.TOP) & (y <= curve.BOTTOM)).all()
+
+
+def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):
+    card = run / "export/README.md"
+    card.write_bytes(edited := card.read_bytes() + b"My own words.\n")
+    assert "has been edited" in cli("pack", run, f"{SETTING}max_shard_bytes=40000").err
+    shards = sorted(path.name for path in run.glob("export/*.safetensors"))
+    assert len(shards) > 2 and shards[-1] == f"model-{len(shards):05}-of-{len(shards):05}.safetensors"
+    assert_close(oxjax.load_model(run / "export").params, oxjax.load_model(run, checkpoint=40).params, 0)
+    cli("pack", run)
+    assert [path.name for path in run.glob("export/*.safetensors*")] == ["model.safetensors"]
+    assert card.read_bytes() == edited
+
+
+def test_each_switch_leaves_out_its_files(run, cli):
+    cli("pack", run)
+    switches = {
+        "write_modeling_files": {path.name for path in modelling.SOURCES},
+        "write_tokenizer_files": {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"},
+        "write_readme": {"README.md", "loss.svg"},
+        "write_training_meta": {"training_meta.json"},
+        "write_generation_config": {"generation_config.json"},
+    }
+    whole = {"config.json", "model.safetensors"}.union(*switches.values())
+    for switch, names in (switches | {"auto_map": set()}).items():
+        cli("pack", run, f"{SETTING}{switch}=false")
+        assert contents(run / "export").keys() == whole - names
+        assert ("auto_map" in read(run, "export/config.json")) == (switch not in ("auto_map", "write_modeling_files"))
+        assert oxjax.load_model(run).tokenizer and oxjax.load_model(run / "export").step == 40
+
+    cli("pack", run, f"{SETTING}tokenizer_files=tokenizer.json,special_tokens_map.json,vocab.json")
+    assert contents(run / "export").keys() ^ whole == {
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+    }
+
+
+def test_the_older_tokenizer_files_give_the_same_ids(tmp_path):
+    import tokenizers
+
+    from oxjax.config.schema import TokenizerConfig
+    from oxjax.exports.folder import write_export
+    from oxjax.exports.history import History
+
+    tokenizer = Tokenizer.train([prose(300)], TokenizerConfig(kind="byte_bpe", vocab_size=512))
+    history = History().with_settings({"tokenizer_files": "vocab.json,merges.txt,added_tokens.json"})
+    write_export(perturbed("unturned", tokenizer), tmp_path, history)
+    theirs = tokenizers.ByteLevelBPETokenizer(str(tmp_path / "vocab.json"), str(tmp_path / "merges.txt"))
+    assert theirs.encode("The café wakes the zebra").ids == tokenizer.encode("The café wakes the zebra")
+    assert read(tmp_path, "added_tokens.json") == {"<|endoftext|>": tokenizer.eos_id}
+
+
+@pytest.mark.parametrize("failing", ["weights", "rename"])
+def test_a_failure_leaves_the_earlier_export(failing, run, monkeypatch):
+    model, before, rename = oxjax.load_model(run), contents(run / "export"), Path.rename
+
+    def interrupted(source, target):
+        if target.name == "export" and contents(source) != before:
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    if failing == "weights":
+        model = dataclasses.replace(model, params=model.params | {"norm.weight": np.full(32, 1e6, np.float32)})
+    else:
+        monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(oxjax.UserError if failing == "weights" else KeyboardInterrupt):
+        oxjax.export(model, run / "export", dtype="float16")
+    assert contents(run / "export") == before and not list(run.glob(".export*"))
+
+
+def test_oxidizrs_flags_layout_and_menus(run, cli):
+    assert cli("pack").out == f"{run / 'export'}\n"
+    Path(".env").write_bytes(b"\xef\xbb\xbfHF_USERNAME=ada\r\nOTHER=1\r\n")
+    assert cli("pack", "--checkpoint-dir", "runs", "-c", "final").out == f"{Path('hf/ada/story')}\n"
+    assert "OTHER" not in os.environ and "HF_USERNAME" not in os.environ
+
+    shutil.copytree(run, "checkpoints/deep/other")
+    os.utime(run, (0, 0))
+    assert "more than one run" in cli("pack", status=2).err
+    menus = cli("pack", "-u", "bo", "-n", "mine", typed="9\n2\n2\n").err
+    assert f"2. {run}\n" in menus and "1. step 40, latest, final, best" in menus
+    assert oxjax.load_model("hf/bo/mine").step == 35
+    assert "no answer" in cli("pack", typed="", status=2).err
+
+
+MISTAKES = {
+    "pack --checkpoint-dir nowhere": "no run with a checkpoint in nowhere",
+    "pack runs/story --checkpoint-dir runs": "give one MODEL or --checkpoint-dir",
+    "pack runs/story/export": "--output or --username",
+    "pack -u ../x": "owner/name",
+    "pack --dtype int8": "export.dtype='int8' is unknown",
+    "pack --config.train.seq_len=8": "only the export's settings",
+    f"pack {SETTING}arch_name=A(B)": "a class name",
+    f"pack {SETTING}arch_name=False": "a class name",
+    f"pack {SETTING}license=a:b": "apache-2.0",
+    f"pack {SETTING}meta_extra=[1]": "a JSON object",
+    f"pack {SETTING}tokenizer_files=../x": "is unknown",
+    "push": "no export in hf/",
+    "push runs -y": "is not an export",
+    "push runs/story": "give --yes",
+    "push runs/story -y --repo name": "owner/name",
+    "push runs/story -y --private --public": "not allowed with",
+}
+
+
+def test_mistakes_get_one_line_and_change_nothing(run, cli, hub, monkeypatch):
+    before = contents(run / "export")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for words, message in (MISTAKES | {"pack --dtype bf16 --verify": "extra `verify`"}).items():
+        (line,) = cli(*words.split(), status=2).err.splitlines()
+        assert message in line
+    assert contents(run / "export") == before and not hub.requests
+
+
+def test_a_push_asks_and_replaces_only_the_model(run, cli, hub):
+    cli("pack", "-u", "me", "-n", "tale", f"{SETTING}max_shard_bytes=40000")
+    Path("hf/me/tale/.env").write_text("private")
+    assert "to the new private repository me/tale? [y/N]" in cli("push", typed="\n").err
+    assert not hub.repos
+    assert cli("push", "--create-repo", typed="yes\n").out == f"{hub.url}/me/tale\n"
+    assert hub.repos["me/tale"].private and "model.safetensors.index.json" in hub.files("me/tale")
+
+    others = {"last-checkpoint/model.safetensors": b"1", "notes.md": b"2", ".gitattributes": b"3"}
+    hub.put("me/tale", others | {"chat_template.jinja": b"of another model"})
+    cli("pack", "-u", "me", "-n", "tale", "-c", 35)
+    commits = len(hub.repos["me/tale"].commits)
+    assert "existing private" in cli("push", "-m", "me/tale", "-y").err
+    assert hub.files("me/tale") | {".env": b"private"} == contents("hf/me/tale") | others
+    assert ".env" not in hub.files("me/tale") and len(hub.repos["me/tale"].commits) == commits + 1
+    assert oxjax.load_model("me/tale").step == 35
+
+
+def test_who_sees_a_repository_and_where_the_token_comes_from(run, cli, hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    cli("pack")
+    assert "needs a token" in cli("push", run, "-y", status=2).err
+    Path(".env").write_text(f"HF_TOKEN={TOKEN}\n")
+    refused = cli("push", run, "-y", "-t", READ_TOKEN, status=2).err
+    assert "refused" in refused and READ_TOKEN not in refused and not hub.repos
+    assert "new public repository me/story" in cli("push", run, "-y", "--public").err
+    assert not hub.repos["me/story"].private and not any(TOKEN.encode() in x for x in hub.files("me/story").values())
+    assert "exists and is public" in cli("push", run, "-y", "--private", status=2).err
+    assert "existing public" in cli("push", run, typed="n\n").err
+
+    weights = run / "export/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8])
+    assert "cannot be read" in cli("push", run, "-y", "--repo", "me/cut", status=2).err
+    assert list(hub.repos) == ["me/story"]
