@@ -49,6 +49,18 @@ def messages(as_json: bool = False) -> Iterator[None]:
         logger.propagate = propagate
 
 
+@contextlib.contextmanager
+def muted(mute: bool) -> Iterator[None]:
+    """For a process whose messages would only repeat another's."""
+    logger = logging.getLogger("oxjax")
+    level = logger.level
+    logger.setLevel(logging.ERROR if mute else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 class Meter:
     """Shows how many bytes of text have been read: on one line of a terminal, and otherwise now and then in the log."""
 

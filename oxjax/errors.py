@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can put right."""
+"""The one exception for mistakes that a user can put right, and the one for a run that was asked to stop."""
 
 import difflib
 import importlib
@@ -9,6 +9,14 @@ from typing import Any
 
 class UserError(ValueError):
     """Its message is one line that names the cause and the fix. The command line prints it and exits with 2."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended training, after a checkpoint. Unless it is caught, it ends the program too."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(f"stopped, and the run will continue from step {step}")
+        self.step = step
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

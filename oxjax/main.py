@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import config_commands, data_commands, evaluate_command, generate_command, pack_commands
+from oxjax.cli import config_commands, data_commands, evaluate_command, generate_command, pack_commands, train_command
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError
 from oxjax.version import __version__
@@ -17,7 +17,7 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"oxjax {__version__}")
     parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (config_commands, data_commands, generate_command, evaluate_command, pack_commands):
+    for module in (train_command, config_commands, data_commands, generate_command, evaluate_command, pack_commands):
         module.add_commands(commands)
     return parser
 
@@ -29,13 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        words, overrides = split_overrides(words)
+        given, (words, overrides) = words, split_overrides(words)
         args = make_parser().parse_args(words)
         if overrides and "takes_config" not in args:
             raise UserError(f"{words[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
-        args.overrides = overrides
+        args.overrides, args.words = overrides, given
         with console.messages(as_json=vars(args).get("headless", False)):
-            args.run(args)
+            return args.run(args) or 0
     except UserError as error:
         return _fail(str(error), 2)
     except BrokenPipeError:  # The reader has had enough, as `head` does.
@@ -45,7 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
-    return 0
 
 
 def _fail(message: str, status: int) -> int:

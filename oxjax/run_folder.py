@@ -1,12 +1,22 @@
 """The files of a run, by name."""
 
+import contextlib
+import errno
+import itertools
+import logging
+import shutil
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from oxjax import checkpoint
 from oxjax.config import Config, load_config
 from oxjax.errors import UserError
-from oxjax.tokenizer import Tokenizer
+from oxjax.files import saved_steps
+from oxjax.tokenizer import FILE_NAMES, Tokenizer
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,13 +44,71 @@ class RunFolder:
             raise UserError(f"{self.path} has checkpoints, but its config.json is missing")
         return load_config(self.config_file)
 
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system holds the lock, so it ends with the process, however that ends."""
+        import filelock
+
+        if self.path.is_file():
+            raise UserError(f"the workdir {self.path} is a file")
+        new, file = not self.path.exists(), self.path / ".lock"
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(file, blocking=False, fallback_to_soft=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"another run is using {self.path}: wait for it to end, or give another --workdir"
+            ) from None
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in NO_LOCKS:
+                raise
+            log.warning("The file system of %s has no locks, so nothing keeps a second run out of it", self.path)
+        try:
+            yield
+        finally:
+            if new and list(self.path.iterdir()) == [file]:  # A run that was refused leaves nothing behind.
+                shutil.rmtree(self.path, ignore_errors=True)
+            lock.release()
+
+    def rewind(self, source: "RunFolder", step: int, damaged: Collection[int] = ()) -> None:
+        """Makes the checkpoint of `step` in `source`, which may be this folder, the latest one here."""
+        for path in sorted(self.checkpoints.glob(f"*{checkpoint.UNFINISHED}")):
+            self._set_aside(path, "was never finished")
+        for other in saved_steps(self.checkpoints):
+            if other > step or (other == step and source != self):
+                why = "is damaged" if other in damaged else "gives way to the one from the Hub"
+                self._set_aside(self.checkpoints / str(other), why)
+        if source != self:
+            self.checkpoints.mkdir(exist_ok=True)
+            for name in (self.config_file.name, self.metrics_file.name, *FILE_NAMES, f"checkpoints/{step}"):
+                if (source.path / name).exists():
+                    (source.path / name).replace(self.path / name)
+
+    def _set_aside(self, path: Path, why: str) -> None:
+        name = path.name.removesuffix(checkpoint.UNFINISHED)
+        places = (self.checkpoints / "set-aside" / (f"{name}-{n}" if n else name) for n in itertools.count())
+        place = next(place for place in places if not place.exists())
+        place.parent.mkdir(exist_ok=True)
+        path.rename(place)
+        log.warning("The checkpoint of step %s %s. It is set aside in %s, which you may delete", name, why, place)
+
+    def run_id(self) -> str | None:
+        for step in saved_steps(self.checkpoints):
+            with contextlib.suppress(checkpoint.Damaged):
+                return checkpoint.read_progress(self.checkpoints, step).run_id
+        return None
+
     def latest(self) -> checkpoint.Progress | None:
-        steps = checkpoint.saved_steps(self.checkpoints)
+        steps = saved_steps(self.checkpoints)
         return checkpoint.read_progress(self.checkpoints, steps[-1]) if steps else None
 
     def find(self, which: str) -> checkpoint.Progress:
         """`which` is "latest", "best", "final", "cpt" or a step."""
-        latest, steps = self.latest(), checkpoint.saved_steps(self.checkpoints)
+        steps = saved_steps(self.checkpoints)
+        if which in map(str, steps):  # Even if a later one is damaged.
+            return checkpoint.read_progress(self.checkpoints, int(which))
+        latest = self.latest()
         if latest is None:
             raise UserError(f"{self.path} has no checkpoint yet")
         final = latest.step if latest.step >= latest.total_steps else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import importlib.metadata
 import importlib.util
@@ -23,6 +24,10 @@ from oxjax.version import __version__
 log = logging.getLogger(__name__)
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
+LESS_MEMORY = (
+    "halve --batch-size and double --grad-accum, which changes no result; set --config.train.remat; or lower --seq-len. "
+    "If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
+)
 CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 CUDA_LIBRARIES = ("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
@@ -151,3 +156,14 @@ def peak_memory(device: jax.Device) -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = re.search("RESOURCE_EXHAUSTED|Out of memory|bad_alloc", str(error))
+    return isinstance(error, MemoryError) or (isinstance(error, jax.errors.JaxRuntimeError) and bool(words))
+
+
+def lack_of_space(error: BaseException) -> str | None:
+    """The system's words for it, which libraries pass on inside errors of their own."""
+    causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return next((cause for cause in causes if cause in str(error)), None)

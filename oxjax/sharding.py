@@ -52,6 +52,8 @@ def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     size, asked = math.prod(shape), " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
     if size > len(devices) or (size < len(devices) and not cfg.data):
         raise UserError(f"{asked} must equal the number of devices, which is {len(devices)}")
+    if len({device.process_index for device in devices[:size]}) < jax.process_count():
+        raise UserError(f"{asked} leaves one of the {jax.process_count()} processes without a device: unset mesh.data")
     if size < len(devices):
         log.warning("%s uses only %d of the %d devices", asked, size, len(devices))
     return Mesh(np.reshape(devices[:size], shape), MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))

@@ -1,18 +1,14 @@
-"""The commands that take a config: `train`, `info`, `bench` and `doctor`."""
+"""The commands that look at a config: `info`, `bench` and `doctor`."""
 
 import argparse
 import dataclasses
 import json
 import logging
-import shlex
 from pathlib import Path
 from typing import Any
 
-import oxjax
 from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
 from oxjax.cli.model_info import is_model, model_info
-from oxjax.cli.resume_flag import apply_resume
-from oxjax.config.importers import oxidizr
 from oxjax.config.importers.translation import tokenizer_on_disk
 from oxjax.config.loading import Loaded, Source, default_workdir
 from oxjax.config.values import Count, convert, flatten
@@ -22,19 +18,12 @@ from oxjax.errors import UserError
 
 NOT_BENCHED = (
     *("data.", "train.max_", "train.epochs", "init.", "compile."),
-    *("eval.", "sample.", "checkpoint.", "export.", "log."),
+    *("eval.", "sample.", "checkpoint.", "export.", "log.", "hub.", "diloco."),
 )
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("train", help="train a model, or resume its run")
-    add_config(parser)
-    text = "auto (default), never, or a run folder or its checkpoints/STEP to go on from"
-    parser.add_argument("--resume", metavar="HOW", help=text)
-    parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
-    parser.set_defaults(run=train)
-
     parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
     add_config(parser, "CONFIG|MODEL")
     parser.add_argument("--model", help="a run folder, a model's folder or a Hub id")
@@ -55,39 +44,6 @@ def add_commands(commands: Any) -> None:
     add_config(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=doctor)
-
-
-def train(args: argparse.Namespace) -> None:
-    source = Source(source_of(args))
-    loaded = load(source, args, overrides_of(args))
-    if loaded.translation.command == "bench":
-        log.info("%s has the mode bench, so nothing is trained%s", source.path, " or resumed" if args.resume else "")
-        return _bench(loaded, as_json=args.headless)
-    if obstacles := loaded.translation.refusals:
-        raise UserError(f"{source.path}: {'; '.join(obstacles)}")
-    config, resume = apply_resume(loaded, args.resume)
-    loaded.warn()
-    if unused := [name for name in loaded.translation.overrides if name.startswith("bench.")]:
-        log.warning("%s has no effect on train", ", ".join(unused))
-
-    result = oxjax.train(config, resume=resume, headless=args.headless)
-    folder, score = shlex.quote(str(result.workdir)), result.validation
-    line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
-    if score:
-        line += f": validation loss {score.loss:.3f}"
-        line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
-    lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
-    if not (result.workdir / "tokenizer_config.json").exists():
-        lines[-1] += " --tokenizer PATH"
-    if not result.steps_taken:
-        flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
-        instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
-        lines.append(f"Extend it:  repeat the command with {flag} {2 * result.step}{instead}")
-        lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
-    if args.headless:
-        log.info("%s", "\n".join(lines))
-    else:
-        print(printable("\n".join(lines)))
 
 
 def _vocab_size(loaded: Loaded) -> int:
@@ -165,10 +121,10 @@ def bench(args: argparse.Namespace) -> None:
     iters, warmup = vars(args)["--iters"] or "8", vars(args)["--warmup"] or "2"
     if convert(int, iters, "--iters") < 1 or convert(int, warmup, "--warmup") < 0:
         raise UserError(f"--iters {iters} must be at least 1, and --warmup {warmup} at least 0")
-    _bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
+    run_bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
 
 
-def _bench(loaded: Loaded, as_json: bool) -> None:
+def run_bench(loaded: Loaded, as_json: bool) -> None:
     config, overrides = loaded.config, loaded.translation.overrides
     loaded.warn()
     sizes, idle = config.bench.batch_sizes, NOT_BENCHED + (() if config.bench.profile else ("workdir",))

@@ -3,30 +3,28 @@
 import dataclasses
 from pathlib import Path
 
+from oxjax.config.importers.krill import RESUME
 from oxjax.config.loading import Loaded
 from oxjax.config.schema import Config, InitConfig
 from oxjax.errors import UserError
 from oxjax.files import saved_steps
 
+SPELLINGS = RESUME | {"never": "never"}
+
 
 def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
-    """The config, and "auto" or "never" for its own run folder."""
+    """The config, and how to resume in its own run folder."""
     config, workdir = loaded.config, Path(loaded.config.workdir or "").expanduser()
     if flag is None:
-        mode = loaded.translation.resume
-        if mode == "remote":
-            raise UserError(f"{loaded.path}: train.resume is remote, and oxjax cannot read the Hub: give --resume auto")
-        if mode == "local" and not _steps(workdir):
-            raise UserError(f"{loaded.path}: train.resume needs a checkpoint in {workdir}: give --resume auto to start")
-        return config, "never" if mode == "never" else "auto"
-    if flag.lower() in ("auto", "never"):
-        return config, flag.lower()
+        return config, loaded.translation.resume
+    if mode := SPELLINGS.get(flag.lower()):
+        return config, mode
 
     run, step = _find_checkpoint(flag)
     if run == workdir.resolve():
         if step not in (None, max(_steps(run))):
             raise UserError(f"--resume {flag} is not the run's latest checkpoint: give another --workdir to branch off")
-        return config, "auto"
+        return config, "local"
     if any(name.startswith("init.") for name in loaded.translation.overrides):
         raise UserError(f"--resume {flag} and --config.init both say where to start: keep one")
     init = InitConfig(path=str(run), checkpoint=None if step is None else str(step), state=True)
@@ -41,7 +39,7 @@ def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
     """`flag` is a run folder, its checkpoints/, or one step in there."""
     path = Path(flag).expanduser().resolve()
     if not flag or not path.exists():
-        raise UserError(f"--resume {flag!r} must be auto, never, or a run folder that exists")
+        raise UserError(f"--resume {flag!r} must be auto, local, remote, never, or a run folder that exists")
     if _steps(path):
         return path, None
     if path.name == "checkpoints" and _steps(path.parent):

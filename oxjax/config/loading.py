@@ -45,7 +45,8 @@ class Loaded:
         groups = {
             "no meaning in oxjax": t.meaningless,
             "no effect, since oxjax lacks the feature": t.unsupported,
-            "no effect with these layers and settings": [key for key in t.given if key in idle],
+            "no effect until --push is given, so nothing is uploaded": t.waiting,
+            "no effect with these layers and settings": [k for k in t.given if k in idle and k not in t.waiting],
         }
         lines = [f"{self.path.name} has keys with {what}: {', '.join(keys)}" for what, keys in groups.items() if keys]
         return lines + self.idle_overrides()
@@ -137,6 +138,8 @@ def load_config(source: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     if refusals := loaded.translation.refusals:
         raise UserError(f"{loaded.path}: {refusals[0]}")
     loaded.warn()
+    if loaded.translation.token:
+        log.warning("%s holds a token, which only the command line takes from it: set HF_TOKEN", loaded.path.name)
     return loaded.config
 
 

@@ -23,8 +23,9 @@ from oxjax.errors import UserError
 
 Precision = Literal["auto", DType]
 Kernels = Literal["auto", "chunked", "pallas", "pallas_interpret"]
+RESUMING = Literal["auto", "local", "remote", "never"]
 DTYPES = get_args(DType)
-LENGTHS = ("max_steps", "max_tokens", "epochs")
+LENGTHS = ("max_steps", "max_tokens", "epochs", "max_minutes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,9 +89,10 @@ class TrainConfig:
     batch_size: Count = 4  # Rows in a micro-batch, over all devices.
     batch_per_device: bool = False  # batch_size is for each device, as in other trainers. The run records the total.
     grad_accum: Count = 1  # Micro-batches in a step.
-    max_steps: Count | None = None  # The run ends at the first of these three lengths. With none, after one epoch.
+    max_steps: Count | None = None  # The run ends at the first of these four lengths. With none, after one epoch.
     max_tokens: Count | None = None  # Tokens to train on.
     epochs: Positive | None = None  # Passes over the training data.
+    max_minutes: Positive | None = None  # On the clock, over all starts of the run. The decay is fitted into it.
     dtype: Precision = "auto"  # Of matrix products; weights stay float32. "auto": the fastest that the hardware has.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
     seed: Seed = 0  # Of the initial weights and the samples.
@@ -194,6 +196,7 @@ class SampleConfig:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: Natural = 250  # Steps between saves, besides each new best and the end. 0: only those.
+    every_minutes: Positive | None = 30.0  # The longest time between saves. None: they go by steps alone.
     keep: Natural = 2  # The latest that are kept, besides the best and the final one. 0: all.
     cpt: bool = False  # Also keep the one at the start of the decay, from which pretraining can be continued.
 
@@ -250,6 +253,10 @@ class Config:
     diloco: DiLoCoConfig = DiLoCoConfig()
     bench: BenchConfig = BenchConfig()
     log: LogConfig = LogConfig()
+
+    def __post_init__(self) -> None:
+        if self.diloco.enabled and self.train.max_minutes:
+            raise UserError("train.max_minutes cannot end DiLoCo's workers at one step: give them another length")
 
 
 FIELDS = dict(field_types(Config))

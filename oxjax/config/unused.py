@@ -34,6 +34,8 @@ def why_unused(config: Config, name: str) -> str | None:
         ("export.auto_map", not export.write_modeling_files, "export.write_modeling_files is false"),
         ("export.tokenizer_files", not export.write_tokenizer_files, "export.write_tokenizer_files is false"),
         ("export.meta_extra", not export.write_training_meta, "export.write_training_meta is false"),
+        (("hub.private", "hub.model_every", "hub.checkpoint_every"), not config.hub.push, "hub.push is false"),
+        ("hub.resume", not config.hub.repo, "hub.repo is not set"),
         (SAMPLING, not config.sample.max_tokens, "sample.max_tokens is 0"),
     ]
     return next((reason for fields, idle, reason in rules if idle and name.startswith(fields)), None)

@@ -53,7 +53,7 @@ def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[s
         try:
             results.append({"batch_size": size} | bench(plan))
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not runtime.is_out_of_memory(error):
                 raise
             too_large.append(size)
     if not results:

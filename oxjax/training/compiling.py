@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import jax
 
+from oxjax import runtime
 from oxjax.data.batch import Batch
 from oxjax.training.plan import Plan
 from oxjax.training.state import TrainState, shardings_of
-from oxjax.training.step import Metrics, batch_sharding
+from oxjax.training.step import Metrics
 
 Step = Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 def step_for(plan: Plan) -> Step:
     def eager(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
         with jax.disable_jit(), jax.set_mesh(plan.mesh):
-            state, metrics = plan.step(state, jax.device_put(batch, batch_sharding(plan.mesh)), factor)
+            state, metrics = plan.step(state, batch, factor)
         return jax.device_put(state, shardings_of(plan.state)), metrics
 
     if not plan.config.compile.enabled:
@@ -26,7 +27,7 @@ def step_for(plan: Plan) -> Step:
     try:
         return plan.compile_step()
     except jax.errors.JaxRuntimeError as error:
-        if not plan.config.compile.fallback_to_eager:
+        if not plan.config.compile.fallback_to_eager or runtime.is_out_of_memory(error):
             raise
         log.warning("Compiling failed, so each operation runs by itself, far more slowly: %s", error)
         return eager

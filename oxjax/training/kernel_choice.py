@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import itertools
-import json
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax.sharding import Mesh
 
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation, require_mosaic
-from oxjax import runtime
+from oxjax import hosts, runtime
 from oxjax.config.schema import Kernels
 from oxjax.errors import UserError
 from oxjax.model import Model
@@ -27,7 +25,6 @@ Choice = tuple[dict[str, Implementation], str]  # By kind of layer, and what was
 FORGET_FAILURE_AFTER = {"train": 24 * 3600, "resume": math.inf, "doctor": 0, "info": math.inf}
 TRIAL_SECONDS = 180
 SPARE_SECONDS = 30  # For the chunked form once a kernel has passed: it is slow to compile, and seldom the faster.
-_agreements = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -82,13 +79,20 @@ def _ampere_or_later(device: jax.Device) -> bool:
 
 def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpose) -> list[Row]:
     """Process 0 holds the trials, and every process gets its table."""
-    rows, device = [], mesh.devices.flat[0]
-    if jax.process_index() == 0:
+    device = mesh.devices.flat[0]
+
+    def hold_trials() -> list[dict[str, Any]]:
         with contextlib.closing(Trials(device)) as trials:
-            for kind in model.operations:
-                for case in cases_of(model, kind, mesh, shape):
-                    rows.append(Row(kind, case, _try_all(trials, case, candidates(case.operation, device), purpose)))
-    return rows if jax.process_count() == 1 else _of_process_zero(rows)
+            return [
+                dataclasses.asdict(Row(kind, case, _try_all(trials, case, candidates(case.operation, device), purpose)))
+                for kind in model.operations
+                for case in cases_of(model, kind, mesh, shape)
+            ]
+
+    return [
+        Row(row["kind"], Case(**row["case"]), {name: Trial(**trial) for name, trial in row["trials"].items()})
+        for row in hosts.from_first(hold_trials)
+    ]
 
 
 def _try_all(trials: Trials, case: Case, names: list[Implementation], purpose: Purpose) -> dict[Implementation, Trial]:
@@ -102,20 +106,6 @@ def _try_all(trials: Trials, case: Case, names: list[Implementation], purpose: P
             spare = name == "chunked" and purpose != "doctor" and any(t.verdict == "passed" for t in results.values())
             results[name] = trials.run(case, name, SPARE_SECONDS if spare else TRIAL_SECONDS)
     return results
-
-
-def _of_process_zero(rows: list[Row]) -> list[Row]:
-    """Through the coordinator: a collective gives up on a late peer sooner than the trials may take."""
-    from jax._src.distributed import global_state
-
-    client, key = global_state.client, f"oxjax/kernel_trials/{next(_agreements)}"
-    assert client, "several processes have a coordinator"
-    if jax.process_index() == 0:
-        client.key_value_set(key, json.dumps([dataclasses.asdict(row) for row in rows]))
-    return [
-        Row(row["kind"], Case(**row["case"]), {name: Trial(**trial) for name, trial in row["trials"].items()})
-        for row in json.loads(client.blocking_key_value_get(key, 2 * 3600 * 1000))
-    ]
 
 
 def fastest(rows: list[Row]) -> Choice:

@@ -6,29 +6,37 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
-from oxjax import checkpoint
+from oxjax import checkpoint, hosts
 from oxjax.data.batch import Batch
 from oxjax.data.corpus import Corpus
-from oxjax.data.loader import training_batches
-from oxjax.errors import UserError
+from oxjax.errors import Stopped, UserError
 from oxjax.evaluation import Evaluation, score
 from oxjax.generation import generate
 from oxjax.optim.schedule import decay_start, rate_factor
 from oxjax.trained import TrainedModel
+from oxjax.training.clock import Clock
 from oxjax.training.compiling import Step, step_for
+from oxjax.training.feeding import feed
 from oxjax.training.phases import leave_bags, phases
 from oxjax.training.plan import Plan
 from oxjax.training.reporting import Reporter
 from oxjax.training.state import TrainState, named
+from oxjax.training.uploads import Uploads
 
 MAX_BAD_STEPS = 10
 log = logging.getLogger(__name__)
+
+
+class Periodic(NamedTuple):
+    due: Callable[[], bool]
+    act: Callable[[], None]
 
 
 @dataclass
@@ -39,61 +47,104 @@ class Loop:
     progress: checkpoint.Progress
     reporter: Reporter
     writer: checkpoint.Writer
+    uploads: Uploads
+    clock: Clock
+    signals: Sequence[int] = ()  # That have asked this process to stop.
+    damping: Callable[[int], float] = lambda step: 1.0  # Multiplies the schedule's factor.
     bad_steps: int = 0  # In a row.
+
+    def __post_init__(self) -> None:
+        config = self.plan.config
+        self.saved_step, self._saved_at = self.progress.step, self.clock.seconds
+        self.periodic = {
+            "eval": Periodic(lambda: self._due(config.eval.every), self.validate),
+            "sample": Periodic(lambda: self._due(config.sample.every) and not self.bad_steps, self.sample),
+            "checkpoint": Periodic(self._save_is_due, self.save),
+            "push": Periodic(self._push_is_due, lambda: self.uploads.model(self.trained())),
+        }
 
     @functools.cached_property
     def step_fn(self) -> Step:
         return step_for(self.plan)
 
-    def precompile(self) -> None:
+    def compile(self) -> None:
         """The compiler mostly uses one core, so the step and the evaluation compile side by side."""
+        rows = min(len(self.corpus.held_out), 1) if self.plan.config.compile.precompile else 0
+        if jax.process_count() > 1:  # The evaluation runs too, and its collectives want every process there.
+            _ = self.step_fn, hosts.from_each(lambda: None)
         with ThreadPoolExecutor(1) as pool:
-            evaluation = pool.submit(self._score, min(1, len(self.corpus.held_out)))
+            evaluation = pool.submit(self._score, rows)
             _ = self.step_fn, evaluation.result()
 
-    def advance(self, until: int) -> None:
+    def advance(self, until: float = math.inf) -> None:
+        """To step `until`, or else to the end, which a time limit may move on the way."""
         config, progress = self.plan.config, self.progress
-        _ = self.step_fn  # Compiled here, so that no step's time includes it.
-        for phase in phases(config.tst, progress):
-            if progress.step >= until:
-                return
+
+        def bag_size() -> int | None:
+            return (
+                phases(config.tst, progress)[0].bag_size if progress.step < min(until, progress.total_steps) else None
+            )
+
+        while size := bag_size():
             # Checkpoints record the bag size together with the state, so this happens once across any resume.
-            if progress.bag_size > phase.bag_size:
+            if progress.bag_size > size:
                 log.info("Step %d: switching from bags of %d to single tokens", progress.step, progress.bag_size)
                 self.state = leave_bags(config.tst, self.state, progress.bag_size)
-            progress.bag_size = phase.bag_size
-            reading = config.data, self.plan.shape, self.trained().separator, phase.bag_size, progress.rows
-            with contextlib.closing(training_batches(self.corpus.train, *reading)) as batches:
-                self._run(batches, min(until, phase.until))
+            progress.bag_size = size
+            with contextlib.closing(feed(self.plan, self.corpus.train, self.trained().separator, progress)) as batches:
+                while bag_size() == size:
+                    self.check_stop()
+                    self._step(batches)
+                    for action in self.periodic.values():
+                        if action.due():
+                            action.act()
 
-    def _run(self, batches: Iterator[Batch], until: int) -> None:
-        config, progress, saved = self.plan.config, self.progress, self.progress.step
+    def check_stop(self) -> None:
+        """If any process has been asked to stop, all save this step and raise."""
+        self.writer.check()
+        if hosts.numbers(len(self.signals)).any():
+            self._save_if_new()
+            raise Stopped(self.saved_step)
 
-        def due(every: int) -> bool:
-            return progress.step == progress.total_steps or (every > 0 and progress.step % every == 0)
+    def _due(self, every: int) -> bool:
+        return self.progress.step == self.progress.total_steps or (every > 0 and self.progress.step % every == 0)
 
-        while progress.step < until:
-            started = time.perf_counter()
-            try:
-                batch = next(batches).as_bags(config.tst.bag_size)
-            except UserError:  # A bad token deep in a large file: keep the steps made so far.
-                if progress.step > saved:
-                    self.writer.save(named(self.state), progress)
-                raise
-            self._step(batch, started)
-            if due(config.eval.every):
-                self.validate()
-            if due(config.sample.every):
-                self.sample()
-            if config.checkpoint.cpt and progress.step == decay_start(config.schedule, progress.total_steps):
-                progress.cpt_steps = (*progress.cpt_steps, progress.step)
-            if due(config.checkpoint.every) or progress.step in (progress.best_step, *progress.cpt_steps):
-                self.writer.save(named(self.state), progress)
-                saved = progress.step
+    def _push_is_due(self) -> bool:
+        hub, progress = self.plan.config.hub, self.progress  # The final model goes up once it is in export/.
+        return hub.push and self._due(hub.model_every) and progress.step < progress.total_steps and not self.bad_steps
 
-    def _step(self, batch: Batch, started: float) -> None:
-        plan, config, progress = self.plan, self.plan.config, self.progress
-        factor = rate_factor(config.schedule, progress.step, progress.total_steps)
+    def _save_is_due(self) -> bool:
+        cfg, hub, progress = self.plan.config.checkpoint, self.plan.config.hub, self.progress
+        if progress.step in (progress.total_steps, *progress.cpt_steps):
+            return True
+        if self.bad_steps:  # The weights may be ruined, and must not push the good ones out of the rotation.
+            return False
+        late = cfg.every_minutes and hosts.numbers(self.clock.seconds - self._saved_at >= 60 * cfg.every_minutes).any()
+        wanted = self._due(cfg.every) or (hub.push and self._due(hub.checkpoint_every))
+        return bool(late) or wanted or progress.step == progress.best_step
+
+    def save(self) -> None:
+        self.progress.seconds = self._saved_at = self.clock.seconds
+        self.reporter.sync()  # A checkpoint must not be ahead of the records, even after a power cut.
+        upload = functools.partial(self.uploads.checkpoint, self.progress.step)
+        due = self._due(self.plan.config.hub.checkpoint_every)
+        self.writer.save(named(self.state), self.progress, then=upload if due else None)
+        self.saved_step = self.progress.step
+
+    def _save_if_new(self) -> None:
+        if self.progress.step != self.saved_step and not self.bad_steps:
+            self.save()
+
+    def _step(self, batches: Iterator[Batch]) -> None:
+        plan, config, progress, started = self.plan, self.plan.config, self.progress, time.perf_counter()
+        try:
+            batch = next(batches)
+        except UserError:  # A bad token deep in a large file: keep the steps made so far.
+            if jax.process_count() == 1:  # The others are in the step already.
+                self._save_if_new()
+            raise
+        factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
+        decaying = progress.step >= decay_start(config.schedule, progress.total_steps)
         self.state, arrays = self.step_fn(self.state, batch, factor)
         metrics = {name: float(x) for name, x in jax.device_get(arrays).items()}
         seconds = time.perf_counter() - started
@@ -102,6 +153,15 @@ class Loop:
         progress.rows += rows
         progress.tokens += rows * config.train.seq_len
         progress.validation = None
+        if config.train.max_minutes:
+            self._fit_length(60 * config.train.max_minutes)
+        if (
+            config.checkpoint.cpt
+            and not decaying
+            and progress.step >= decay_start(config.schedule, progress.total_steps)
+        ):
+            progress.cpt_steps = (*progress.cpt_steps, progress.step)
+        self._watch(metrics)
 
         record = {"step": progress.step, "loss": metrics["loss"], **metrics}
         record["learning_rate"] = factor * config.optim.adamw_lr
@@ -113,10 +173,25 @@ class Loop:
         record["tokens_per_second"] = rows * config.train.seq_len / seconds
         if config.tst.bag_size > 1:
             record["bag_size"] = progress.bag_size
-        self.reporter.progress(record, seconds)
+        if progress.skipped_steps:
+            record["skipped_steps"] = progress.skipped_steps
+        self.reporter.progress(record, seconds, progress.total_steps)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
-        self._watch(metrics)
+        if self.bad_steps == MAX_BAD_STEPS:
+            kept = f"the checkpoint of step {self.saved_step} is intact" if self.saved_step else "nothing was saved yet"
+            raise UserError(
+                f"{MAX_BAD_STEPS} steps in a row were not finite, and {kept}: repeat the command with lower learning "
+                "rates (--config.optim.adamw_lr and muon_lr), a longer warm-up, or --dtype float32"
+            )
+
+    def _fit_length(self, budget: float) -> None:
+        """Moves the end, and with it the decay, to where the time will be up."""
+        plan, progress = self.plan, self.progress
+        last_validation = self._validation_rows / plan.rows_per_step / 3  # In steps, which also go backward.
+        fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
+        limit = plan.total_steps(len(self.corpus.train), progress)
+        progress.total_steps = max(progress.step, min(int(hosts.numbers(fitted).min()), limit))
 
     def _watch(self, metrics: dict[str, float]) -> None:
         """The step has already left the weights alone if its gradient was not finite."""
@@ -128,10 +203,6 @@ class Loop:
             return
         self.bad_steps += 1
         log.warning("Step %d is skipped: its gradient is not finite", self.progress.step)
-        if self.bad_steps == MAX_BAD_STEPS:
-            raise UserError(
-                f"{MAX_BAD_STEPS} steps in a row were not finite: lower the learning rates, or use --dtype float32"
-            )
 
     def trained(self) -> TrainedModel:
         config = self.plan.config
@@ -146,9 +217,13 @@ class Loop:
             chosen = [i * len(rows) // count for i in range(count)]
             return score(self.trained(), rows, chosen, self.plan.shape[1], self.plan.config.loss)
 
+    @property
+    def _validation_rows(self) -> int:
+        rows = self.corpus.held_out
+        return min(len(rows), -(-(self.plan.config.eval.max_tokens or rows.tokens) // rows.seq_len))
+
     def validate(self) -> None:
-        rows, progress = self.corpus.held_out, self.progress
-        result = self._score(min(len(rows), -(-(self.plan.config.eval.max_tokens or rows.tokens) // rows.seq_len)))
+        progress, result = self.progress, self._score(self._validation_rows)
         if result is None:
             return
         progress.validation = dataclasses.asdict(result)
@@ -162,6 +237,10 @@ class Loop:
             return
         # Decoding reads one token at a time, which is no work for a kernel.
         model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
-        settings: dict = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
-        text = "".join(generate(model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings))
+        if jax.process_count() > 1:  # The first decodes alone.
+            model = dataclasses.replace(model, params=hosts.gathered(model.params))
+        settings = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
+        text = hosts.from_first(
+            lambda: "".join(generate(model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings))
+        )
         self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})

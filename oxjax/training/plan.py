@@ -21,6 +21,7 @@ from oxjax.loss import chunk_tokens
 from oxjax.model import Model
 from oxjax.optim import make_optimizer
 from oxjax.sharding import make_mesh, ways
+from oxjax.training.clock import UNKNOWN_LENGTH
 from oxjax.training.kernel_choice import Purpose, choose
 from oxjax.training.state import TrainState, abstract_state
 from oxjax.training.step import make_step
@@ -92,9 +93,10 @@ class Plan:
         def end(rows_left: float) -> float:
             return (rows_left / self.rows_per_step + progress.step * bag) / (1 + tst.phase_fraction * (bag - 1))
 
-        epochs = train.epochs or (None if train.max_steps or train.max_tokens else 1)
+        epochs = train.epochs or (None if train.max_steps or train.max_tokens or train.max_minutes else 1)
         lengths = (
             train.max_steps,
+            train.max_minutes and UNKNOWN_LENGTH,
             train.max_tokens and end((train.max_tokens - progress.tokens) / train.seq_len),
             epochs and end(epochs * rows - progress.rows),
         )

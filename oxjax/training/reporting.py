@@ -1,9 +1,9 @@
 """Where a run's records go: `metrics.jsonl`, and a progress bar, plain lines or JSON lines."""
 
-import itertools
 import json
 import logging
 import math
+import os
 import sys
 import textwrap
 import time
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from oxjax import files
 from oxjax.console import PLAIN_SECONDS
+from oxjax.training.clock import UNKNOWN_LENGTH
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
@@ -22,33 +23,35 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, path: Path, step: int, total: int, headless: bool) -> None:
-        """Drops the records after `step`, since a resumed run is about to make them again."""
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        kept = itertools.takewhile(lambda line: _step_of(line) <= step, lines)
-        files.write_bytes(path, b"".join(kept))
-        self._file = path.open("a", encoding="utf-8")
-        self._headless, self._total, self._last_line = headless, total, -math.inf
+    def __init__(self, path: Path | None, step: int, headless: bool) -> None:
+        """Drops the records after `step`, since a resumed run is about to make them again. With no path, it is mute."""
+        if path:
+            files.write_bytes(path, records_up_to(path, step))
+        self._file = path.open("a", encoding="utf-8") if path else None
+        self._headless, self._last_line = headless, -math.inf
         self._bar: tqdm | None = None
         self._pace = 0.0  # Seconds for a step, smoothed.
 
-    def progress(self, record: Record, seconds: float) -> None:
+    def progress(self, record: Record, seconds: float, total: int) -> None:
         """Shows a step, whether or not it is recorded."""
         step, status = record["step"], f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
         self._pace = 0.9 * self._pace + 0.1 * seconds if self._pace else seconds
-        status += f", {tqdm.format_interval((self._total - step) * self._pace)} left"
-        if self._headless:
+        status += f", {tqdm.format_interval((total - step) * self._pace)} left"
+        if self._headless or not self._file or total == UNKNOWN_LENGTH:
             return
         if sys.stderr.isatty():
             if self._bar is None:
-                self._bar = tqdm(total=self._total, initial=step, bar_format=BAR, postfix=status, dynamic_ncols=True)
+                self._bar = tqdm(total=total, initial=step, bar_format=BAR, postfix=status, dynamic_ncols=True)
+            self._bar.total = total
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif step == self._total or time.monotonic() - self._last_line >= PLAIN_SECONDS:
+        elif step == total or time.monotonic() - self._last_line >= PLAIN_SECONDS:
             self._last_line = time.monotonic()
-            log.info("Step %d/%d: %s", step, self._total, status)
+            log.info("Step %d/%d: %s", step, total, status)
 
     def record(self, record: Record) -> None:
+        if not self._file:
+            return
         valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
         line = json.dumps(valid | {"format_version": FORMAT_VERSION})
         print(line, file=self._file, flush=True)
@@ -61,15 +64,25 @@ class Reporter:
             text = textwrap.indent(record["prompt"] + record["sample"], "  | ", lambda _: True)
             log.info("Step %d: sample\n%s", record["step"], text)
 
+    def sync(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._file.close()
+        if self._file:
+            self._file.close()
+
+
+def records_up_to(path: Path, step: int) -> bytes:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return b"".join(line for line in lines if _step_of(line) <= step)
 
 
 def _step_of(line: bytes) -> float:
     """A line that a kill cut short counts as later than any step."""
     try:
         return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError):
         return math.inf

@@ -22,8 +22,6 @@ AFRESH = "give another --workdir, or delete that folder, to start afresh"
 
 def require_unused(run: RunFolder) -> None:
     """Without a checkpoint a run starts over, which must not cost anyone their files."""
-    if run.path.is_file():
-        raise UserError(f"the workdir {run.path} is a file")
     if is_export(run.path) or is_export(run.export):
         raise UserError(f"{run.path} holds a model, but no checkpoint to resume from: {AFRESH}")
     ours = is_run(run.path)
@@ -32,13 +30,23 @@ def require_unused(run: RunFolder) -> None:
             raise UserError(f"the workdir {run.path} is not a run, and training would overwrite {path}: choose another")
 
 
-def require_same_run(run: RunFolder, config: Config, corpus: Corpus, progress: Progress) -> dict[str, tuple]:
-    """Gives the settings that have changed and may."""
+def require_same_run(
+    run: RunFolder, config: Config, corpus: Corpus, progress: Progress, hub: str | None
+) -> dict[str, tuple]:
+    """Gives the settings that have changed and may. `hub` names the repository that `run` has come from."""
     changes = differences(run.config(), config)
-    if fixed := [f"{name}={old!r}, not {new!r}" for name, (old, new) in changes.items() if name.startswith(FIXED)]:
-        raise UserError(f"{run.path} holds a run with {'; '.join(fixed)}: {AFRESH}")
+
+    def refuse(what: str, *starts: str) -> UserError:
+        fields = [f"{name}={old!r}, not {new!r}" for name, (old, new) in changes.items() if name.startswith(starts)]
+        advice = "give another --repo to start afresh" if hub else AFRESH
+        return UserError(
+            f"{hub or run.path} holds a run {what.format('; '.join(fields) or 'the files differ')}: {advice}"
+        )
+
+    if any(name.startswith(FIXED) for name in changes):
+        raise refuse("with {}", *FIXED)
     if (corpus.tokenizer and corpus.tokenizer.sha256) != progress.tokenizer_sha256:
-        raise UserError(f"{run.path} holds a run with another tokenizer: {AFRESH}")
+        raise refuse("with another tokenizer ({})", "tokenizer.")
     if corpus.fingerprint != progress.data_fingerprint:
-        raise UserError(f"{run.path} holds a run on other data (its paths, filters or contents): {AFRESH}")
+        raise refuse("on other data ({})", "data.")
     return {name: change for name, change in changes.items() if name != "workdir"}

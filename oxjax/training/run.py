@@ -1,36 +1,34 @@
-"""A whole run: data, a fresh or restored state, the loop, and the export."""
+"""A whole run: the folder, a fresh or restored state, the loop, the export and the uploads."""
 
 import contextlib
 import logging
+import uuid
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import jax
 
-from oxjax import console, runtime
-from oxjax.checkpoint import Progress, Writer
+from oxjax import console, hosts, runtime
+from oxjax.checkpoint import Writer
 from oxjax.config.loading import save_config
-from oxjax.config.schema import Config
-from oxjax.config.values import build
-from oxjax.data.corpus import Corpus, prepare_corpus
-from oxjax.data.loader import rows_taken
-from oxjax.errors import UserError
+from oxjax.config.schema import RESUMING, Config
+from oxjax.config.values import build, convert
+from oxjax.errors import Stopped, UserError
 from oxjax.evaluation import Evaluation
 from oxjax.exports.folder import export
-from oxjax.exports.loading import load_model
 from oxjax.exports.reading import describe
-from oxjax.files import is_export
-from oxjax.names import RANDOM, is_hub_id, is_tokenizer_name
-from oxjax.run_folder import RunFolder, load_tokenizer
-from oxjax.sharding import chosen_devices, ways
-from oxjax.training import resume as resuming
-from oxjax.training import summary
+from oxjax.exports.loading import load_model
+from oxjax.files import is_export, saved_steps
+from oxjax.run_folder import RunFolder
+from oxjax.sharding import chosen_devices
+from oxjax.store import require_token
+from oxjax.training.clock import Clock
 from oxjax.training.loop import Loop
-from oxjax.training.origin import find_origin, first_progress, first_state, restored_state
-from oxjax.training.phases import phases
-from oxjax.training.plan import Plan, make_plan, with_global_batch
 from oxjax.training.reporting import Reporter
-from oxjax.training.state import TrainState
+from oxjax.training.starting import Start, start
+from oxjax.training.stopping import stop_requests
+from oxjax.training.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -44,136 +42,120 @@ class TrainResult:
 
 
 def train(config: Config, *, resume: str = "auto", headless: bool = False) -> TrainResult:
-    """Trains to the end, continuing from the latest checkpoint in `config.workdir` unless `resume` is "never"."""
-    config = build(Config, asdict(config))  # Checks a config that was put together in Python.
-    if resume not in ("auto", "never"):
-        raise UserError(f"resume={resume!r} must be auto or never")
+    """Trains to the end. `resume` is "auto" (from the latest checkpoint, if any), "local", "remote" or "never".
+
+    After Ctrl-C or SIGTERM it saves the next step, and raises `KeyboardInterrupt`.
+    """
+    clock, config = Clock(), build(Config, asdict(config))  # Checks a config that was put together in Python.
+    resume = convert(RESUMING, resume, "resume")
     if not config.workdir:
         raise UserError("workdir is not set: name a folder for the run")
-    with console.messages(as_json=headless):
+    run = RunFolder(Path(config.workdir).expanduser())
+    hosts.connect()
+    with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
         runtime.start()
-        run = RunFolder(Path(config.workdir).expanduser())
-        saved = run.latest()
-        if saved and resume == "never":
-            raise UserError(f"{run.path} already holds a run, at step {saved.step}: {resuming.AFRESH}")
+        stack.enter_context(console.muted(not hosts.is_first()))
+        hosts.from_first(lambda: bool(config.hub.push and require_token()))
         devices = chosen_devices(config.mesh)
-        with jax.default_device(devices[0]):  # JAX claims most of the memory of any GPU that it touches.
-            if saved:
-                progress, steps_taken = saved, _resume(config, devices, run, saved, headless)
-            else:
-                progress, steps_taken = _begin(config, devices, run, headless)
+        hosts.from_first(lambda: stack.enter_context(run.locked()))
+        _require_agreement(config, run)
+        ours = next((device for device in devices if device.process_index == jax.process_index()), None)
+        stack.enter_context(jax.default_device(ours))  # JAX claims most of the memory of any GPU that it touches.
+
+        begun = start(config, devices, run, resume)
+        progress, first = begun.progress, begun.progress.step
+        clock.carry_on_from(progress.seconds)
+        uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
+        hosts.from_first(lambda: uploads.start(None if config.diloco.enabled else progress))
+        if progress.step < progress.total_steps:
+            _train(begun, run, uploads, clock, headless)
+        else:
+            hosts.from_first(lambda: _complete(config, run, progress.step, uploads))
     validation = Evaluation(**progress.validation) if progress.validation else None
-    return TrainResult(run.path, progress.step, steps_taken, validation)
+    return TrainResult(run.path, progress.step, progress.step - first, validation)
 
 
-def _begin(config: Config, devices: list[jax.Device], run: RunFolder, headless: bool) -> tuple[Progress, int]:
-    resuming.require_unused(run)
-    origin = find_origin(config.init)
-    corpus = prepare_corpus(config, origin.model.tokenizer if origin else None)
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
-    corpus.require_step(plan.rows_per_step)
-    progress = first_progress(origin, plan, corpus)
-    progress.row_shards = ways("batch", plan.mesh)
-    progress.total_steps = plan.total_steps(len(corpus.train), progress)
-    if progress.total_steps <= progress.step:
-        raise UserError(f"init.path {config.init.path} is already at step {progress.step}: give a larger --max-steps")
-    log.info("%s", _banner(plan, corpus, run, progress))
-    return progress, _train(plan, corpus, run, first_state(origin, plan), progress, headless)
-
-
-def _resume(config: Config, devices: list[jax.Device], run: RunFolder, progress: Progress, headless: bool) -> int:
-    config = with_global_batch(
-        config if config.init.path else replace(config, init=run.config().init), progress.row_shards
-    )
-    corpus = prepare_corpus(config, load_tokenizer(run.path, progress.tokenizer_sha256))
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices, purpose="resume")
-    changes, total = resuming.require_same_run(run, plan.config, corpus, progress), progress.total_steps
-    # With bags, the length worked out anew may be a step off the one that the schedule has followed so far.
-    planned = plan.total_steps(len(corpus.train), progress)
-    if plan.config.train.max_steps == planned or abs(planned - total) >= plan.config.tst.bag_size:
-        total = planned
-    if progress.step < total:
-        progress.total_steps = total
-        log.info("%s", _banner(plan, corpus, run, progress))
-        for name, (old, new) in changes.items():
-            log.info("%s changes from %r to %r", name, old, new)
-        return _train(plan, corpus, run, restored_state(run, progress.step, plan), progress, headless)
-
-    if progress.step < progress.total_steps:
-        raise UserError(f"{run.path} is at step {progress.step} already: give a --max-steps beyond that")
-    if changes:
-        log.warning("The run is finished, so the new %s had no effect", ", ".join(changes))
-    # An export of another step that is newer than the final checkpoint is one that the user packed.
-    finished = (run.checkpoints / str(progress.step)).stat().st_mtime
-    if not is_export(run.export) or (
-        describe(run.export)["step"] != progress.step and run.export.stat().st_mtime < finished
-    ):
-        log.info("Exporting the final model, which was missing from %s", run.export)
-        export(load_model(run.path, checkpoint="final"), run.export, dtype=config.export.dtype)
-    return 0
-
-
-def _train(plan: Plan, corpus: Corpus, run: RunFolder, state: TrainState, progress: Progress, headless: bool) -> int:
-    config, first = plan.config, progress.step
-    run.checkpoints.mkdir(parents=True, exist_ok=True)
-    save_config(config, run.config_file)
-    if corpus.tokenizer:
-        corpus.tokenizer.save(run.path)
+def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headless: bool) -> None:
+    config, progress, first = begun.plan.config, begun.progress, hosts.is_first()
+    if first:
+        run.checkpoints.mkdir(exist_ok=True)
+        save_config(config, run.config_file)
+        if begun.corpus.tokenizer:
+            begun.corpus.tokenizer.save(run.path)
     with (
-        contextlib.closing(Writer(run.checkpoints, config.checkpoint.keep)) as writer,
-        contextlib.closing(Reporter(run.metrics_file, progress.step, progress.total_steps, headless)) as reporter,
+        contextlib.closing(Writer(run.checkpoints, config.checkpoint.keep, uploads.in_use)) as writer,
+        contextlib.closing(Reporter(run.metrics_file if first else None, progress.step, headless)) as reporter,
     ):
-        loop = Loop(plan, corpus, state, progress, reporter, writer)
-        if config.compile.precompile:
-            loop.precompile()
-        loop.advance(progress.total_steps)
+        loop = Loop(begun.plan, begun.corpus, begun.state, progress, run.path, reporter, writer, uploads, clock)
+        loop.compile()
+        stopped = None
+        with stop_requests() as loop.signals:
+            try:
+                loop.advance()
+            except Stopped as stop:
+                stopped = stop
+            writer.wait()
+            if not stopped:
+                model = loop.trained()
+                model = replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
+                hosts.from_first(lambda: str(export(model, run.export, dtype=config.export.dtype)))
+        reporter.close()
+        hosts.from_first(lambda: _upload_last(config, run, uploads, None if stopped else progress.step))
     if progress.skipped_steps:
         log.info("%d steps were skipped, as their gradients were not finite", progress.skipped_steps)
-    export(loop.trained(), run.export, dtype=config.export.dtype)
-    return progress.step - first
+    if stopped:
+        raise stopped
 
 
-def _with_absolute_paths(config: Config) -> Config:
-    """So that the saved config works from any directory."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().absolute())
-
-    def located(paths: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(path if paths == (RANDOM,) or is_hub_id(path) else absolute(path) for path in paths)
-
-    data, name, template = config.data, config.tokenizer.path, config.tokenizer.chat_template
-    data = replace(data, paths=located(data.paths), val_paths=located(data.val_paths))
-    name = name if not name or is_tokenizer_name(name) or is_hub_id(name) else absolute(name)
-    template = template if not template or "{" in template else absolute(template)
-    return replace(
-        config,
-        init=replace(config.init, path=config.init.path and absolute(config.init.path)),
-        workdir=config.workdir and absolute(config.workdir),
-        data=replace(data, prepared=data.prepared and absolute(data.prepared)),
-        tokenizer=replace(config.tokenizer, path=name, chat_template=template),
-    )
+def _complete(config: Config, run: RunFolder, step: int, uploads: Uploads) -> None:
+    """What a finished run may have been killed before."""
+    # An export of another step that is newer than the final checkpoint is one that the user packed.
+    finished = (run.checkpoints / str(step)).stat().st_mtime
+    packed = describe(run.export)["step"] if is_export(run.export) else None
+    if packed is None or (packed != step and run.export.stat().st_mtime < finished):
+        log.info("Exporting the final model, which was missing from %s", run.export)
+        export(load_model(run.path, checkpoint="final"), run.export, dtype=config.export.dtype)
+        packed = step
+    _upload_last(config, run, uploads, packed)
 
 
-def _banner(plan: Plan, corpus: Corpus, run: RunFolder, progress: Progress) -> str:
-    rows, step, bags = progress.rows, progress.step, ""
-    for phase in phases(plan.config.tst, progress):
-        rows += (phase.until - step) * plan.rows_per_step * phase.bag_size
-        bags += f"; bags of {phase.bag_size} up to step {phase.until:,}" if phase.bag_size > 1 else ""
-        step = phase.until
-    data, taken = plan.config.data, rows_taken(rows, plan.config.data.weights)
-    sources = [
-        f"{source.name}: {part.tokens:,} tokens, {count / len(part):,.2f} epochs"
-        for source, part, count in zip(corpus.sources, corpus.train.parts, taken, strict=True)
-    ]
-    ends = "documents that share a row are kept apart" if data.doc_masking else "a row is read as one document"
-    ends = ends if corpus.tokenizer else "no tokenizer, so no document ends, samples or bits per byte"
-    held_out = f"of {corpus.validation.name}" if corpus.validation else "held out"
-    start = "resuming" if run.latest() else plan.config.init.path and f"starting from {plan.config.init.path}"
-    lines = summary.in_words(summary.plan_facts(plan)) | {
-        "Data": f"\n{'':<9}".join([*sources, f"{corpus.held_out.tokens:,} tokens {held_out} for validation; {ends}"]),
-        "Length": f"{progress.total_steps:,} steps of {plan.tokens_per_step:,} positions: "
-        f"{rows * plan.shape[2]:,} tokens, {rows / len(corpus.train):,.2f} epochs{bags}",
-        "Run": f"{run.path}" + (f", {start} at step {progress.step:,}" if start else ""),
-    }
-    return summary.table(lines)
+def _upload_last(config: Config, run: RunFolder, uploads: Uploads, exported: int | None) -> None:
+    if not config.diloco.enabled:  # There the leader uploads.
+        if steps := saved_steps(run.checkpoints):
+            uploads.checkpoint(steps[-1])
+        if exported:
+            uploads.export(exported)
+    uploads.finish()
+
+
+def _require_agreement(config: Config, run: RunFolder) -> None:
+    """Processes with different settings would wait for each other for ever, and so would different folders."""
+    if jax.process_count() == 1:
+        return
+    settings = hosts.from_each(lambda: asdict(config))
+    if differing := [name for name in settings[0] if any(other[name] != settings[0][name] for other in settings)]:
+        raise UserError(f"the processes differ in {', '.join(differing)}: give them all the same command and files")
+    sign = run.path / hosts.from_first(lambda: f".{uuid.uuid4().hex}.tmp")
+    hosts.from_first(sign.touch)
+    seen = hosts.from_each(sign.exists)
+    hosts.from_first(sign.unlink)
+    if not all(seen):
+        raise UserError(f"process {seen.index(False)} does not see {run.path}: give a --workdir that all hosts share")
+
+
+@contextlib.contextmanager
+def _advice(config: Config) -> Iterator[None]:
+    """For a lack of memory or of disk space, wherever in the run it comes."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if cause := runtime.lack_of_space(error):
+            raise UserError(
+                f"cannot write to {getattr(error, 'filename', None) or config.workdir} ({cause}): make room and repeat "
+                "the command, which continues from the last checkpoint"
+            ) from error
+        if runtime.is_out_of_memory(error):
+            raise UserError(f"out of memory: {runtime.LESS_MEMORY}") from error
+        raise

@@ -20,6 +20,7 @@ from oxjax.run_folder import RunFolder
 from oxjax.training.origin import restored_state
 from oxjax.training.plan import make_plan
 from oxjax.training.state import named
+from oxjax.files import saved_steps
 from tests.helpers import ROOT, TINY, assert_close, command, oxjax_cli, prose, records
 
 pytestmark = pytest.mark.xdist_group("one run")
@@ -85,6 +86,7 @@ def test_headless_prints_only_json_and_the_model_learns(finished):
 
 def test_the_run_folder(run):
     assert sorted(p.name for p in run.iterdir()) == [
+        ".lock",
         "checkpoints",
         "config.json",
         "export",
@@ -93,7 +95,7 @@ def test_the_run_folder(run):
         "tokenizer.model",
         "tokenizer_config.json",
     ]
-    assert checkpoint.saved_steps(run / "checkpoints") == [24, 30, 35, 40]
+    assert saved_steps(run / "checkpoints") == [24, 30, 35, 40]
     assert [RunFolder(run).find(name).step for name in ("latest", "best", "final", "cpt")] == [40, 40, 40, 24]
 
 
@@ -116,7 +118,7 @@ def test_a_killed_run_resumes_bit_for_bit(training, run, tmp_path):
 @pytest.mark.parametrize("step", [5, 10, 15, 30])
 def test_resuming_in_each_phase_applies_the_switch_once(training, every_checkpoint, step, tmp_path, cli):
     shutil.copytree(every_checkpoint, tmp_path, dirs_exist_ok=True)
-    for later in (n for n in checkpoint.saved_steps(tmp_path / "checkpoints") if n > step):
+    for later in (n for n in saved_steps(tmp_path / "checkpoints") if n > step):
         shutil.rmtree(tmp_path / "checkpoints" / str(later))
     assert f"resuming at step {step}" in cli(*training, "--workdir", tmp_path, "--config.checkpoint.every=0").err
     assert history(tmp_path) == history(every_checkpoint)
@@ -160,7 +162,7 @@ def test_a_finished_run_says_so_and_can_be_extended(training, run, tmp_path, cli
     cli("train", tmp_path / "config.json", "--max-steps", 70, "--config.checkpoint.every=0")
     assert [row[0] for row in history(tmp_path)] == list(range(1, 71))
     assert oxjax.load_model(tmp_path / "export").step == 70
-    assert {24, 42} < set(checkpoint.saved_steps(tmp_path / "checkpoints"))  # Where each decay began.
+    assert {24, 42} < set(saved_steps(tmp_path / "checkpoints"))  # Where each decay began.
     assert len(history(run)) == 40
 
 

@@ -11,7 +11,8 @@ import oxjax
 from oxjax import checkpoint, runtime
 from oxjax.data import tokens
 from oxjax.training.plan import Plan, make_plan
-from tests.helpers import assert_close, records, tiny
+from oxjax.files import saved_steps
+from tests.helpers import assert_close, random_params, records, tiny
 
 SMALLEST = {"model.pattern": ["gqa"], "model.num_layers": 1, "optim.name": "adamw", "data.paths": ["random"]}
 
@@ -56,7 +57,7 @@ def test_a_bad_token_met_on_the_way_stops_the_run_with_its_steps_saved(tmp_path,
     ids.tofile(tmp_path / "ids.bin")
     with pytest.raises(oxjax.UserError, match="token id 9999 at position 2,000"):
         train(tmp_path / "run", {"data.paths": [tmp_path / "ids.bin"], "checkpoint.every": 0})
-    assert checkpoint.saved_steps(tmp_path / "run/checkpoints")[-1] == records(tmp_path / "run", "loss")[-1]["step"]
+    assert saved_steps(tmp_path / "run/checkpoints")[-1] == records(tmp_path / "run", "loss")[-1]["step"]
 
 
 def test_a_diverged_run_stops_with_advice(tmp_path):
@@ -71,7 +72,7 @@ def test_the_best_checkpoint_outlives_the_rotation_and_a_restart(tmp_path):
         for step in steps:
             writer.save({"w": jax.numpy.ones(2)}, checkpoint.Progress("", None, step, 6, best_step=min(step, 2)))
         writer.close()
-    assert checkpoint.saved_steps(tmp_path) == [2, 5, 6]
+    assert saved_steps(tmp_path) == [2, 5, 6]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ COPIED = {
     "tokenizer.vocab_size": ("tokenizer.vocab_size", 32_000),
     "preprocess.prepared_path": ("data.prepared", None),
     "preprocess.min_length": ("data.min_tokens", 150),
+    "train.hub_model_id": ("hub.repo", None),
     "train.output_dir": ("workdir", None),
     "train.num_epochs": ("train.epochs", 1),
     "train.learning_rate": ("optim.adamw_lr", 3e-4),
@@ -44,6 +45,8 @@ FIXED = {
     "eval.max_tokens": None,
     "checkpoint.every": 100,
     "checkpoint.keep": 3,
+    "hub.model_every": 100,
+    "hub.checkpoint_every": 100,
     "export.dtype": "bfloat16",
 }
 SIZES = ("hidden_size", "num_layers", "mlp.width", "gqa.heads", "gqa.kv_heads", "gqa.head_dim", "init_std")
@@ -60,10 +63,8 @@ RESUME = (
     | dict.fromkeys(("true", "yes", "1", "local"), "local")
     | {"remote": "remote", "auto": "auto"}
 )
-UNSUPPORTED = ("train.hub_model_id",)
 KEYS = {
     *COPIED,
-    *UNSUPPORTED,
     *("datasets", "tokenizer.hub_id", "preprocess.sequence_len"),
     *(f"train.{key}" for key in ("arch", "model_config_name", "muon_implementation", "resume")),
 }
@@ -90,7 +91,8 @@ def translate(t: Translation) -> None:
     t.resume = RESUME[_choice(t, "train.resume", RESUME, "auto")]
     _datasets(t)
     _tokenizer(t)
-    t.unsupported += t.take(*UNSUPPORTED)
+    t.set("hub.resume", t.pushes or "train.resume" in t.given or "hub.repo" in t.overrides)
+    t.waiting += [key for key in ("train.hub_model_id",) if key in t.given and not t.pushes]
 
 
 def _choice(t: Translation, key: str, choices: Mapping[str, object], default: str) -> str:

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from oxjax.config.importers.translation import Translation
+from oxjax.config.schema import FIELDS
 from oxjax.config.values import Count, Natural, Text
 from oxjax.errors import UserError, suggest
 
@@ -28,7 +29,8 @@ FULL: dict[str, dict[str, Any]] = {
     "generation": {"every_n_steps": 1000, "prompt": "Once upon a time", "max_new_tokens": 64, "temperature": 0.8}
     | {"top_k": 50},
     "save": {"work_dir": None, "log_steps": 20, "eval_steps": 500, "save_steps": 500, "keep_last_n": 2}
-    | {"export_dtype": "float32", "cpt_checkpoint": True},
+    | {"export_dtype": "float32", "cpt_checkpoint": True, "push_steps": 500, "resume_push_steps": 500},
+    "hf": {"private": True},
     "bench": {"micro_batches": (16, 32), "iters": 8, "warmup": 3, "profile": True},
 }
 COPIED = {f"{section}.{key}": value for section, keys in FULL.items() for key, value in keys.items()}
@@ -51,6 +53,9 @@ RENAMED = {
     "save.keep_last_n": "checkpoint.keep",
     "save.export_dtype": "export.dtype",
     "save.cpt_checkpoint": "checkpoint.cpt",
+    "save.push_steps": "hub.model_every",
+    "save.resume_push_steps": "hub.checkpoint_every",
+    "hf.private": "hub.private",
     "bench.micro_batches": "bench.batch_sizes",
 }
 # Keys that are more than a copy: each one's type, and its value in the preset.
@@ -65,18 +70,27 @@ DERIVED: dict[str, tuple[Any, Any]] = {
 }
 OFF_IF_NULL = ("train.grad_clip", "loss.chunk_tokens", "model.gqa.rotary_dim")
 UNSUPPORTED = {
-    "hf": "token output_repo_id private push resume_from_hub auto_map",
+    "hf": "auto_map",
     "model": "arch_name",
-    "save": "push_steps resume_push_steps",
     "export": "model_name license write_modeling_files write_tokenizer_files write_readme write_training_meta "
     "write_generation_config meta_extra tokenizer_files",
-    "diloco": "enabled is_leader worker_id n_workers inner_steps outer_lr outer_momentum outer_nesterov delta_dtype "
-    "min_workers quorum_grace_s poll_s outlier_factor support_repo_id transport local_dir reset_support force_leader "
-    "lease_ttl_s lease_beat_s keep_rounds outer_state_rounds opt_snapshot_rounds ramp_steps og_push_rounds "
-    "sample_every_rounds squash_every_rounds",
 }
 IDLE = [f"{section}.{key}" for section, keys in UNSUPPORTED.items() for key in keys.split()]
+# The keys of "diloco" are its native fields. These are the ones whose values in the preset are not the defaults.
+DILOCO = {"min_workers": 2, "transport": "hub", "outer_state_rounds": 4}
+DILOCO_FIELDS = [field for field in FIELDS if field.startswith("diloco.")]
+UPLOADS = (
+    "hf.output_repo_id",
+    "hf.push",
+    "hf.private",
+    "hf.resume_from_hub",
+    "save.push_steps",
+    "save.resume_push_steps",
+)
 KEYS = {
+    *DILOCO_FIELDS,
+    *UPLOADS,
+    "hf.token",
     *COPIED,
     *DERIVED,
     *IDLE,
@@ -90,7 +104,7 @@ def translate(t: Translation) -> None:
     t.command = t.read("mode", Literal["train", "bench"], "train")
     if (preset := t.read("preset", Text, "full")).strip().lower() != "full":
         for key in (*COPIED, *DERIVED):
-            if key not in t.given and key not in t.nulls:
+            if key not in t.given and key not in t.nulls and key not in UPLOADS:
                 raise UserError(f"preset={preset!r} is unknown, and {key} is left to it: give that key, or use 'full'")
     groups, group, attn_res, val_rows, eval_batches, tst, samples = (t.read(k, *how) for k, how in DERIVED.items())
     tst = tst or "tst.bag_size" in t.overrides
@@ -116,11 +130,35 @@ def translate(t: Translation) -> None:
     t.set("eval.max_tokens", eval_batches * t["train.batch_size"] * t["train.seq_len"], "save.eval_batches")
     _data(t)
 
-    if t.read("diloco.enabled", bool, False):
-        t.refusals.append("diloco.enabled is true, and oxjax has no DiLoCo: set it to false to train as one worker")
-    t.unread |= t.given.keys() & {"diloco.enabled"}  # To be named with the rest of its section.
+    _hub(t)
+    _diloco(t)
     t.meaningless += t.take("compile.mode")
-    t.unsupported += t.take("hf.", "export.", "diloco.", *IDLE)
+    t.unsupported += t.take("export.", *IDLE)
+
+
+def _hub(t: Translation) -> None:
+    t.unread.discard("hf.token")
+    t.token = str(t.given.pop("hf.token", "")).strip() or None
+    if t.read("hf.output_repo_id", str, ""):
+        t.copy("hf.output_repo_id", "hub.repo")
+    t.read("hf.push", bool, False)  # --push decides.
+    asked = t.pushes or "hub.repo" in t.overrides
+    t.set("hub.resume", t.read("hf.resume_from_hub", bool, True) and asked, "hf.resume_from_hub")
+    t.waiting += [key for key in UPLOADS if key in t.given and not t.pushes]
+
+
+def _diloco(t: Translation) -> None:
+    t.copy("diloco.enabled", "diloco.enabled", False)
+    if not t["diloco.enabled"]:  # Then the section has no effect, as the recipe says.
+        t.take("diloco.")
+        return
+    for field in DILOCO_FIELDS:
+        if t.given.get(field) == "":
+            t.take(field)
+        else:
+            t.copy(field, field, DILOCO.get(field.removeprefix("diloco.")))
+    if t["diloco.transport"] == "hub" and not t.pushes:
+        t.refusals.append("DiLoCo's workers would upload to diloco.support_repo_id: give --push to allow it")
 
 
 def _data(t: Translation) -> None:

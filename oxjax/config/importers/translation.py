@@ -46,6 +46,8 @@ class Translation:
         self.refusals: list[str] = []  # Why a run would be wrong, where the native config cannot show it.
         self.command = "train"
         self.resume = "auto"  # Or "never", "local" (there must be a checkpoint) or "remote".
+        self.token: str | None = None  # For the Hub. It never enters a config.
+        self.waiting: list[str] = []  # Keys about uploads, which take effect only with --push.
 
     def __getitem__(self, field: str) -> Any:
         """The field as the run will have it, so that a value derived from it follows the overrides."""
@@ -79,6 +81,11 @@ class Translation:
         whole = [start for start in whole if all(key in keys for key in self.given if key.startswith(start))]
         self.unread -= {*keys}
         return list(dict.fromkeys(next((f"{s}*" for s in whole if key.startswith(s)), key) for key in keys))
+
+    @property
+    def pushes(self) -> bool:
+        """Another trainer's file, which may be someone else's, never starts an upload by itself."""
+        return "hub.push" in self.overrides and self["hub.push"]
 
     def use_data(self, names: Mapping[str, str], **options: Mapping[str, str]) -> None:
         """`names` has a data set for each key, and each option, such as `split`, has its value for each of them."""

@@ -1,0 +1,116 @@
+"""`train`: a run from a config, in this process or in several."""
+
+import argparse
+import logging
+import os
+import shlex
+import threading
+from typing import Any
+
+import oxjax
+from oxjax.cli.config_commands import run_bench
+from oxjax.cli.config_flags import add_config, load, overrides_of, source_of
+from oxjax.cli.resume_flag import apply_resume
+from oxjax.config.importers import oxidizr
+from oxjax.config.loading import Loaded, Source
+from oxjax.config.schema import Config
+from oxjax.config.values import Count, convert
+from oxjax.console import printable
+from oxjax.errors import Stopped, UserError
+from oxjax.launching import Place, run_locally
+
+OWN_FLAGS = {"--max-minutes": "train.max_minutes", "--repo": "hub.repo", "--push": "hub.push"}
+LEAVING_SECONDS = 5
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a model, or resume its run")
+    add_config(parser)
+    text = "auto (default), local, remote, never, or a run folder or its checkpoints/STEP to go on from"
+    parser.add_argument("--resume", metavar="HOW", help=text)
+    parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
+    parser.add_argument("--max-minutes", metavar="M", help="train for so long, with the decay fitted into it")
+    parser.add_argument("--repo", metavar="OWNER/NAME", help="a Hub repository to resume from, and for --push")
+    parser.add_argument("--push", action="store_const", const=True, help="upload the model and checkpoints as it goes")
+    text = "start so many processes on this machine, with one GPU each if it has any"
+    parser.add_argument("--num-processes", "--num_processes", metavar="N", help=text)
+    text = "the exit status after SIGTERM or Ctrl-C has stopped and saved the run (default: 0)"
+    parser.add_argument("--stopped-status", type=int, choices=range(256), default=0, metavar="N", help=text)
+    parser.set_defaults(run=train)
+
+
+def train(args: argparse.Namespace) -> int:
+    source, place = Source(source_of(args)), Place.of(os.environ)
+    loaded = load(source, args, _overrides(args))
+    count = convert(Count, args.num_processes or (place.processes if place else 1), "--num-processes")
+    if place and count != place.processes:
+        raise UserError(f"--num-processes {count} is not the {place.processes} of OXJAX_NUM_PROCESSES: leave it out")
+    if loaded.translation.command == "bench":
+        if count > 1:
+            raise UserError(f"{source.path} has the mode bench, which runs in one process")
+        log.info("%s has the mode bench, so nothing is trained%s", source.path, " or resumed" if args.resume else "")
+        run_bench(loaded, as_json=args.headless)
+        return 0
+    if obstacles := loaded.translation.refusals:
+        raise UserError(f"{source.path}: {'; '.join(obstacles)}")
+    config, resume = apply_resume(loaded, args.resume)
+    if count > 1 and not place:
+        return run_locally(count, args.words)
+    if place and place.rank:
+        logging.getLogger("oxjax").setLevel(logging.ERROR)
+    _warn(loaded)
+    if loaded.translation.token:
+        os.environ["HF_TOKEN"] = loaded.translation.token
+
+    try:
+        result = oxjax.train(config, resume=resume, headless=args.headless)
+    except Stopped as stop:
+        status, lines = args.stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
+    except BaseException as error:
+        if place:  # On its way out a process waits for the others, which may be waiting for it in a step.
+            leaving = threading.Timer(LEAVING_SECONDS, os._exit, [2 if isinstance(error, UserError) else 1])
+            leaving.daemon = True
+            leaving.start()
+        raise
+    else:
+        status, lines = 0, _closing_lines(result, config, source, args)
+    if args.headless:
+        log.info("%s", "\n".join(lines))
+    elif not (place and place.rank):
+        print(printable("\n".join(lines)))
+    return status
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    overrides = overrides_of(args)
+    for flag, field in OWN_FLAGS.items():
+        if (value := vars(args)[flag[2:].replace("-", "_")]) is not None:
+            if field in overrides:
+                raise UserError(f"{field} is set both by {flag} and by --config.{field}: keep one")
+            overrides[field] = value
+    return overrides
+
+
+def _warn(loaded: Loaded) -> None:
+    loaded.warn()
+    if unused := [name for name in loaded.translation.overrides if name.startswith("bench.")]:
+        log.warning("%s has no effect on train", ", ".join(unused))
+
+
+def _closing_lines(result: Any, config: Config, source: Source, args: argparse.Namespace) -> list[str]:
+    folder, score = shlex.quote(str(result.workdir)), result.validation
+    line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
+    if score:
+        line += f": validation loss {score.loss:.3f}"
+        line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
+    lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
+    if not (result.workdir / "tokenizer_config.json").exists():
+        lines[-1] += " --tokenizer PATH"
+    if not result.steps_taken:
+        flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
+        instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
+        longer = f"--max-minutes {2 * minutes:g}" if (minutes := config.train.max_minutes) else None
+        lines.append(f"Extend it:  repeat the command with {longer or f'{flag} {2 * result.step}{instead}'}")
+        lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
+    return lines

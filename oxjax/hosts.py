@@ -1,0 +1,100 @@
+"""A run of several processes, on `jax.distributed`. With one process, every function here is trivial.
+
+All processes must call these functions, and in the same order.
+"""
+
+import itertools
+import json
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from oxjax.errors import UserError
+from oxjax.launching import Place
+
+T = TypeVar("T")
+HEARTBEAT_SECONDS = 30  # A process that is silent for so long is dead, and the others abort.
+PATIENCE_MS = 7 * 24 * 3600 * 1000  # For a live process, which may be tokenizing a corpus.
+_exchanges = itertools.count()
+
+
+def connect() -> None:
+    """Joins the other processes, if the environment names any. A script may call `initialize` itself instead."""
+    if (place := Place.of(os.environ)) is None or jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            place.coordinator,
+            place.processes,
+            place.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=place.coordinator if place.on_loopback else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except RuntimeError as error:
+        raise UserError(f"process {place.rank} cannot join the others at {place.coordinator}: {error}") from None
+
+
+def is_first() -> bool:
+    """The process that logs, exports and uploads."""
+    return jax.process_index() == 0
+
+
+def from_each(function: Callable[[], T]) -> list[T]:
+    """Every process's result, which must be JSON. A mistake that one meets is raised by all.
+
+    It goes through the coordinator, since a collective gives up on a late peer within minutes.
+    """
+    if jax.process_count() == 1:
+        return [function()]
+    from jax._src.distributed import global_state
+
+    client, key = global_state.client, f"oxjax/{next(_exchanges)}"
+    assert client, "several processes have a coordinator"
+    try:
+        answer: dict[str, Any] = {"result": function()}
+    except UserError as error:
+        answer = {"error": str(error) if is_first() else f"process {jax.process_index()}: {error}"}
+    client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(answer))
+    answers = [json.loads(client.blocking_key_value_get(f"{key}/{i}", PATIENCE_MS)) for i in range(jax.process_count())]
+    if errors := [answer["error"] for answer in answers if "error" in answer]:
+        raise UserError(errors[0])
+    return [answer["result"] for answer in answers]
+
+
+def from_first(function: Callable[[], T]) -> T:
+    """Only the first process calls `function`, while the others wait for its result."""
+    results: list[Any] = from_each(function if is_first() else lambda: None)
+    return results[0]
+
+
+def numbers(*values: int) -> np.ndarray:
+    """A row from each process. This is quick enough for every step."""
+    row = np.array(values, np.int32)
+    return row[None] if jax.process_count() == 1 else multihost_utils.process_allgather(row)
+
+
+def gathered(tree: T) -> T:
+    """Whole NumPy copies of sharded arrays."""
+
+    def whole(x: jax.Array) -> np.ndarray:
+        return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))
+
+    return jax.tree.map(whole, tree)
+
+
+def spread(tree: Any, like: T) -> T:
+    """The first process's NumPy arrays, with the types and shardings of `like`. The others may pass None."""
+
+    def place(x: np.ndarray | None, model: jax.Array) -> jax.Array:
+        x = np.zeros(model.shape, model.dtype) if x is None else np.array(x, model.dtype)
+        if jax.process_count() > 1:
+            x = np.asarray(multihost_utils.broadcast_one_to_all(x))
+        return jax.make_array_from_callback(model.shape, model.sharding, x.__getitem__)
+
+    return jax.tree.map(place, tree, like) if is_first() else jax.tree.map(lambda model: place(None, model), like)

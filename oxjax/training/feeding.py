@@ -1,0 +1,33 @@
+"""Batches for the mesh, of which each process reads only the rows that its own devices hold."""
+
+import contextlib
+from collections.abc import Generator
+
+import jax
+import numpy as np
+
+from oxjax.checkpoint import Progress
+from oxjax.data.batch import Batch
+from oxjax.data.loader import training_batches
+from oxjax.data.rows import RowSet
+from oxjax.training.plan import Plan
+from oxjax.training.step import batch_sharding
+
+
+def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) -> Generator[Batch, None, None]:
+    """Endlessly, from the position and with the bags of `progress`."""
+    sharding, count = batch_sharding(plan.mesh), plan.shape[1]
+    held = [range(count)[index[1]] for index in sharding.addressable_devices_indices_map(plan.shape).values() if index]
+    share = slice(min(some.start for some in held), max(some.stop for some in held))
+
+    def place(ours: np.ndarray) -> jax.Array:
+        def part(index: tuple[slice, ...] | None) -> np.ndarray:
+            some = range(count)[index[1] if index else slice(None)]
+            return ours[:, some.start - share.start : some.stop - share.start]
+
+        return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
+
+    reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share
+    with contextlib.closing(training_batches(rows, *reading)) as batches:
+        for batch in batches:
+            yield jax.tree.map(place, batch.as_bags(plan.config.tst.bag_size))

@@ -1,0 +1,154 @@
+"""Pushes to the Hub from a thread, so that training never waits for it. A newer upload replaces one that is waiting."""
+
+import dataclasses
+import logging
+import shutil
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from oxjax import hosts
+from oxjax.checkpoint import Progress
+from oxjax.config.schema import HubConfig
+from oxjax.errors import UserError, first_line
+from oxjax.exports.folder import export
+from oxjax.exports.upload import upload_export
+from oxjax.run_folder import RunFolder
+from oxjax.store import Cancelled, HubStore, Unreachable
+from oxjax.trained import TrainedModel
+from oxjax.training import remote
+
+PATIENCE_AT_START, PATIENCE = 20, 120  # Seconds for which a failing request is tried again.
+log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    step: int
+    send: Callable[[HubStore], None]
+
+
+class Uploads:
+    """Does nothing without `hub.push`. Only the first process uploads."""
+
+    def __init__(self, cfg: HubConfig, run: RunFolder) -> None:
+        self._cfg, self._run = cfg, run
+        self._store = HubStore(cfg.repo) if cfg.repo and cfg.push and hosts.is_first() else None
+        self._waiting: dict[str, Job] = {}
+        self._sent: dict[str, int] = {}
+        self._sending: int | None = None
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._ours: Progress | None = None  # Until the repository is known to hold no other run.
+        self._open = self._closing = False
+
+    def start(self, progress: Progress | None) -> None:
+        """A refused token or another run's repository is an error now, and a Hub that is down is not.
+
+        With no `progress`, the run will send no checkpoints.
+        """
+        if not (store := self._store):
+            return
+        self._ours = progress and dataclasses.replace(progress)
+        store.patience = store.timeout = PATIENCE_AT_START
+        try:
+            self._claim(store)
+        except Unreachable as error:
+            log.warning("Uploads will be tried again during the run: %s", error)
+        store.patience = store.timeout = PATIENCE
+        self._thread.start()
+
+    def model(self, model: TrainedModel) -> None:
+        """All processes call this. The copy of the weights is the only part that holds up the loop."""
+        if not self._cfg.push:
+            return
+        model, folder = dataclasses.replace(model, params=hosts.gathered(model.params)), self._run.path / ".upload"
+
+        def send(store: HubStore) -> None:
+            try:
+                upload_export(store, export(model, folder), f"Upload the model of step {model.step}")
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+        self._submit("model", Job(model.step, send))
+
+    def export(self, step: int) -> None:
+        """The model that is in the run's export/."""
+        message = f"Upload the model of step {step}"
+        self._submit("model", Job(step, lambda store: upload_export(store, self._run.export, message)))
+
+    def checkpoint(self, step: int) -> None:
+        self._submit("checkpoint", Job(step, lambda store: remote.upload(store, self._run, step)))
+
+    def in_use(self) -> set[int]:
+        """The steps whose checkpoints must stay on disk for now."""
+        with self._changed:
+            waiting = self._waiting.get("checkpoint")
+            return {step for step in (self._sending, waiting and waiting.step) if step}
+
+    def finish(self) -> None:
+        """Gives what is waiting one more try."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+            if self._waiting or self._sending:
+                log.info("Finishing the uploads to %s", self._cfg.repo)
+        while self._thread.is_alive():
+            self._thread.join(1)  # So that Ctrl-C gets through on any system.
+
+    def close(self) -> None:
+        if self._store:
+            self._store.cancel.set()
+        with self._changed:
+            self._closing = True
+            self._waiting.clear()
+            self._changed.notify()
+
+    def _claim(self, store: HubStore) -> None:
+        found, ours = remote.latest(store) if self._ours else None, self._ours
+        if found and ours and (found.step == 0 or found.run_id not in (ours.run_id, None)):
+            raise UserError(
+                f"{store.name} holds another run's checkpoint: continue that with --resume remote, give another "
+                f"--repo, or delete {remote.FOLDER}/ there"
+            )
+        store.create(self._cfg.private)
+        self._open = True
+
+    def _submit(self, kind: str, job: Job) -> None:
+        if self._store:
+            with self._changed:
+                self._waiting[kind] = job
+                self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._sending = None
+                self._changed.wait_for(lambda: self._waiting or self._closing)
+                if not self._waiting:
+                    return
+                kind = next(iter(self._waiting))
+                job = self._waiting.pop(kind)
+                self._sending = job.step
+            if kind != "checkpoint" or self._sent.get(kind) != job.step:
+                self._try(kind, job)
+
+    def _try(self, kind: str, job: Job) -> None:
+        assert self._store
+        try:
+            if not self._open:
+                self._claim(self._store)
+            job.send(self._store)
+        except Cancelled:
+            return
+        except Exception as error:  # Whatever it is, training goes on.
+            with self._changed:
+                again = isinstance(error, Unreachable) and not self._closing
+                cause = error if isinstance(error, UserError) else first_line(error)
+                advice = "" if again else ". The same command will try again, once this one has ended"
+                log.warning("The %s of step %d is not uploaded: %s%s", kind, job.step, cause, advice)
+                if again:
+                    self._changed.wait_for(lambda: self._closing, PATIENCE_AT_START)
+                    self._waiting.setdefault(kind, job)
+        else:
+            self._sent[kind] = job.step
+            log.info("Uploaded the %s of step %d to %s", kind, job.step, self._cfg.repo)
