@@ -27,7 +27,8 @@ class _Handler(logging.Handler):
         from tqdm import tqdm  # Writes above a progress bar without breaking it.
 
         text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-        tqdm.write(json.dumps({"message": text}) if self.as_json else printable(text), file=sys.stderr)
+        with contextlib.suppress(OSError):  # A run whose terminal has gone must still save.
+            tqdm.write(json.dumps({"message": text}) if self.as_json else printable(text), file=sys.stderr)
 
 
 @contextlib.contextmanager

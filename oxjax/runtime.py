@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 LESS_MEMORY = (
-    "halve --batch-size and double --grad-accum, which changes no result; set --config.train.remat; or lower --seq-len. "
-    "If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
+    "halve --batch-size and double --grad-accum, which changes no result; set --config.train.remat; or lower "
+    "--seq-len. If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
 )
 CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 CUDA_LIBRARIES = ("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")

@@ -212,10 +212,6 @@ class HubConfig:
     checkpoint_every: Natural = 1000  # Steps between uploads of a full checkpoint. 0: only when the run stops or ends.
     resume: bool = True  # Let `--resume auto` take its checkpoint, if that is further on than the local one.
 
-    def __post_init__(self) -> None:
-        if self.push and not self.repo:
-            raise UserError("push=True needs hub.repo, the repository to upload to, as owner/name")
-
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
@@ -255,6 +251,8 @@ class Config:
     log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
+        if self.hub.push and not self.hub.repo and not (self.diloco.enabled and self.diloco.transport == "hub"):
+            raise UserError("hub.push needs hub.repo, the repository to upload to: give --repo OWNER/NAME")
         if self.diloco.enabled and self.train.max_minutes:
             raise UserError("train.max_minutes cannot end DiLoCo's workers at one step: give them another length")
 

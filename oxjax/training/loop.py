@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -45,6 +46,7 @@ class Loop:
     corpus: Corpus
     state: TrainState
     progress: checkpoint.Progress
+    workdir: Path
     reporter: Reporter
     writer: checkpoint.Writer
     uploads: Uploads
@@ -144,7 +146,7 @@ class Loop:
                 self._save_if_new()
             raise
         factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
-        decaying = progress.step >= decay_start(config.schedule, progress.total_steps)
+        was_decaying = self._decaying
         self.state, arrays = self.step_fn(self.state, batch, factor)
         metrics = {name: float(x) for name, x in jax.device_get(arrays).items()}
         seconds = time.perf_counter() - started
@@ -155,11 +157,7 @@ class Loop:
         progress.validation = None
         if config.train.max_minutes:
             self._fit_length(60 * config.train.max_minutes)
-        if (
-            config.checkpoint.cpt
-            and not decaying
-            and progress.step >= decay_start(config.schedule, progress.total_steps)
-        ):
+        if config.checkpoint.cpt and self._decaying and not was_decaying:
             progress.cpt_steps = (*progress.cpt_steps, progress.step)
         self._watch(metrics)
 
@@ -185,6 +183,10 @@ class Loop:
                 "rates (--config.optim.adamw_lr and muon_lr), a longer warm-up, or --dtype float32"
             )
 
+    @property
+    def _decaying(self) -> bool:
+        return self.progress.step >= decay_start(self.plan.config.schedule, self.progress.total_steps)
+
     def _fit_length(self, budget: float) -> None:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
@@ -208,7 +210,8 @@ class Loop:
         config = self.plan.config
         model = dataclasses.replace(self.plan.model, remat=False)
         tokenizer, step = self.corpus.tokenizer, self.progress.step
-        return TrainedModel(model, self.state.params, tokenizer, config.train.seq_len, config.data.doc_masking, step)
+        seq_len, masking = config.train.seq_len, config.data.doc_masking
+        return TrainedModel(model, self.state.params, tokenizer, seq_len, masking, step, run=self.workdir)
 
     def _score(self, count: int) -> Evaluation | None:
         """On `count` rows, spread evenly over the held-out split."""
@@ -239,8 +242,7 @@ class Loop:
         model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
         if jax.process_count() > 1:  # The first decodes alone.
             model = dataclasses.replace(model, params=hosts.gathered(model.params))
-        settings = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
-        text = hosts.from_first(
-            lambda: "".join(generate(model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings))
-        )
+        settings: dict = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
+        pieces = functools.partial(generate, model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings)
+        text = hosts.from_first(lambda: "".join(pieces()))
         self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})

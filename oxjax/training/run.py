@@ -17,8 +17,8 @@ from oxjax.config.values import build, convert
 from oxjax.errors import Stopped, UserError
 from oxjax.evaluation import Evaluation
 from oxjax.exports.folder import export
-from oxjax.exports.reading import describe
 from oxjax.exports.loading import load_model
+from oxjax.exports.reading import describe
 from oxjax.files import is_export, saved_steps
 from oxjax.run_folder import RunFolder
 from oxjax.sharding import chosen_devices

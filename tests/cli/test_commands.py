@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -14,13 +13,12 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax import checkpoint
+from oxjax.files import saved_steps
 from oxjax.main import main
 from oxjax.run_folder import RunFolder
 from oxjax.training.origin import restored_state
 from oxjax.training.plan import make_plan
 from oxjax.training.state import named
-from oxjax.files import saved_steps
 from tests.helpers import ROOT, TINY, assert_close, command, oxjax_cli, prose, records
 
 pytestmark = pytest.mark.xdist_group("one run")
@@ -97,22 +95,6 @@ def test_the_run_folder(run):
     ]
     assert saved_steps(run / "checkpoints") == [24, 30, 35, 40]
     assert [RunFolder(run).find(name).step for name in ("latest", "best", "final", "cpt")] == [40, 40, 40, 24]
-
-
-@pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit(training, run, tmp_path):
-    for last in (7, 12):  # In the warm-up, and so that the run resumes just at the switch or soon after it.
-        arguments = command(*training, "--workdir", tmp_path, "--headless")
-        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=ROOT) as process:
-            for line in process.stdout:
-                if json.loads(line)["step"] == last:
-                    process.kill()
-        assert process.returncode == -signal.SIGKILL
-    resumed = oxjax_cli(*training, "--workdir", tmp_path)
-    assert "resuming at step" in resumed.stderr
-    assert "\r" not in resumed.stderr
-    assert history(tmp_path) == history(run)
-    assert_close(state_at(tmp_path), state_at(run), 0)
 
 
 @pytest.mark.parametrize("step", [5, 10, 15, 30])

@@ -91,7 +91,7 @@ def test_resume_from_another_run(cli, old_run, path, step):
 
 def test_resume_from_the_same_run(cli, old_run):
     same = ("train", TINY, "--workdir", "old", "--resume")
-    for word, resume in (("old", "auto"), ("old/checkpoints/10", "auto"), ("NEVER", "never")):
+    for word, resume in (("old", "local"), ("old/checkpoints/10", "local"), ("NEVER", "never"), ("True", "local")):
         result = cli(*same, word)
         assert (result.resume, result.config.init.path) == (resume, None)
     assert "give another --workdir" in cli(*same, "old/checkpoints/5", status=2).err
@@ -104,7 +104,7 @@ def test_resume_from_the_same_run(cli, old_run):
         ("theirs/nano_512_117m_f32_step_100.safetensors", "oxidizr's weight files"),
         ("export", "--config.init.path"),
         (".", "holds no oxjax checkpoint"),
-        ("nowhere", "must be auto, never, or a run folder"),
+        ("nowhere", "must be auto, local, remote, never, or a run folder"),
     ],
 )
 def test_resume_refuses_what_is_no_run(cli, path, message):
@@ -114,14 +114,12 @@ def test_resume_refuses_what_is_no_run(cli, path, message):
     assert message in cli("train", TINY, "--resume", path, status=2).err
 
 
-def test_krills_resume_key(cli, old_run):
+def test_krills_resume_key(cli):
     def run(value, *flags, status=0):
         return cli("train", write(KRILL, {"train.resume": value}), "-d", "random", *flags, status=status)
 
     assert [run(value).resume for value in (None, "Auto", False, 0, "none")] == ["auto"] * 2 + ["never"] * 3
-    assert "needs a checkpoint in out" in run(True, status=2).err
-    assert run("local", "--workdir", old_run).resume == "auto"
-    assert "cannot read the Hub" in run("remote", status=2).err
+    assert [run(value).resume for value in (True, "yes", "local", "remote")] == ["local"] * 3 + ["remote"]
     assert run("remote", "--resume", "never").resume == "never"
 
 

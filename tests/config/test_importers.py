@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -142,7 +143,7 @@ def test_recognised_by_content(document, name):
         (KRILL, {"datasets": []}, "names no data set: give --data"),
         (OLEANDER, {"data.dataset_repo_id": ""}, "names no data set: give --data"),
         (OLEANDER, {"data.source": "disk"}, "data.source='disk' is unknown"),
-        (OLEANDER, {"diloco.enabled": True}, "diloco.enabled is true"),
+        (OLEANDER, {"diloco.enabled": True, "diloco.support_repo_id": "me/work"}, "give --push"),
         (OLEANDER, {"preset": "smoke"}, "preset='smoke' is unknown"),
         (OLEANDER, {"model.group_pattern": ["gdn"]}, "model.group_pattern .* did you mean gdn2"),
         (OLEANDER, {"model.gqa.q_heads": 4}, "see model.gqa.q_heads in sample.json"),
@@ -183,20 +184,39 @@ def test_a_tokenizer_that_krill_saved_comes_before_the_hub(cli):
     assert cli("train", write(KRILL)).config.tokenizer.path == str(folder)
 
 
-def test_diloco_stops_train_but_not_info(cli):
-    path = write(OLEANDER, {"diloco.enabled": True, "model.group_pattern": ["gqa"]})
-    assert "diloco.enabled is true" in cli("train", path, "-d", "random", status=2).err
+def test_diloco_on_the_hub_waits_for_push(cli):
+    path = write(
+        OLEANDER, {"diloco.enabled": True, "diloco.support_repo_id": "me/work", "model.group_pattern": ["gqa"]}
+    )
+    assert "give --push" in cli("train", path, "-d", "random", status=2).err
+    assert cli("train", path, "-d", "random", "--push").config.diloco.support_repo_id == "me/work"
     shown = cli("info", path, "--json")
     assert json.loads(shown.out)["vocab_size"] == 600
-    assert "diloco.enabled is true" in shown.err
+    assert "give --push" in shown.err
     assert "someone/tokenizer is not on disk, so this counts with the config's vocabulary" in shown.err
 
 
-def test_a_token_is_never_shown_or_saved(cli):
+@pytest.mark.parametrize(
+    ("document", "keys", "private"),
+    [
+        (KRILL, {}, True),
+        (OLEANDER, {"hf.output_repo_id": "someone/model", "hf.push": True, "hf.private": False}, False),
+    ],
+)
+def test_a_foreign_config_uploads_only_with_push(cli, document, keys, private):
+    plain, asked = (cli("train", write(document, keys), "-d", "random", *flags) for flags in ([], ["--push"]))
+    assert (plain.config.hub.push, plain.config.hub.resume) == (False, False)
+    assert "no effect until --push is given" in plain.err
+    assert_fields(asked.config, {"hub.repo": "a/b", "hub.push": True, "hub.private": private})
+    assert "--push" not in asked.err
+
+
+def test_a_token_is_never_shown_or_saved(cli, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
     secret = "hf_abcdefgh"
     path = write(OLEANDER, {"hf.token": secret, "model.group_pattern": ["gqa"]})
     results = [cli("info", path, "--json", "-o", "native.json"), cli("info", path), cli("train", path, "-d", "random")]
-    assert "hf.token" in results[0].err
+    assert os.environ["HF_TOKEN"] == secret
     for changes in ({"hf": secret}, {"hf.tokn": secret}, {"token": secret}):
         results.append(cli("train", write(OLEANDER, changes), status=2))
     for text in (f'{{"hf": {{"token": "{secret}" "x"}}}}', f'hf:\n  token: "{secret}" x\n', f"hf: {secret}\n"):

@@ -35,11 +35,12 @@ def test_every_file_loads():
 
 def test_oleanders_preset_is_the_published_run():
     path = shared("configs", "oleander.json")
-    same = {"data.paths": "random", "tokenizer.path": None, "workdir": "w"}
+    same = {"data.paths": "random", "tokenizer.path": None, "workdir": "w", "hub.repo": "me/x", "hub.private": True}
     assert load_config(write({"preset": "full"}), same) == load_config(path, same)
     assert [notice.partition(": ")[2][:12] for notice in Source(path).load({}).notices()] == [
         "compile.mode",
-        "hf.*, model.",
+        "hf.auto_map,",
+        "hf.output_re",
     ]
 
 

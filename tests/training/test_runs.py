@@ -10,9 +10,9 @@ import pytest
 import oxjax
 from oxjax import checkpoint, runtime
 from oxjax.data import tokens
-from oxjax.training.plan import Plan, make_plan
 from oxjax.files import saved_steps
-from tests.helpers import assert_close, random_params, records, tiny
+from oxjax.training.plan import Plan, make_plan
+from tests.helpers import assert_close, records, tiny
 
 SMALLEST = {"model.pattern": ["gqa"], "model.num_layers": 1, "optim.name": "adamw", "data.paths": ["random"]}
 
