@@ -49,7 +49,8 @@ class Progress:
 
 class Damaged(UserError):
     def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"the checkpoint {path} is damaged ({cause})")
+        self.what = f"the checkpoint {path} is damaged ({cause})"
+        super().__init__(f"{self.what}: name an earlier step, or repeat the training command to go back to one")
 
 
 @jax.jit

@@ -65,12 +65,22 @@ def reuse_scratch(size: int) -> None:
     """
     if platform.libc_ver()[0] != "glibc" or _accelerator_plugin():
         return
-    libc, keep = ctypes.CDLL(None), size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 10
+    libc, keep = ctypes.CDLL(None), size < memory_size() / 10
     libc.mallopt(M_ARENA_MAX, 1)  # Only the main arena holds blocks above 64 MB.
     libc.mallopt(M_MMAP_MAX, 0 if keep else 1 << 16)
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     libc.malloc_trim(0)  # What the compiler has left behind.
+
+
+def memory_size() -> int:
+    """Bytes that this machine has, or its container."""
+    sizes = [sys.maxsize]
+    with contextlib.suppress(AttributeError, ValueError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes)
 
 
 def nvidia_gpu_present() -> bool:

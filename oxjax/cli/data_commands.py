@@ -16,9 +16,11 @@ from oxjax.cli.config_flags import TOKENIZER, add_config, add_flags, load, overr
 from oxjax.config.importers import krill
 from oxjax.config.loading import Loaded, Source, presets
 from oxjax.config.schema import DataConfig
+from oxjax.config.values import RepoId, convert
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.names import is_hub_id, is_tokenizer_name
+from oxjax.names import HUB_ID, is_hub_id, is_tokenizer_name
+from oxjax.store import HubStore, require_token
 
 CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size")
@@ -32,6 +34,9 @@ def add_commands(commands: Any) -> None:
     add_flags(parser, TOKENIZER)
     parser.add_argument("-o", "--output", metavar="DIR", help="default: tokenizer.path, or else ./tokenizer")
     parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder")
+    parser.add_argument("--push", action="store_true", help="also upload it, to --repo or to krill's tokenizer.hub_id")
+    parser.add_argument("--repo", metavar="OWNER/NAME", help="the Hub repository for --push")
+    parser.add_argument("--public", action="store_true", help="make a new repository public")
     parser.set_defaults(run=train_tokenizer)
 
     parser = commands.add_parser("preprocess", help="turn the data into token shards, or check and finish them")
@@ -95,6 +100,7 @@ def train_tokenizer(args: argparse.Namespace) -> None:
     folder = Path(name).expanduser()
     if folder.is_file() or folder.suffix in (".model", ".json") or is_tokenizer_name(name):
         raise UserError(f"a tokenizer is saved as a folder, and {name} cannot be one: name it with --output")
+    store = _tokenizer_store(args, loaded)
     from oxjax.data import sources, vocabulary
     from oxjax.tokenizer import FILE_NAMES, Tokenizer
 
@@ -107,7 +113,26 @@ def train_tokenizer(args: argparse.Namespace) -> None:
         raise UserError(f"{folder} holds another tokenizer: choose another --output, or give --force to replace it")
     vocabulary.with_template(tokenizer, config.tokenizer.chat_template).save(folder)
     log.info("Saved a tokenizer of %s tokens", f"{tokenizer.vocab_size:,}")
+    if store:
+        store.create(private=not args.public)
+        saved = {file: folder / file for file in FILE_NAMES if (folder / file).exists()}
+        store.commit(saved, FILE_NAMES, message="Upload the tokenizer")
+        log.info("Uploaded it to %s", store.repo)
     print(printable(str(folder)))
+
+
+def _tokenizer_store(args: argparse.Namespace, loaded: Loaded) -> HubStore | None:
+    t = loaded.translation
+    named = t.given.get("tokenizer.hub_id") if t.trainer == krill.NAME else None
+    if not args.push:
+        if args.repo or args.public:
+            raise UserError("--repo and --public have no meaning without --push")
+        if named and HUB_ID.fullmatch(named):
+            log.info("Nothing is uploaded to %s without --push", named)
+        return None
+    if not (repo := args.repo or named):
+        raise UserError("--push needs the repository to upload to: give --repo OWNER/NAME")
+    return HubStore(convert(RepoId, repo, "--repo"), require_token())
 
 
 def preprocess(args: argparse.Namespace) -> None:

@@ -98,7 +98,7 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
             if not stopped:
                 model = loop.trained()
                 model = replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
-                hosts.from_first(lambda: str(export(model, run.export, dtype=config.export.dtype)))
+                hosts.from_first(lambda: str(export(model, run.export)))
         reporter.close()
         hosts.from_first(lambda: _upload_last(config, run, uploads, None if stopped else progress.step))
     if progress.skipped_steps:
@@ -114,7 +114,7 @@ def _complete(config: Config, run: RunFolder, step: int, uploads: Uploads) -> No
     packed = describe(run.export)["step"] if is_export(run.export) else None
     if packed is None or (packed != step and run.export.stat().st_mtime < finished):
         log.info("Exporting the final model, which was missing from %s", run.export)
-        export(load_model(run.path, checkpoint="final"), run.export, dtype=config.export.dtype)
+        export(load_model(run.path, checkpoint="final"), run.export)
         packed = step
     _upload_last(config, run, uploads, packed)
 

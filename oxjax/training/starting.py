@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from oxjax import checkpoint, hosts
+from oxjax import checkpoint, hosts, runtime
 from oxjax.checkpoint import Damaged, Progress
 from oxjax.config.schema import LENGTHS, Config
 from oxjax.data.corpus import Corpus, prepare_corpus
@@ -26,6 +26,7 @@ from oxjax.training.origin import find_origin, first_progress, first_state, rest
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch
 from oxjax.training.resume import AFRESH, require_same_run, require_unused
 from oxjax.training.state import TrainState
+from oxjax.training.summary import size_in_words
 
 HUB_PATIENCE = 30  # Seconds.
 log = logging.getLogger(__name__)
@@ -51,9 +52,9 @@ def start(config: Config, devices: list[jax.Device], run: RunFolder, resume: str
             hosts.from_first(functools.partial(run.rewind, source, step, damaged))
             return found
         except Damaged as error:
-            log.warning("Skipped: %s", error)
+            log.warning("Passed over: %s", error.what)
             damaged += [] if on_hub else [step]
-            problem = str(error)
+            problem = error.what
         finally:
             if on_hub and hosts.is_first():
                 shutil.rmtree(source.path, ignore_errors=True)
@@ -115,6 +116,9 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
         raise UserError(f"init.path {config.init.path} is already at step {progress.step}: give a larger --max-steps")
     where = f", starting from {plan.config.init.path} at step {progress.step:,}" if origin else ""
     log.info("%s", banner(plan, corpus, progress, f"{run.path}{where}"))
+    if plan.device.platform == "cpu" and (needed := plan.memory_estimate()) > (present := runtime.memory_size()):
+        sizes = size_in_words(needed), size_in_words(present)  # The system will give no warning: it kills.
+        log.warning("The run may need %s, and this machine has %s. If it is killed, %s", *sizes, runtime.LESS_MEMORY)
     hosts.from_first(lambda: run.rewind(run, 0))
     return Start(plan, corpus, first_state(origin, plan), progress)
 

@@ -5,7 +5,6 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from oxjax import hosts
@@ -13,17 +12,14 @@ from oxjax.checkpoint import Progress
 from oxjax.config.schema import HubConfig
 from oxjax.errors import UserError, first_line
 from oxjax.exports.folder import export
+from oxjax.exports.upload import upload_export
 from oxjax.run_folder import RunFolder
-from oxjax.store import Cancelled, HubStore, Unreachable, files_in
+from oxjax.store import Cancelled, HubStore, Unreachable
 from oxjax.trained import TrainedModel
 from oxjax.training import remote
 
 PATIENCE_AT_START, PATIENCE = 20, 120  # Seconds for which a failing request is tried again.
 log = logging.getLogger(__name__)
-
-
-def upload_export(store: HubStore, folder: Path, message: str) -> None:
-    store.commit(files_in(folder), message=message)
 
 
 class Job(NamedTuple):
