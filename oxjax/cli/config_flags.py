@@ -1,6 +1,7 @@
 """CONFIG and the flags that change it: oxjax's short forms, oxidizr's and xtrain's."""
 
 import argparse
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -29,6 +30,7 @@ READING = {
 TOKENIZER = {"--vocab-size": Flag("tokenizer.vocab_size", "N", "special tokens included")}
 SHORT_FORMS = READING | {
     "--tokenizer": Flag("tokenizer.path", "PATH", "a file, folder, Hub id or name such as gpt2; none trains one"),
+    "--from": Flag("init.path", "MODEL", "go on training this model, with its architecture and its tokenizer"),
     "--workdir": Flag("workdir", "DIR", "the run folder (default: runs/<config name>)"),
     "--max-steps": Flag("train.max_steps", "N", "the length of the run; for an oxidizr file, a limit on its epochs"),
     "--batch-size": Flag("train.batch_size", "N", "rows in a micro-batch: in all, or per device for foreign configs"),
@@ -114,7 +116,8 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
             raise UserError(f"{field} is set both by its short flag and by {PREFIX}{field}: keep one")
         if flags.setdefault(field, name) != name:
             raise UserError(f"{flags[field]} and {name} both set {field}: keep one")
-    return {field: values[name] for field, name in flags.items()} | args.overrides
+    implied = {"init.architecture": True} if "--from" in values else {}
+    return implied | {field: values[name] for field, name in flags.items()} | args.overrides
 
 
 def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any]) -> Loaded:
@@ -129,6 +132,10 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any]) ->
         overrides = _attention_shape(source.load(overrides).config, given) | overrides
     loaded = source.load(overrides)
     config = loaded.config
+    if config.init.architecture and "resume" not in args:  # `train` does this itself, unless it resumes.
+        from oxjax.training.origin import as_it_would_start
+
+        loaded = dataclasses.replace(loaded, config=as_it_would_start(config))
     if "--gpus" in given and config.mesh.platform == "cpu":
         raise UserError(f"--gpus {given['--gpus']} cannot apply to a run on the CPU: give --target-device gpu")
     if "--max-lr" in given and config.optim.name == "muon" and config.optim.muon_rate != config.optim.adamw_lr:

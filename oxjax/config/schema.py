@@ -147,9 +147,10 @@ class TSTConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class InitConfig:
-    """Starts a new run from another, which is left as it is."""
+    """Starts a new run from another run or model, which is left as it is."""
 
-    path: Text | None = None  # A run folder or an export. None: random weights.
+    path: Text | None = None  # A run folder, a model's folder or a Hub id. None: random weights.
+    architecture: bool = False  # Take the `model` section and the tokenizer from it, as `--from` does.
     checkpoint: Text | None = None  # Of a run: "latest", "best", "final", "cpt" or a step. None: the latest.
     state: bool = False  # Also take over the optimiser, the step and the position in the data.
 

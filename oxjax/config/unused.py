@@ -11,6 +11,8 @@ SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k
 
 def why_unused(config: Config, name: str) -> str | None:
     model, optim, data, export = config.model, config.optim, config.data, config.export
+    if config.init.architecture and name.startswith("model."):
+        return "the architecture is that of init.path"
     for kind in {*MIXERS, *FEED_FORWARDS} - model.kinds:
         if name.startswith(f"model.{kind}.") or (kind == "moe" and name == "loss.balance"):
             return f"no layer is {kind} (see model.pattern)"
@@ -29,7 +31,7 @@ def why_unused(config: Config, name: str) -> str | None:
         ("schedule.warmup_steps", config.schedule.warmup_fraction is not None, "schedule.warmup_fraction is set"),
         (("tst.phase_", "tst.alog_", "tst.reset_"), config.tst.bag_size == 1, "tst.bag_size is 1"),
         ("tst.alog_", not model.kinds & {"mamba1", "mamba2", "gdn2"}, "no layer has an A_log"),
-        (("init.checkpoint", "init.state"), not config.init.path, "init.path is not set"),
+        (("init.checkpoint", "init.state", "init.architecture"), not config.init.path, "init.path is not set"),
         (("compile.precompile", "compile.fallback_"), not config.compile.enabled, "compile.enabled is false"),
         ("export.auto_map", not export.write_modeling_files, "export.write_modeling_files is false"),
         ("export.tokenizer_files", not export.write_tokenizer_files, "export.write_tokenizer_files is false"),

@@ -8,12 +8,16 @@ from pathlib import Path
 import jax
 
 from oxjax import checkpoint
-from oxjax.config.loading import differences
-from oxjax.config.schema import InitConfig
+from oxjax.config.loading import differences, presets
+from oxjax.config.model import ModelConfig
+from oxjax.config.schema import Config, InitConfig
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
-from oxjax.exports.loading import load_model
-from oxjax.files import is_export
+from oxjax.exports.loading import describe_model, load_model
+from oxjax.exports.locating import meant_model
+from oxjax.exports.reading import has_tokenizer
+from oxjax.exports.tensors import folder_of
+from oxjax.names import is_hub_model
 from oxjax.run_folder import RunFolder
 from oxjax.trained import TrainedModel
 from oxjax.training.plan import Plan
@@ -25,21 +29,55 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Origin:
-    run: RunFolder
+    name: str
     model: TrainedModel
     progress: checkpoint.Progress | None  # With `init.state`.
+
+    @property
+    def run(self) -> RunFolder:
+        if self.model.run is None:
+            raise UserError(f"init.state needs a run folder, and {self.name} is an export, which holds only weights")
+        return RunFolder(self.model.run)
 
 
 def find_origin(cfg: InitConfig) -> Origin | None:
     if cfg.path is None:
-        if cfg.state or cfg.checkpoint:
-            raise UserError("init.state and init.checkpoint need init.path, the run to start from")
+        if cfg.state or cfg.checkpoint or cfg.architecture:
+            raise UserError("init.state, init.checkpoint and init.architecture need init.path, the model to start from")
         return None
-    run = RunFolder(Path(cfg.path).expanduser())
-    if cfg.state and is_export(run.path):
-        raise UserError(f"init.state needs a run folder, and {cfg.path} is an export, which holds only weights")
-    model = load_model(run.path, checkpoint=cfg.checkpoint)
-    return Origin(run, model, run.find(str(model.step)) if cfg.state else None)
+    origin = Origin(cfg.path, load_model(cfg.path, checkpoint=cfg.checkpoint), None)
+    return dataclasses.replace(origin, progress=origin.run.find(str(origin.model.step))) if cfg.state else origin
+
+
+def located(path: str | None) -> str | None:
+    """`init.path` as it is saved, so that it means the same from any directory."""
+    if path is None or is_hub_model(path) or (path in presets() and not Path(path).is_dir()):
+        return path
+    return str(Path(path).expanduser().absolute())
+
+
+def adopted(config: Config, model: ModelConfig, carries_tokenizer: bool) -> Config:
+    """With the architecture of the origin, or of the run that began from it, if the config asks for that."""
+    if not config.init.architecture:
+        return config
+    tokenizer = config.tokenizer
+    if carries_tokenizer and tokenizer.path:
+        log.warning("tokenizer.path=%r has no effect, since %s brings its own", tokenizer.path, config.init.path)
+        tokenizer = dataclasses.replace(tokenizer, path=None, create=False)
+    return dataclasses.replace(config, model=model, tokenizer=tokenizer)
+
+
+def as_it_would_start(config: Config) -> Config:
+    """As `adopted`, for the commands that plan a run or prepare its data, and load no weights."""
+    if config.init.path is None:
+        return config
+    record = describe_model(meant_model(config.init.path))
+    folder = folder_of(record["path"])
+    name = str(folder) if has_tokenizer(folder) else record["vocabulary"]
+    config = adopted(config, record["model"], bool(name))
+    return dataclasses.replace(
+        config, tokenizer=dataclasses.replace(config.tokenizer, path=name or config.tokenizer.path)
+    )
 
 
 def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpoint.Progress:
@@ -47,11 +85,11 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
     fresh = checkpoint.Progress(corpus.fingerprint, corpus.tokenizer.sha256 if corpus.tokenizer else None)
     if origin is None:
         return fresh
-    theirs, where = origin.model, f"init.path {origin.run.path}"
+    theirs, where = origin.model, f"init.path {origin.name}"
     changes = differences(dataclasses.replace(plan.config, model=theirs.model.cfg), plan.config)
     words = "; ".join(f"{name}={old!r}, not {new!r}" for name, (old, new) in changes.items())
     if {k: w.shape for k, w in theirs.params.items()} != {k: w.shape for k, w in plan.model.weights.items()}:
-        raise UserError(f"{where} holds another model: {words}")
+        raise UserError(f"{where} holds another model ({words}): give it as --from to take its architecture")
     if theirs.tokenizer and theirs.tokenizer.sha256 != fresh.tokenizer_sha256:
         raise UserError(f"{where} was trained with another tokenizer: leave out --tokenizer to use that one")
     if changes:

@@ -1,0 +1,35 @@
+"""Training that goes on from someone else's model."""
+
+import json
+import shutil
+
+import pytest
+
+import oxjax
+from tests.helpers import TINY, prose, records
+from tests.importing.folders import llama, run
+
+
+def test_from_a_hub_id_it_starts_at_the_models_loss_and_resumes_without_it(hub, tmp_path, capsys):
+    hub.put("me/model", {path.name: path.read_bytes() for path in llama(tmp_path / "llama").iterdir()})
+    model, data = oxjax.load_model(tmp_path / "llama", dtype="float32"), tmp_path / "one step.txt"
+    data.write_text(model.tokenizer.decode(model.tokenizer.encode(prose(50))[: 4 * 32]), "utf-8")
+    train = ["train", TINY, "--from", "me/model", "-d", data, "--val-data", data, "--workdir", tmp_path / "run"]
+    train += ["--config.sample.max_tokens=0", "--config.model.hidden_size=64"]
+
+    assert "model.hidden_size has no effect" in run(capsys, *train, "--max-steps=2").err
+    loss = oxjax.evaluate(model, data, seq_len=32).loss
+    assert records(tmp_path / "run", "loss")[0]["loss"] == pytest.approx(loss, rel=1e-5)
+    del hub.repos["me/model"]
+    shutil.rmtree(hub.env["HF_HUB_CACHE"])
+    assert "resuming at step 2" in run(capsys, *train, "--max-steps=4").err
+    tuned = oxjax.load_model(tmp_path / "run")
+    assert (tuned.step, tuned.model.cfg, tuned.tokenizer.sha256) == (4, model.model.cfg, model.tokenizer.sha256)
+    assert oxjax.evaluate(tuned, data).loss < loss
+
+
+def test_other_commands_see_that_architecture_too(tmp_path, text_file, capsys):
+    facts = json.loads(run(capsys, "info", TINY, "--from", llama(tmp_path / "llama"), "--json").out)
+    assert (facts["layers"], facts["vocab_size"]) == (["gqa+mlp"] * 2, 384)
+    flags = ["--config.init.path", tmp_path / "llama", "-d", text_file, "--workdir", tmp_path / "run"]
+    assert "give it as --from" in run(capsys, "train", TINY, *flags, status=2).err
