@@ -83,7 +83,10 @@ def test_lm_eval_gets_the_same_answers_as_from_its_own_backend(tmp_path):
             assert len({text for (text,) in got}) > 4
         else:
             np.testing.assert_allclose(np.array(got, float), np.array(want, float), rtol=1e-5)
-        assert ours["results"][name] == pytest.approx(theirs["results"][name], rel=1e-3)
+        got, want = (
+            {k: x for k, x in side["results"][name].items() if isinstance(x, float)} for side in (ours, theirs)
+        )
+        assert got and got == pytest.approx(want, rel=1e-3)
 
 
 def test_smollm2(tmp_path):
