@@ -26,6 +26,14 @@ FORMAT_VERSION = 1
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 LONGEST_ROW = 2048  # Of a model from elsewhere, whose declared context may be far more than memory holds.
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+RECORD = {
+    "seq_len": Count,
+    "context": Count | None,
+    "doc_masking": bool,
+    "step": Natural,
+    "tokenizer_sha256": str | None,
+    "dtype": str | None,
+}
 log = logging.getLogger(__name__)
 
 
@@ -66,8 +74,7 @@ def _record(fields: dict[str, Any], path: Path) -> dict[str, Any]:
         )
     elif essence(theirs := from_stock(fields)) != essence(cfg):
         cfg = theirs
-    kinds = {"seq_len": Count, "doc_masking": bool, "step": Natural}
-    return record | {name: convert(kind, record[name], name) for name, kind in kinds.items()} | {"model": cfg}
+    return {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()} | {"model": cfg}
 
 
 def read_export(path: Path, dtype: str) -> TrainedModel:
