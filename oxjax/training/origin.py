@@ -24,6 +24,7 @@ from oxjax.training.plan import Plan
 from oxjax.training.resume import ORDER
 from oxjax.training.state import TrainState, from_named, initial_state, named, state_around
 
+GENTLE_RATE = 1e-3
 log = logging.getLogger(__name__)
 
 
@@ -49,7 +50,7 @@ def find_origin(cfg: InitConfig) -> Origin | None:
     return dataclasses.replace(origin, progress=origin.run.find(str(origin.model.step))) if cfg.state else origin
 
 
-def located(path: str | None) -> str | None:
+def located_model(path: str | None) -> str | None:
     """`init.path` as it is saved, so that it means the same from any directory."""
     if path is None or is_hub_model(path) or (path in presets() and not Path(path).is_dir()):
         return path
@@ -94,6 +95,10 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
         raise UserError(f"{where} was trained with another tokenizer: leave out --tokenizer to use that one")
     if changes:
         log.warning("%s was trained with %s", where, words)
+    optim = plan.config.optim
+    if theirs.foreign and (rate := max(optim.adamw_lr, optim.muon_rate * (optim.name == "muon"))) > GENTLE_RATE:
+        advice = "--config.optim.name=adamw --config.optim.adamw_lr=1e-4"
+        log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", rate, advice)
     if (old := origin.progress) is None:
         return fresh
 

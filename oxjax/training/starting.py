@@ -22,7 +22,7 @@ from oxjax.store import HubStore, Unreachable
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import remote
 from oxjax.training.banner import banner
-from oxjax.training.origin import find_origin, first_progress, first_state, restored_state
+from oxjax.training.origin import adopted, find_origin, first_progress, first_state, located_model, restored_state
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch
 from oxjax.training.resume import AFRESH, require_same_run, require_unused
 from oxjax.training.state import TrainState
@@ -104,7 +104,8 @@ def _download(config: Config, target: RunFolder) -> int:
 
 
 def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
-    origin = find_origin(config.init)
+    if origin := find_origin(config.init):
+        config = adopted(config, origin.model.model.cfg, origin.model.tokenizer is not None)
     corpus = _corpus(config, origin.model.tokenizer if origin else None)
     plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
     corpus.require_step(plan.rows_per_step)
@@ -126,6 +127,7 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
 def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: int, hub: str | None) -> Start:
     progress, workdir = checkpoint.read_progress(source.checkpoints, step), config.workdir
     config = config if config.init.path else replace(config, init=source.config().init)
+    config = adopted(config, source.config().model, source.config().tokenizer.path is None)
     config = with_global_batch(config, progress.row_shards)
     corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
     plan = lay_out(_with_absolute_paths(config), corpus.vocab_size, devices)
@@ -179,7 +181,7 @@ def _with_absolute_paths(config: Config) -> Config:
     template = template if not template or "{" in template else absolute(template)
     return replace(
         config,
-        init=replace(config.init, path=config.init.path and absolute(config.init.path)),
+        init=replace(config.init, path=located_model(config.init.path)),
         workdir=config.workdir and absolute(config.workdir),
         data=replace(data, prepared=data.prepared and absolute(data.prepared)),
         tokenizer=replace(config.tokenizer, path=name, chat_template=template),

@@ -79,7 +79,8 @@ def add_tokenizer(folder):
 
 def llama(folder, **config):
     ids = {"bos_token_id": tokenizer().codec.special[BEGIN], "eos_token_id": tokenizer().eos_id}
-    return add_tokenizer(write(folder, draw(llama_shapes()), LLAMA | ids | config))
+    config = LLAMA | ids | config
+    return add_tokenizer(write(folder, draw(llama_shapes(vocab_size=config["vocab_size"])), config))
 
 
 @functools.partial(jax.jit, static_argnums=0)

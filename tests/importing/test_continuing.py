@@ -10,14 +10,17 @@ from tests.helpers import TINY, prose, records
 from tests.importing.folders import llama, run
 
 
+@pytest.mark.slow
 def test_from_a_hub_id_it_starts_at_the_models_loss_and_resumes_without_it(hub, tmp_path, capsys):
     hub.put("me/model", {path.name: path.read_bytes() for path in llama(tmp_path / "llama").iterdir()})
     model, data = oxjax.load_model(tmp_path / "llama", dtype="float32"), tmp_path / "one step.txt"
     data.write_text(model.tokenizer.decode(model.tokenizer.encode(prose(50))[: 4 * 32]), "utf-8")
-    train = ["train", TINY, "--from", "me/model", "-d", data, "--val-data", data, "--workdir", tmp_path / "run"]
+    train = ["train", TINY, "--from", "me/model", "-d", data, "--val-tokens=0", "--workdir", tmp_path / "run"]
     train += ["--config.sample.max_tokens=0", "--config.model.hidden_size=64"]
 
-    assert "model.hidden_size has no effect" in run(capsys, *train, "--max-steps=2").err
+    printed = run(capsys, *train, "--max-steps=2").err
+    assert "model.hidden_size has no effect" in printed
+    assert "suits random weights" in printed
     loss = oxjax.evaluate(model, data, seq_len=32).loss
     assert records(tmp_path / "run", "loss")[0]["loss"] == pytest.approx(loss, rel=1e-5)
     del hub.repos["me/model"]

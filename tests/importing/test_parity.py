@@ -69,7 +69,9 @@ def test_lm_eval_gets_the_same_answers_as_from_its_own_backend(tmp_path):
 
     from oxjax.harness.adapter import Adapter
 
-    folder, names = folders.llama(tmp_path / "llama"), folders.write_tasks(tmp_path / "tasks")
+    # With no spare rows, which stand for no text and which only transformers would draw.
+    folder = folders.llama(tmp_path / "llama", vocab_size=folders.tokenizer().vocab_size)
+    names = folders.write_tasks(tmp_path / "tasks")
     settings = {"task_manager": TaskManager(include_path=tmp_path / "tasks", include_defaults=False), "tasks": names}
     model = oxjax.load_model(folder, dtype="float32")
     ours, theirs = (
