@@ -44,7 +44,6 @@ class Loaded:
         idle = t.unread | ({key for keys in t.origins.values() for key in keys} - active)
         groups = {
             "no meaning in oxjax": t.meaningless,
-            "no effect, since oxjax lacks the feature": t.unsupported,
             "no effect until --push is given, so nothing is uploaded": t.waiting,
             "no effect with these layers and settings": [k for k in t.given if k in idle and k not in t.waiting],
         }

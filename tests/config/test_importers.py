@@ -60,6 +60,13 @@ TRANSLATIONS = {
         | {"data.prepared": "prepared", "data.min_tokens": 150, "data.min_chars": 100, "data.clean": True}
         | {"data.deduplicate": True, "tokenizer.kind": "byte_bpe", "tokenizer.nfkc": True},
     ),
+    "oleander export": (
+        OLEANDER,
+        {"export": {"license": "", "write_readme": False, "meta_extra": {"a": {"b": 1}}}}
+        | {"export.tokenizer_files": ["vocab.json"], "hf.auto_map": False},
+        {"export.license": None, "export.write_readme": False, "export.meta_extra": '{"a": {"b": 1}}'}
+        | {"export.tokenizer_files": ("vocab.json",), "export.auto_map": False},
+    ),
     "oleander data": (
         OLEANDER,
         {"data.train_split": "big", "data.val_split": "small", "data.max_train_rows": 7},
@@ -165,7 +172,6 @@ def test_notices_name_every_idle_key():
     notices = Source(write(OXIDIZR, changes)).load({}).notices()
     assert [set(notice.partition(": ")[2].split(", ")) for notice in notices] == [
         {"trainer.group_size", "trainer.beta_kl", "trainer.distributed.backend"},
-        {"model.name"},
         {"model.num_experts", "trainer.load_balance_alpha"},
     ]
     assert Source(write(OXIDIZR)).load({}).notices() == []

@@ -1,5 +1,6 @@
 """The other trainers' own example files, as they are."""
 
+import dataclasses
 import json
 import math
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from oxjax import load_config
+from oxjax.config.export import ExportConfig
 from oxjax.config.loading import Source
 from tests.config.samples import KRILL, assert_fields, write
 from tests.helpers import oxjax_cli, shared
@@ -21,7 +23,8 @@ EXPECTED = {
     "krill/qwen-pico-1k.yaml": {"model.gqa.head_dim": 128, "model.hidden_size": 16},
     "krill/qwen-micro-1k.yaml": {"model.hidden_size": 256, "optim.muon_variant": "moonlight"},
     "oleander.json": {"model.num_layers": 28, "model.attn_res_block": 8, "data.val_tokens": 2048 * 1024}
-    | {"eval.max_tokens": 2048 * 1024, "train.grad_accum": 16, "checkpoint.cpt": True, "log.every": 20},
+    | {"eval.max_tokens": 2048 * 1024, "train.grad_accum": 16, "checkpoint.cpt": True, "log.every": 20}
+    | {"export.model_name": "Oleander-150M", "export.license": "apache-2.0", "export.arch_name": "OleanderForCausalLM"},
 }
 
 
@@ -36,10 +39,10 @@ def test_every_file_loads():
 def test_oleanders_preset_is_the_published_run():
     path = shared("configs", "oleander.json")
     same = {"data.paths": "random", "tokenizer.path": None, "workdir": "w", "hub.repo": "me/x", "hub.private": True}
-    assert load_config(write({"preset": "full"}), same) == load_config(path, same)
+    preset, published = load_config(write({"preset": "full"}), same), load_config(path, same)
+    assert preset == dataclasses.replace(published, export=ExportConfig())
     assert [notice.partition(": ")[2][:12] for notice in Source(path).load({}).notices()] == [
         "compile.mode",
-        "hf.auto_map,",
         "hf.output_re",
     ]
 

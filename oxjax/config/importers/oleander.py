@@ -1,5 +1,6 @@
 """Oleander's JSON. Its trainer is not public, so some meanings are inferred from the keys' names and values."""
 
+import json
 from typing import Any, Literal
 
 from oxjax.config.importers.translation import Translation
@@ -69,13 +70,10 @@ DERIVED: dict[str, tuple[Any, Any]] = {
     "generation.enabled": (bool, True),
 }
 OFF_IF_NULL = ("train.grad_clip", "loss.chunk_tokens", "model.gqa.rotary_dim")
-UNSUPPORTED = {
-    "hf": "auto_map",
-    "model": "arch_name",
-    "export": "model_name license write_modeling_files write_tokenizer_files write_readme write_training_meta "
-    "write_generation_config meta_extra tokenizer_files",
-}
-IDLE = [f"{section}.{key}" for section, keys in UNSUPPORTED.items() for key in keys.split()]
+# The preset leaves these alone: the published model's name and licence are not another's.
+EXPORT = {field: field for field in FIELDS if field.startswith("export.write_")}
+EXPORT |= {f"export.{key}": f"export.{key}" for key in ("model_name", "license", "meta_extra", "tokenizer_files")}
+EXPORT |= {"model.arch_name": "export.arch_name", "hf.auto_map": "export.auto_map"}
 # The keys of "diloco" are its native fields. These are the ones whose values in the preset are not the defaults.
 DILOCO = {"min_workers": 2, "transport": "hub", "outer_state_rounds": 4}
 DILOCO_FIELDS = [field for field in FIELDS if field.startswith("diloco.")]
@@ -93,7 +91,7 @@ KEYS = {
     "hf.token",
     *COPIED,
     *DERIVED,
-    *IDLE,
+    *EXPORT,
     *("preset", "mode", "compile.mode"),
     *(f"data.{key}" for key in ("source", "dataset_repo_id", "tokenizer_id", "doc_masking")),
     *(f"data.{key}" for key in ("train_split", "val_split", "max_train_rows")),
@@ -130,10 +128,20 @@ def translate(t: Translation) -> None:
     t.set("eval.max_tokens", eval_batches * t["train.batch_size"] * t["train.seq_len"], "save.eval_batches")
     _data(t)
 
+    _export(t)
     _hub(t)
     _diloco(t)
     t.meaningless += t.take("compile.mode")
-    t.unsupported += t.take("export.", *IDLE)
+
+
+def _export(t: Translation) -> None:
+    if isinstance(extra := t.given.get("export.meta_extra"), dict):
+        t.given["export.meta_extra"] = json.dumps(extra, default=str)
+    for key, field in EXPORT.items():
+        if t.given.get(key) == "":
+            t.take(key)
+        else:
+            t.copy(key, field, None)
 
 
 def _hub(t: Translation) -> None:

@@ -87,7 +87,7 @@ def translate(t: Translation) -> None:
             key = "model.shared_expert_enabled"
             t.set("model.moe.shared_experts", int(t.read(key, bool, True)), key)
     t.meaningless += t.take(*MEANINGLESS)
-    t.unsupported += t.take("model.name")
+    t.copy("model.name", "export.model_name", None)
 
 
 def _devices(t: Translation) -> None:

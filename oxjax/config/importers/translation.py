@@ -42,7 +42,6 @@ class Translation:
         self.origins: dict[str, tuple[str, ...]] = {}  # The keys behind each field: none for a fixed setting.
         self.unread = set(self.given)
         self.meaningless: list[str] = []
-        self.unsupported: list[str] = []  # Keys of features that oxjax lacks, without which the run is still right.
         self.refusals: list[str] = []  # Why a run would be wrong, where the native config cannot show it.
         self.command = "train"
         self.resume = "auto"  # Or "never", "local" (there must be a checkpoint) or "remote".
