@@ -6,6 +6,7 @@ is kept.
 
 import dataclasses
 import json
+import logging
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -27,6 +28,7 @@ META = "training_meta.json"
 POINTS = 200  # The most that a curve has.
 RECIPE = ("data", "tokenizer", "init", "train", "optim", "schedule", "tst", "loss")
 Curve = tuple[tuple[Natural, float], ...]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +65,10 @@ class History:
 
 
 def history_of(model: TrainedModel) -> History:
-    if model.run:
+    if model.run and RunFolder(model.run).config_file.is_file():
         return _of_run(RunFolder(model.run), model.step)
+    if model.run:
+        log.warning("The run %s is gone, so the export has neither its settings nor its results", model.run)
     return read_history(model.source) if model.source else History()
 
 

@@ -9,10 +9,9 @@ from oxjax.trained import TrainedModel
 SOURCES = sorted(Path(__file__).with_name("pytorch").glob("*_oxjax.py"))
 CLASS, NAMED = "OxjaxForCausalLM", "modeling_named.py"
 FILES = (*(path.name for path in SOURCES), NAMED)
-SUBCLASS = '''"""The model under its own name."""
+SUBCLASS = '''"""The model under its own name. transformers 5.0 copies only the files that this one imports."""
 
-from .modeling_oxjax import OxjaxForCausalLM
-
+{imports}
 
 class {name}(OxjaxForCausalLM):
     pass
@@ -42,5 +41,6 @@ def config(model: TrainedModel, settings: ExportConfig) -> dict[str, Any]:
 
 def contents(settings: ExportConfig) -> dict[str, bytes]:
     """The schema lets only an identifier be `arch_name`."""
-    named = {NAMED: SUBCLASS.format(name=settings.arch_name).encode()} if settings.arch_name else {}
+    imports = "".join(f"from .{path.stem} import *\n" for path in SOURCES)
+    named = {NAMED: SUBCLASS.format(imports=imports, name=settings.arch_name).encode()} if settings.arch_name else {}
     return {path.name: path.read_bytes() for path in SOURCES} | named

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import oxjax
+from oxjax.config.export import ExportConfig
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import flatten
 from oxjax.exports import modelling
@@ -63,6 +64,13 @@ def test_the_source_needs_only_torch_and_transformers():
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
+
+
+def test_the_class_file_imports_every_other():
+    contents = modelling.contents(ExportConfig(arch_name="Mine"))
+    for name in ("modeling_oxjax.py", modelling.NAMED):
+        imported = {f"{node.module}.py" for node in ast.parse(contents[name]).body if getattr(node, "level", 0)}
+        assert imported | {name} >= {path.name for path in modelling.SOURCES}
 
 
 @pytest.mark.torch
@@ -183,10 +191,27 @@ def test_a_changed_model_is_saved_for_transformers_and_for_oxjax(case, load, tor
 
 
 @pytest.mark.torch
+def test_the_trainer_evaluates_and_fine_tunes(load, tmp_path):
+    pytest.importorskip("accelerate")
+    from transformers import Trainer, TrainingArguments
+
+    rows = [{"input_ids": row[:20], "labels": row[:20]} for row in IDS.tolist()]
+    settings = TrainingArguments(tmp_path, max_steps=4, learning_rate=0.01, report_to=[], use_cpu=True)
+    trainer = Trainer(load("plain").requires_grad_(), settings, train_dataset=rows)
+    before = trainer.predict(rows)
+    assert_close(before.predictions, wanted("plain")[:, :20], 2e-5)
+    trainer.train()
+    assert trainer.predict(rows).metrics["test_loss"] < before.metrics["test_loss"] - 0.5
+
+
+@pytest.mark.torch
 def test_a_recurrent_model_is_one_graph_for_the_compiler(torch):
     from oxjax.exports.pytorch.modeling_oxjax import OxjaxConfig, OxjaxForCausalLM
 
     cfg = dataclasses.replace(config_of("recurrent"), pattern=("mamba2", "mamba3", "gdn2", "gqa+mlp"))
-    model, ids = OxjaxForCausalLM(OxjaxConfig({"model": dataclasses.asdict(cfg)}, vocab_size=300)), torch.tensor(IDS)
+    model, ids = (
+        OxjaxForCausalLM(OxjaxConfig({"model": dataclasses.asdict(cfg)}, vocab_size=300)),
+        torch.tensor(IDS)[:, :40],
+    )
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert compiled(ids, labels=ids).loss.item() == pytest.approx(model(ids, labels=ids).loss.item())

@@ -10,7 +10,7 @@ class OxjaxConfig(PreTrainedConfig):
     """The architecture is `oxjax["model"]`. Only the vocabulary and its tying come from transformers' own fields."""
 
     model_type = "oxjax"
-    keys_to_ignore_at_inference = ("cache", "past_key_values")
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
 
     def __init__(self, oxjax: dict[str, Any] | None = None, **fields: Any) -> None:
         self.oxjax = oxjax

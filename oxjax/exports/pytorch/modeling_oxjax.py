@@ -18,6 +18,7 @@ from .configuration_oxjax import OxjaxConfig
 from .context_oxjax import Context, OxjaxCache, State, context, take
 from .layers_oxjax import MLP, MoE, RMSNorm, filled, linear, rms
 from .recurrent_oxjax import GDN2, Mamba1, Mamba2, Mamba3
+from .scans_oxjax import ssd  # noqa: F401  transformers 5.0 copies only the files that this one imports.
 
 MIXERS: dict[str, Any] = {"gqa": GQA, "mla": MLA, "mamba1": Mamba1, "mamba2": Mamba2, "mamba3": Mamba3, "gdn2": GDN2}
 # transformers renamed it in the course of version 5.
@@ -70,8 +71,8 @@ class OxjaxForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = OxjaxConfig
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _no_split_modules = ("OxjaxBlock",)
-    _skip_keys_device_placement = ("cache", "past_key_values")
+    _no_split_modules = ["OxjaxBlock"]  # noqa: RUF012
+    _skip_keys_device_placement = ["cache", "past_key_values"]  # noqa: RUF012
     _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: OxjaxConfig) -> None:
