@@ -252,8 +252,10 @@ class Config:
     log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
-        if self.hub.push and not self.hub.repo and not (self.diloco.enabled and self.diloco.transport == "hub"):
+        if self.hub.push and not self.hub.repo and not self.diloco.on_hub:
             raise UserError("hub.push needs hub.repo, the repository to upload to: give --repo OWNER/NAME")
+        if self.diloco.on_hub and self.diloco.support_repo_id == self.hub.repo:
+            raise UserError("diloco.support_repo_id must differ from hub.repo, since its history gets squashed")
         if self.diloco.enabled and self.train.max_minutes:
             raise UserError("train.max_minutes cannot end DiLoCo's workers at one step: give them another length")
 

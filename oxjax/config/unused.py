@@ -16,6 +16,7 @@ def why_unused(config: Config, name: str) -> str | None:
     for kind in {*MIXERS, *FEED_FORWARDS} - model.kinds:
         if name.startswith(f"model.{kind}.") or (kind == "moe" and name == "loss.balance"):
             return f"no layer is {kind} (see model.pattern)"
+    diloco = config.diloco
     # The fields, by the start of their names; whether they are idle; and why.
     rules: list[tuple[str | tuple[str, ...], object, str]] = [
         ("model.moe.bias_rate", model.moe.router != "sigmoid", f"model.moe.router is {model.moe.router}"),
@@ -39,5 +40,14 @@ def why_unused(config: Config, name: str) -> str | None:
         (("hub.private", "hub.model_every", "hub.checkpoint_every"), not config.hub.push, "hub.push is false"),
         ("hub.resume", not config.hub.repo, "hub.repo is not set"),
         (SAMPLING, not config.sample.max_tokens, "sample.max_tokens is 0"),
+        ("diloco.", not diloco.enabled and name != "diloco.enabled", "diloco.enabled is false"),
+        (("diloco.support_repo_id", "diloco.squash_"), not diloco.on_hub, "diloco.transport is local"),
+        ("diloco.local_dir", diloco.on_hub, "diloco.transport is hub"),
+        (("diloco.outer_nesterov", "diloco.outer_state_"), not diloco.outer_momentum, "diloco.outer_momentum is 0"),
+        ("diloco.quorum_grace_s", diloco.min_workers == diloco.n_workers, "diloco.min_workers is all the workers"),
+        ("diloco.og_push_rounds", not (config.hub.push and config.hub.repo), "nothing is pushed to hub.repo"),
+        ("diloco.sample_every_rounds", not config.sample.max_tokens, "sample.max_tokens is 0"),
+        (("sample.every", "hub.model_every"), diloco.enabled, "DiLoCo's leader does that by rounds"),
+        (("hub.checkpoint_every", "hub.resume"), diloco.enabled, "DiLoCo's workers resume from their shared store"),
     ]
     return next((reason for fields, idle, reason in rules if idle and name.startswith(fields)), None)

@@ -56,14 +56,19 @@ def _places(count: int, seed: int, epoch: int, page: int) -> list[int]:
 
 
 class _Shuffled:
-    """One source's rows, endlessly. Whole blocks are shuffled, and the rows that fill no block end each epoch."""
+    """One source's rows, endlessly. Whole blocks are shuffled, and the rows that fill no block end each epoch.
 
-    def __init__(self, rows: Rows, block: int, seed: str) -> None:
+    Of n workers, each reads every n-th block of that order. Sharing out the mixture instead would alias with it.
+    """
+
+    def __init__(self, rows: Rows, block: int, seed: str, worker: tuple[int, int]) -> None:
+        self._worker, self._workers = worker
         self._rows, self._count, self._block, self._blocks = rows, len(rows), block, len(rows) // block
         self._places = functools.lru_cache(1)(functools.partial(_places, self._blocks, zlib.crc32(seed.encode())))
 
     def __getitem__(self, position: int) -> np.ndarray:
-        epoch, row = divmod(position, self._count)
+        turn, within = divmod(position, self._block)
+        epoch, row = divmod((turn * self._workers + self._worker) * self._block + within, self._count)
         block, within = divmod(row, self._block)
         if block < self._blocks:
             row = self._places(epoch, block // PAGE)[block % PAGE] * self._block + within
@@ -78,13 +83,17 @@ def training_batches(
     bag_size: int,
     consumed: int,
     share: slice = slice(None),
+    worker: tuple[int, int] = (0, 1),
 ) -> grain.DatasetIterator[Batch]:
     """Endless batches, after the first `consumed` rows. The order of rows does not depend on `shape`.
 
-    `share` picks from the last axis of rows in `shape`, for a host that reads only its own.
+    `share` picks from the last axis of rows in `shape`, for a host that reads only its own. `worker` is an index and
+    a count, for runs that divide the rows between them. Each counts `consumed` in its own rows.
     """
     seeds = [f"rows {cfg.seed}" + f" of source {i}" * bool(i) for i in range(len(rows.parts))]
-    sources = [_Shuffled(part, cfg.shuffle_block_rows, seed) for part, seed in zip(rows.parts, seeds, strict=True)]
+    sources = [
+        _Shuffled(part, cfg.shuffle_block_rows, seed, worker) for part, seed in zip(rows.parts, seeds, strict=True)
+    ]
     count = math.prod(shape[:-1]) * bag_size
     ours = np.arange(count).reshape(*shape[:-1], bag_size)[..., share, :]
 

@@ -15,6 +15,7 @@ def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
         rows += (phase.until - step) * plan.rows_per_step * phase.bag_size
         bags += f"; bags of {phase.bag_size} up to step {phase.until:,}" if phase.bag_size > 1 else ""
         step = phase.until
+    rows *= (workers := plan.config.diloco.workers)
     data, minutes = plan.config.data, plan.config.train.max_minutes
     sources = [
         f"{source.name}: {part.tokens:,} tokens" + ("" if minutes else f", {count / len(part):,.2f} epochs")
@@ -23,7 +24,7 @@ def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
     ends = "documents that share a row are kept apart" if data.doc_masking else "a row is read as one document"
     ends = ends if corpus.tokenizer else "no tokenizer, so no document ends, samples or bits per byte"
     held_out = f"of {corpus.validation.name}" if corpus.validation else "held out"
-    length = f"steps of {plan.tokens_per_step:,} positions"
+    length = f"steps of {plan.tokens_per_step:,} positions" + f" on each of {workers} workers" * (workers > 1)
     if minutes:
         limit = plan.total_steps(len(corpus.train), progress)
         length = f"as many {length} as fit in {minutes:g} minutes" + f", up to {limit:,}" * (limit < UNKNOWN_LENGTH)

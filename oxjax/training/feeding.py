@@ -27,7 +27,7 @@ def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) ->
 
         return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
 
-    reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share
+    reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share, plan.config.diloco.share
     with contextlib.closing(training_batches(rows, *reading)) as batches:
         for batch in batches:
             yield jax.tree.map(place, batch.as_bags(plan.config.tst.bag_size))

@@ -105,7 +105,7 @@ class Loop:
         """If any process has been asked to stop, all save this step and raise."""
         self.writer.check()
         if hosts.numbers(len(self.signals)).any():
-            self._save_if_new()
+            self.save_if_new()
             raise Stopped(self.saved_step)
 
     def _due(self, every: int) -> bool:
@@ -133,7 +133,7 @@ class Loop:
         self.writer.save(named(self.state), self.progress, then=upload if due else None)
         self.saved_step = self.progress.step
 
-    def _save_if_new(self) -> None:
+    def save_if_new(self) -> None:
         if self.progress.step != self.saved_step and not self.bad_steps:
             self.save()
 
@@ -143,7 +143,7 @@ class Loop:
             batch = next(batches)
         except UserError:  # A bad token deep in a large file: keep the steps made so far.
             if jax.process_count() == 1:  # The others are in the step already.
-                self._save_if_new()
+                self.save_if_new()
             raise
         factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
         was_decaying = self._decaying
@@ -165,7 +165,7 @@ class Loop:
         record["learning_rate"] = factor * config.optim.adamw_lr
         if config.optim.name == "muon":
             record["muon_learning_rate"] = factor * config.optim.muon_rate
-        record["epoch"] = progress.rows / len(self.corpus.train)
+        record["epoch"] = progress.rows * config.diloco.workers / len(self.corpus.train)
         record["tokens"] = progress.tokens
         record["it/s"] = rows / seconds
         record["tokens_per_second"] = rows * config.train.seq_len / seconds

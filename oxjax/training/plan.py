@@ -87,7 +87,7 @@ class Plan:
 
     def total_steps(self, rows: int, progress: Progress) -> int:
         """The shortest of the config's lengths, for `rows` rows of data. What has been read counts as it was read."""
-        train, tst = self.config.train, self.config.tst
+        train, tst, workers = self.config.train, self.config.tst, self.config.diloco.workers  # Who share the rows.
         bag = tst.bag_size if progress.step == 0 or progress.bag_size > 1 else 1
 
         def end(rows_left: float) -> float:
@@ -97,8 +97,8 @@ class Plan:
         lengths = (
             train.max_steps,
             train.max_minutes and UNKNOWN_LENGTH,
-            train.max_tokens and end((train.max_tokens - progress.tokens) / train.seq_len),
-            epochs and end(epochs * rows - progress.rows),
+            train.max_tokens and end((train.max_tokens / workers - progress.tokens) / train.seq_len),
+            epochs and end(epochs * rows / workers - progress.rows),
         )
         return math.ceil(min(length for length in lengths if length is not None))
 

@@ -17,6 +17,7 @@ ORDER = (
 )
 # With those, these may not change on the way. Anything else may.
 FIXED = (*ORDER, *NEW_TOKENIZER, "model.", "optim.name", "optim.skinny_to_adamw", "tst.bag_size", "init.", "train.seed")
+FIXED += ("diloco.enabled", "diloco.n_workers", "diloco.worker_id")
 AFRESH = "give another --workdir, or delete that folder, to start afresh"
 
 

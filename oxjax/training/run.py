@@ -10,10 +10,11 @@ from pathlib import Path
 import jax
 
 from oxjax import console, hosts, runtime
-from oxjax.checkpoint import Writer
+from oxjax.checkpoint import Writer, read_progress
 from oxjax.config.loading import save_config
 from oxjax.config.schema import RESUMING, Config
 from oxjax.config.values import build, convert
+from oxjax.diloco import worker as diloco
 from oxjax.errors import Stopped, UserError
 from oxjax.evaluation import Evaluation
 from oxjax.exports.folder import export
@@ -55,7 +56,7 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
     with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
         runtime.start()
         stack.enter_context(console.muted(not hosts.is_first()))
-        hosts.from_first(lambda: bool(config.hub.push and require_token()))
+        hosts.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
         devices = chosen_devices(config.mesh)
         hosts.from_first(lambda: stack.enter_context(run.locked()))
         _require_agreement(config, run)
@@ -91,7 +92,7 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
         stopped = None
         with stop_requests() as loop.signals:
             try:
-                loop.advance()
+                diloco.work(loop) if config.diloco.enabled else loop.advance()
             except Stopped as stop:
                 stopped = stop
             writer.wait()
@@ -120,11 +121,10 @@ def _complete(config: Config, run: RunFolder, step: int, uploads: Uploads) -> No
 
 
 def _upload_last(config: Config, run: RunFolder, uploads: Uploads, exported: int | None) -> None:
-    if not config.diloco.enabled:  # There the leader uploads.
-        if steps := saved_steps(run.checkpoints):
-            uploads.checkpoint(steps[-1])
-        if exported:
-            uploads.export(exported)
+    if steps := saved_steps(run.checkpoints):
+        uploads.checkpoint(steps[-1])
+    if exported and (not config.diloco.enabled or diloco.led(read_progress(run.checkpoints, steps[-1]))):
+        uploads.export(exported)
     uploads.finish()
 
 

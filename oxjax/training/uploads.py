@@ -38,7 +38,7 @@ class Uploads:
         self._sending: int | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, daemon=True)
-        self._ours: Progress | None = None  # Until the repository is known to hold no other run.
+        self._ours: Progress | None = None  # Of the run whose checkpoints go up, if any do.
         self._open = self._closing = False
 
     def start(self, progress: Progress | None) -> None:
@@ -77,7 +77,8 @@ class Uploads:
         self._submit("model", Job(step, lambda store: upload_export(store, self._run.export, message)))
 
     def checkpoint(self, step: int) -> None:
-        self._submit("checkpoint", Job(step, lambda store: remote.upload(store, self._run, step)))
+        if self._ours:
+            self._submit("checkpoint", Job(step, lambda store: remote.upload(store, self._run, step)))
 
     def in_use(self) -> set[int]:
         """The steps whose checkpoints must stay on disk for now."""

@@ -30,9 +30,9 @@ def corpus():
     return sorted_corpus(4 * ROWS + 103)
 
 
-def order(corpus, count, rows=4, consumed=0, **settings):
+def order(corpus, count, rows=4, consumed=0, worker=(0, 1), **settings):
     with contextlib.closing(
-        training_batches(corpus.train, DataConfig(**settings), (rows, 4), None, 1, consumed)
+        training_batches(corpus.train, DataConfig(**settings), (rows, 4), None, 1, consumed, worker=worker)
     ) as batches:
         return np.concatenate([next(batches).tokens[:, 0, 0] // 4 for _ in range(count // rows)])
 
@@ -83,6 +83,18 @@ def test_sources_mix_by_weight_and_each_has_its_own_epochs():
     rows = order(corpus, 400, paths=("a", "b"), weights=(3, 1))
     assert sorted(rows[rows < 100]) == sorted([*range(100)] * 3)
     assert len(set(rows[rows >= 100])) == 100
+
+
+@pytest.mark.parametrize("block", [1, 5])
+def test_workers_divide_each_source_of_a_mixture_between_them(block):
+    corpus = sorted_corpus(401, 401, weights=[1, 1], val_tokens=0)
+    settings = {"paths": ("a", "b"), "weights": (1, 1), "shuffle_block_rows": block}
+    shares = [order(corpus, 100, worker=(k, 2), **settings) for k in range(2)]
+    assert sorted(np.concatenate(shares)) == list(range(200))
+    assert all((share < 100).mean() == 0.5 for share in shares)
+    runs = shares[1][shares[1] < 100].reshape(-1, block)
+    assert (np.diff(runs) == 1).all()
+    assert order(corpus, 20, consumed=7, worker=(1, 2), **settings).tolist() == shares[1][7:27].tolist()
 
 
 def test_weights_are_exact_and_each_position_has_one_source():

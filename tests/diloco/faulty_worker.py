@@ -1,0 +1,39 @@
+"""The command line, with a fault: python -m tests.diloco.faulty_worker FAULT train ..."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+
+from oxjax.diloco import outer
+from oxjax.diloco.shelf import Shelf
+from oxjax.main import main
+
+
+def garbage():
+    """Its first delta is not a number, and its second is a thousand times too large."""
+    honest, factors = outer.delta, iter([np.nan, 1000])
+
+    def delta(start, end, dtype):
+        factor = next(factors, 1)
+        return {name: (x * factor).astype(dtype) for name, x in honest(start, end, "float32").items()}
+
+    outer.delta = delta
+
+
+def killed():
+    """As the leader, between sending the weights of round 3 and publishing them."""
+    honest = Shelf.send
+
+    def send(self, name, *args, **kwargs):
+        honest(self, name, *args, **kwargs)
+        if name.startswith("rounds/3/weights/"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Shelf.send = send
+
+
+if __name__ == "__main__":
+    {"garbage": garbage, "killed": killed, "none": lambda: None}[sys.argv.pop(1)]()
+    sys.exit(main())
