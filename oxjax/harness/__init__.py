@@ -1,11 +1,13 @@
 """The tasks of lm-eval, which is an extra and is imported only when they are run."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from oxjax.config.values import Count, Natural, convert
 from oxjax.errors import UserError, first_line, import_extra, suggest
@@ -13,6 +15,9 @@ from oxjax.trained import TrainedModel
 
 KEPT = ("results", "group_subtasks", "versions", "n-shot", "n-samples", "higher_is_better")
 RESAMPLES = 1000  # For the standard error of what is no mean. lm-eval's 100,000 need a fork, which JAX forbids.
+# lm-eval's survey of the machine is not kept. It would run git, which complains outside a repository, and pip.
+UNASKED: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
+log = logging.getLogger(__name__)
 
 
 def evaluate_tasks(
@@ -38,7 +43,7 @@ def evaluate_tasks(
     adapter = Adapter(model, seq_len or model.context or model.seq_len, batch_size)
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), mock.patch.multiple("lm_eval.evaluator", create=True, **UNASKED):
             manager, names = _find(convert(tuple[str, ...], tasks, "tasks"), include_path)
             found = lm_eval.simple_evaluate(
                 adapter,
@@ -55,6 +60,8 @@ def evaluate_tasks(
     except Exception as error:  # Of a task's file, its templates, its data set or the Hub.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"lm-eval failed ({cause}): check the task, and that its data can be reached") from error
+    if num_fewshot and (fixed := [task for task, shots in found["n-shot"].items() if shots == 0]):
+        log.warning("num_fewshot has no effect on tasks that set it to 0: %s", ", ".join(fixed))
     return {key: found[key] for key in KEPT if key in found}
 
 

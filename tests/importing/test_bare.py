@@ -15,7 +15,8 @@ from oxjax.errors import UserError
 from oxjax.exports.detection import detect
 from oxjax.exports.stock import essence, model_config, to_stock
 from oxjax.model import Model
-from tests.helpers import assert_close, random_params
+from oxjax.trained import TrainedModel
+from tests.helpers import assert_close, random_params, tiny
 from tests.importing.folders import draw, llama, llama_shapes, logits, run, write
 
 D, V, HEADS, ROTARY, EXPERTS, TOP_K, THETA = 32, 384, 4, 6, 12, 3, 500.0
@@ -166,6 +167,15 @@ def test_stock_names_without_a_config(values, tmp_path):
     cfg = model_config(values | {"vocab_size": 50, "hidden_size": 16, "num_layers": 1})
     params = random_params(Model(cfg).weights)
     assert_close(oxjax.load_model(write(tmp_path, to_stock(cfg, params))).params, params, 0)
+
+
+def test_an_export_that_lost_its_config(tmp_path):
+    model = Model(tiny(vocab_size=50).model)
+    oxjax.export(TrainedModel(model, params := random_params(model.weights), None, 32, True, 1), tmp_path)
+    (tmp_path / "config.json").unlink()
+    found = oxjax.load_model(tmp_path)
+    assert essence(found.model.cfg) == essence(model.cfg)
+    assert_close(found.params, params, 0)
 
 
 def test_each_assumption_is_printed(tmp_path, capsys):

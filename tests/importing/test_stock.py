@@ -177,6 +177,10 @@ def test_a_hub_id(hub, tmp_path, capsys, monkeypatch):
     for mistyped in ("runs/nano", "old/export", "./me/model", "me/nano.yaml", "me/model.safetensors", "a/b/c"):
         with pytest.raises(UserError, match=r"does not exist$"):
             oxjax.load_model(mistyped)
+    assert not hub.requests
+    hub.fail(503, "/api/models/me/model")
+    assert oxjax.load_model("me/model").model.cfg.gqa.rope_theta == 77
+    hub.requests.clear()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert oxjax.load_model("me/model").model.cfg.gqa.rope_theta == 77
     assert not hub.requests
