@@ -17,7 +17,7 @@ from oxjax.console import printable
 from oxjax.errors import UserError
 
 NOT_BENCHED = (
-    *("data.", "train.max_", "train.epochs", "init.", "compile."),
+    *("data.", "train.max_", "train.epochs", "init.checkpoint", "init.state", "compile."),
     *("eval.", "sample.", "checkpoint.", "export.", "log.", "hub.", "diloco."),
 )
 log = logging.getLogger(__name__)

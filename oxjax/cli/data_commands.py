@@ -23,7 +23,7 @@ from oxjax.names import HUB_ID, is_hub_id, is_tokenizer_name
 from oxjax.store import HubStore, require_token
 
 CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
-ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size")
+ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size", "init.path", "init.architecture")
 SHOWN_TOKENS = 128  # Of a row.
 log = logging.getLogger(__name__)
 
