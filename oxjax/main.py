@@ -6,7 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import config_commands, data_commands, evaluate_command, generate_command, pack_commands, train_command
+from oxjax.cli import (
+    config_commands,
+    data_commands,
+    evaluate_command,
+    generate_command,
+    pack_commands,
+    serve_command,
+    train_command,
+)
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError
 from oxjax.version import __version__
@@ -17,7 +25,15 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"oxjax {__version__}")
     parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (train_command, config_commands, data_commands, generate_command, evaluate_command, pack_commands):
+    for module in (
+        train_command,
+        config_commands,
+        data_commands,
+        generate_command,
+        evaluate_command,
+        pack_commands,
+        serve_command,
+    ):
         module.add_commands(commands)
     return parser
 

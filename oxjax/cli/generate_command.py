@@ -1,54 +1,128 @@
-"""`generate`: text from a model."""
+"""`generate`: text from a model, for one prompt or in a loop."""
 
 import argparse
+import contextlib
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import oxjax
 from oxjax.cli.arguments import add_model, given, model_of
 from oxjax.config.schema import DTYPES
+from oxjax.config.values import build
 from oxjax.console import printable
 from oxjax.errors import UserError
 
+if TYPE_CHECKING:
+    from oxjax.generation.chat import Messages
+    from oxjax.generation.sampling import Sampler
+    from oxjax.trained import TrainedModel
+
 log = logging.getLogger(__name__)
+
+SAMPLING = {
+    "max_tokens": (int, "default: 100"),
+    "temperature": (float, "0 is greedy (default: 0.7)"),
+    "top_k": (int, "0 is off (default: 40)"),
+    "top_p": (float, "1 is off (default: 0.9)"),
+    "min_p": (float, "a share of the likeliest token's probability (default: 0)"),
+    "repetition_penalty": (float, "on the tokens of prompt and answer; 1 is off (default: 1)"),
+    "frequency_penalty": (float, "off a logit for each use in the answer (default: 0)"),
+    "presence_penalty": (float, "off a logit for any use in the answer (default: 0)"),
+    "seed": (int, "default: a new one each time"),
+}
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("generate", help="continue a prompt")
+    parser = commands.add_parser("generate", aliases=["inference"], help="continue a prompt, or chat")
     add_model(parser)
     parser.add_argument("--prompt", help="without it, each line of standard input is a prompt")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="default: 100")
-    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 0.7)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="0 is off (default: 40)")
-    parser.add_argument("--top-p", type=float, metavar="P", help="1 is off (default: 0.9)")
-    parser.add_argument("--seed", type=int, metavar="N", help="default: a new one each time")
-    parser.add_argument("--dtype", default="auto", choices=("auto", *DTYPES), help="the type to compute in")
+    text = "prompts are a user's turns (default: without --prompt, if the model has a chat template)"
+    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
+    parser.add_argument("--system", metavar="TEXT", help="chat, with this system message")
+    for name, (kind, text) in SAMPLING.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    parser.add_argument("--inspect", action="store_true", help="then colour each token by entropy and by loss")
+    add_device(parser)
     parser.set_defaults(run=generate)
 
 
-def _prompts() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        log.info("Type a prompt. Ctrl-D ends.")
-    while True:
-        if interactive:
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if prompt := line.removeprefix("\ufeff").rstrip("\r\n"):
-            yield prompt
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", default="auto", choices=("auto", *DTYPES), help="of the matrices and the arithmetic")
+    parser.add_argument("--cpu", action="store_true", help="even if there is an accelerator")
+
+
+def decoding_model(args: argparse.Namespace) -> "TrainedModel":
+    import jax
+
+    from oxjax.generation.slots import for_decoding
+
+    if args.cpu:
+        jax.config.update("jax_platforms", "cpu")
+    return for_decoding(model_of(args, args.dtype))
 
 
 def generate(args: argparse.Namespace) -> None:
-    model, settings = model_of(args, args.dtype), given(args, "max_tokens", "temperature", "top_k", "top_p", "seed")
-    show, prompt = printable if sys.stdout.isatty() else str, None
+    from oxjax.generation.sampling import Sampler
+
+    if args.system is not None and args.chat is False:
+        raise UserError("--system begins a chat: leave out --no-chat")
+    sampler, model = build(Sampler, given(args, *SAMPLING, "stop")), decoding_model(args)
+    by_default = args.prompt is None and model.tokenizer and model.tokenizer.chat_template
+    chat = (args.system is not None or by_default) if args.chat is None else args.chat
+    history = [] if args.system is None else [{"role": "system", "content": args.system}]
+    typing = args.prompt is None and sys.stdin.isatty()
     for prompt in _prompts() if args.prompt is None else [args.prompt]:
-        pieces = oxjax.generate(model, prompt, **settings)
-        print(show(prompt), end="", flush=True)
-        for piece in pieces:
-            print(show(piece), end="", flush=True)
-        print()
-    if prompt is None and not sys.stdin.isatty():
+        messages = [*history, {"role": "user", "content": prompt}]
+        try:
+            answer = _answer(model, messages if chat else prompt, sampler, args.inspect)
+        except UserError as error:
+            if not typing:
+                raise
+            log.warning("%s", error)
+        else:
+            history = [*messages, {"role": "assistant", "content": answer}] if chat else []
+
+
+def _prompts() -> Iterator[str]:
+    typing, count = sys.stdin.isatty(), 0
+    if typing:
+        log.info("Type a prompt. quit, Ctrl-C or Ctrl-D ends.")
+    with contextlib.suppress(*[KeyboardInterrupt] * typing):
+        while True:
+            if typing:
+                print("> ", end="", file=sys.stderr, flush=True)
+            try:
+                line = sys.stdin.readline()
+            except UnicodeDecodeError:
+                raise UserError(f"standard input is not valid {sys.stdin.encoding}") from None
+            if not line:
+                break
+            if (prompt := line.removeprefix("\ufeff").rstrip("\r\n")).strip().lower() in ("quit", "exit"):
+                return
+            if prompt:
+                count += 1
+                yield prompt
+    if not count and not typing:
         raise UserError("there is no prompt: give --prompt, or lines on standard input")
+
+
+def _answer(model: "TrainedModel", prompt: "str | Messages", sampler: "Sampler", inspect: bool) -> str:
+    from oxjax.generation import ids_of
+    from oxjax.generation.colouring import coloured
+    from oxjax.generation.engine import alone
+    from oxjax.generation.request import Request
+
+    show, answer, scores = printable if sys.stdout.isatty() else str, "", []
+    request = Request(model, ids_of(model, prompt), sampler, top=0 if inspect else None, score_prompt=inspect)
+    if isinstance(prompt, str):
+        print(show(prompt), end="", flush=True)
+    for update in alone(model, request):
+        print(show(update.text), end="", flush=True)
+        answer += update.text
+        scores += update.scores
+    print(flush=True)
+    if inspect and model.tokenizer:
+        print(coloured(model.tokenizer, scores), flush=True)
+    return answer

@@ -13,6 +13,15 @@ from oxjax.trained import TrainedModel
 NOT_FINITE = "the model's logits are not finite: its weights have diverged, or need --dtype float32"
 
 
+class TooLongError(UserError):
+    """A prompt and its answer would not fit in the context."""
+
+
+def require_known(ids: Sequence[int], vocab_size: int) -> None:
+    if unknown := [token for token in ids if not 0 <= token < vocab_size]:
+        raise UserError(f"there is no token {unknown[0]}: ids run from 0 to {vocab_size - 1}")
+
+
 class Update(NamedTuple):
     """What one more token brought."""
 
@@ -38,13 +47,12 @@ class Request:
         self.score_prompt, self.vocab_size = score_prompt, model.tokenizer.vocab_size
         if not prompt:
             raise UserError("the prompt is empty: the model needs at least one token to continue from")
-        if unknown := [token for token in (*prompt, *self.bias) if not 0 <= token < self.vocab_size]:
-            raise UserError(f"there is no token {unknown[0]}: ids run from 0 to {self.vocab_size - 1}")
         if model.context and len(prompt) + sampler.max_tokens > model.context:
-            raise UserError(
+            raise TooLongError(
                 f"the prompt's {len(prompt)} tokens and max_tokens={sampler.max_tokens} exceed the context of "
                 f"{model.context} tokens: shorten one of them"
             )
+        require_known([*prompt, *self.bias], self.vocab_size)
         special = model.tokenizer.codec.special  # These leave no text to find a stop string in.
         self._ends = model.stop_ids | {special[stop] for stop in sampler.stop if stop in special}
         self._rng = np.random.default_rng(np.random.SeedSequence(sampler.seed, spawn_key=(choice,)))

@@ -50,10 +50,10 @@ class GQA(Mixer):
         if cache is None:
             y = attention(q, k, v, ctx.segment_ids, window=cfg.window, implementation=ctx.kernels, axes=KERNEL_AXES)
         else:
-            cache, slots = cache.append(ctx, k, v)
+            cache, places = cache.append(ctx, k, v)
             k, v = cache.entries
             reach = jnp.minimum(ctx.positions, cfg.window - 1) if cfg.window else ctx.positions
-            y = attend_to_cache(q, k, v, slots, reach, cfg.head_dim**-0.5)
+            y = attend_to_cache(q, k, v, places, reach, cfg.head_dim**-0.5)
         if cfg.output_gate:
             y *= jax.nn.sigmoid(to_heads("gate_proj", cfg.heads))
         return Linear(x.shape[-1], ("embed", "heads"), init, name="o_proj")(y.reshape(*x.shape[:2], -1)), ctx, cache

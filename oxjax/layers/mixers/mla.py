@@ -57,9 +57,9 @@ class MLA(Mixer):
             u: Array = unfold.get_variable("params", "weight")
             u_k, u_v = jnp.split(u.reshape(cfg.heads, -1, cfg.kv_latent_dim), [cfg.head_dim], axis=1)
             q = jnp.concatenate([matmul("BTHK,HKC->BTHC", q_n, u_k, x.dtype).astype(x.dtype), q_r], axis=-1)
-            cache, slots = cache.append(ctx, jnp.concatenate([c[:, :, None], k_r], axis=-1))
+            cache, places = cache.append(ctx, jnp.concatenate([c[:, :, None], k_r], axis=-1))
             (past,) = cache.entries
-            y = attend_to_cache(q, past, past, slots, ctx.positions, key_dim**-0.5)[..., : cfg.kv_latent_dim]
+            y = attend_to_cache(q, past, past, places, ctx.positions, key_dim**-0.5)[..., : cfg.kv_latent_dim]
             y = matmul("BTHC,HVC->BTHV", y, u_v, x.dtype).astype(x.dtype)
         return Linear(x.shape[-1], ("embed", "heads"), init, name="o_proj")(y.reshape(*x.shape[:2], -1)), ctx, cache
 
