@@ -32,8 +32,8 @@ class Server(uvicorn.Server):
             engine.compile()
         except RuntimeError as error:
             raise UserError(f"the engine cannot start ({first_line(error)}): lower --slots or --context") from None
-        model, worker = dataclasses.replace(model, context=context), Worker(engine, settings.queue)
-        self.service = Service(name, model, model.tokenizer, worker, settings.max_body, settings.api_key)
+        limited, worker = dataclasses.replace(model, context=context), Worker(engine, settings.queue)
+        self.service = Service(name, limited, model.tokenizer, worker, settings.max_body, settings.api_key)
         config = uvicorn.Config(
             self.service.app(),
             lifespan="off",
