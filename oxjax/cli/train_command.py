@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import shlex
+import sys
 import threading
 from typing import Any
 
@@ -15,7 +16,7 @@ from oxjax.config.importers import oxidizr
 from oxjax.config.loading import Loaded, Source
 from oxjax.config.schema import Config
 from oxjax.config.values import Count, convert
-from oxjax.console import printable
+from oxjax.console import muted, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
@@ -57,9 +58,10 @@ def train(args: argparse.Namespace) -> int:
     config, resume = apply_resume(loaded, args.resume)
     if count > 1 and not place:
         return run_locally(count, args.words)
-    if place and place.rank:
-        logging.getLogger("oxjax").setLevel(logging.ERROR)
-    _warn(loaded)
+    if place:
+        _keep_stdout_for_python()
+    with muted(bool(place and place.rank)):
+        _warn(loaded)
     if loaded.translation.token:
         os.environ["HF_TOKEN"] = loaded.translation.token
 
@@ -75,11 +77,15 @@ def train(args: argparse.Namespace) -> int:
         raise
     else:
         status, lines = 0, _closing_lines(result, config, source, args)
-    if args.headless:
-        log.info("%s", "\n".join(lines))
-    elif not (place and place.rank):
-        print(printable("\n".join(lines)))
+    if not (place and place.rank):
+        (log.info if args.headless else print)(printable("\n".join(lines)))
     return status
+
+
+def _keep_stdout_for_python() -> None:
+    """Gloo, which joins CPU processes, announces each connection there."""
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class Plan:
     def compile_step(self) -> jax.stages.Compiled:
         """One program serves every phase: it always takes bags of `tst.bag_size`."""
         batch = make_batch([], self.shape, None, self.config.tst.bag_size)
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
         compiled = self.step.lower(self.state, batch, 1.0).compile()
         if self.device.platform == "cpu" and (memory := compiled.memory_analysis()):
             runtime.reuse_scratch(memory.temp_size_in_bytes)
