@@ -1,11 +1,13 @@
 """Orbax checkpoints: named arrays and a small record, with checksums, written in the background."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 import math
 import shutil
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -179,8 +181,11 @@ class Writer:
         )
 
 
+@functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # Slow to import, and exported models do not need it.
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its errors are raised too.
+    report = sys.unraisablehook  # After one array has failed, each of the others would print a traceback.
+    sys.unraisablehook = lambda error: None if str(error.exc_value) == "Event loop is closed" else report(error)
     return orbax.checkpoint

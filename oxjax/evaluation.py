@@ -69,13 +69,13 @@ def score(
     for start in range(0, len(chosen), batch_size):
         some = [rows[i] for i in chosen[start : start + batch_size]]
         batch = make_batch(some, (batch_size, rows.seq_len), model.separator)
-        sums.append(_nats(model.model, cfg, model.params, batch))
+        sums.append(float(_nats(model.model, cfg, model.params, batch)))  # One at a time, as collectives need.
         targets = batch.targets[batch.weights > 0]
         tokens += len(targets)
         size += int(model.tokenizer.byte_counts[targets].sum()) if model.tokenizer else 0
     if not tokens:
         return None
-    nats = math.fsum(map(float, sums))
+    nats = math.fsum(sums)
     with np.errstate(over="ignore"):
         return Evaluation(
             nats / tokens, float(np.exp(nats / tokens)), nats / math.log(2) / size if size else None, tokens

@@ -40,6 +40,13 @@ def connect() -> None:
         raise UserError(f"process {place.rank} cannot join the others at {place.coordinator}: {error}") from None
 
 
+def avoid_cached_programs(device: jax.Device) -> None:
+    """Only the first process writes to JAX's cache. On the CPU, a program that is read from there may order its
+    collectives differently from one that another process has just compiled, and then both wait for ever."""
+    if device.platform == "cpu" and jax.process_count() > 1:
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 def is_first() -> bool:
     """The process that logs, exports and uploads."""
     return jax.process_index() == 0

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import logging
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +50,9 @@ class RunFolder:
 
         if self.path.is_file():
             raise UserError(f"the workdir {self.path} is a file")
-        new, file = not self.path.exists(), self.path / ".lock"
+        if "\\" in self.path.resolve().as_posix():  # TensorStore would write the arrays to another folder.
+            raise UserError(f"checkpoints cannot be kept in {self.path.resolve()}: give a --workdir with no backslash")
+        new, file = [path for path in (self.path, *self.path.parents) if not path.exists()], self.path / ".lock"
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(file, blocking=False, fallback_to_soft=False)
         try:
@@ -68,7 +69,10 @@ class RunFolder:
             yield
         finally:
             if new and list(self.path.iterdir()) == [file]:  # A run that was refused leaves nothing behind.
-                shutil.rmtree(self.path, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    file.unlink()
+                    for path in new:
+                        path.rmdir()
             lock.release()
 
     def rewind(self, source: "RunFolder", step: int, damaged: Collection[int] = ()) -> None:

@@ -49,9 +49,9 @@ def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
     weights = [path] if path.suffix == ".safetensors" else list(path.glob("*.safetensors"))
     if any(file.name != "model.safetensors" for file in weights):
         raise UserError(
-            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba and MLA layers compute "
-            "other functions than the papers': leave out --resume to train afresh"
+            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba layers compute "
+            "other functions than the papers': start from a folder that it has packed with --from, or train afresh"
         )
     if weights:
-        raise UserError(f"--resume {flag} has weights only: start from an oxjax export with --config.init.path")
+        raise UserError(f"--resume {flag} has weights only: start from them with --from")
     raise UserError(f"--resume {flag} holds no oxjax checkpoint: give a run folder, or its checkpoints/STEP")

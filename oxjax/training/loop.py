@@ -74,8 +74,8 @@ class Loop:
         rows = min(len(self.corpus.held_out), 1) if self.plan.config.compile.precompile else 0
         if jax.process_count() > 1:  # The evaluation runs too, and its collectives want every process there.
             _ = self.step_fn, hosts.from_each(lambda: None)
-        with ThreadPoolExecutor(1) as pool:
-            evaluation = pool.submit(self._score, rows)
+        with ThreadPoolExecutor(1) as pool:  # The default device is the thread's, and part of a program's identity.
+            evaluation = pool.submit(jax.default_device(jax.config.jax_default_device)(self._score), rows)
             _ = self.step_fn, evaluation.result()
 
     def advance(self, until: float = math.inf) -> None:

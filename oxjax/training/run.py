@@ -58,6 +58,7 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         stack.enter_context(console.muted(not hosts.is_first()))
         hosts.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
         devices = chosen_devices(config.mesh)
+        hosts.avoid_cached_programs(devices[0])
         hosts.from_first(lambda: stack.enter_context(run.locked()))
         _require_agreement(config, run)
         ours = next((device for device in devices if device.process_index == jax.process_index()), None)
@@ -92,7 +93,7 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
         stopped = None
         with stop_requests() as loop.signals:
             try:
-                diloco.work(loop) if config.diloco.enabled else loop.advance()
+                (diloco.work if config.diloco.enabled else Loop.advance)(loop)
             except Stopped as stop:
                 stopped = stop
             writer.wait()

@@ -102,7 +102,7 @@ def test_resume_from_the_same_run(cli, old_run):
     [
         ("theirs", "oxidizr's weight files"),
         ("theirs/nano_512_117m_f32_step_100.safetensors", "oxidizr's weight files"),
-        ("export", "--config.init.path"),
+        ("export", "--from"),
         (".", "holds no oxjax checkpoint"),
         ("nowhere", "must be auto, local, remote, never, or a run folder"),
     ],

@@ -205,8 +205,8 @@ def test_diloco_on_the_hub_waits_for_push(cli):
 @pytest.mark.parametrize(
     ("document", "keys", "private"),
     [
-        (KRILL, {}, True),
-        (OLEANDER, {"hf.output_repo_id": "someone/model", "hf.push": True, "hf.private": False}, False),
+        (KRILL, {"train.hub_model_id": "a/b"}, True),
+        (OLEANDER, {"hf.output_repo_id": "a/b", "hf.push": True, "hf.private": False}, False),
     ],
 )
 def test_a_foreign_config_uploads_only_with_push(cli, document, keys, private):
