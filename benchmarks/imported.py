@@ -5,11 +5,13 @@ Exits with 1 if the two differ by more than rounding, or by 0.1% in perplexity.
 """
 
 import argparse
+import functools
 import json
 import math
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,13 @@ import oxjax
 
 PARTS = ("logits", "greedy", "perplexity", "tasks", "training")
 Row = tuple[str, Any, Any, bool]  # What is compared, oxjax's, transformers', and whether they agree.
+
+
+@functools.cache  # Two tokenizers that differ in a few ids share most rows.
+@torch.no_grad()
+def their_nats(model: Any, ids: tuple[int, ...]) -> float:
+    row = torch.tensor(ids)
+    return torch.nn.functional.cross_entropy(model(row[None, :-1]).logits[0], row[1:], reduction="sum").item()
 
 
 class Comparison:
@@ -43,14 +52,9 @@ class Comparison:
         """Of a document, as oxjax stores one."""
         return [*(tokenizer or self.tokenizer)(text, add_special_tokens=False).input_ids, self.tokenizer.eos_token_id]
 
-    @torch.no_grad()
     def their_loss(self, ids: list[int], seq_len: int) -> float:
-        nats = 0.0
-        for start in range(0, len(ids) - 1, seq_len):
-            row = torch.tensor(ids[start : start + seq_len + 1])
-            logits = self.theirs(row[None, :-1]).logits[0]
-            nats += torch.nn.functional.cross_entropy(logits, row[1:], reduction="sum").item()
-        return nats / (len(ids) - 1)
+        rows = (tuple(ids[start : start + seq_len + 1]) for start in range(0, len(ids) - 1, seq_len))
+        return sum(their_nats(self.theirs, row) for row in rows) / (len(ids) - 1)
 
     @torch.no_grad()
     def logits(self) -> list[Row]:
@@ -67,19 +71,13 @@ class Comparison:
         got = "".join(oxjax.generate(self.ours, text, max_tokens=64, temperature=0))
         return [("characters of greedy text, which must be the same", len(got), len(want), got == want)]
 
-    def perplexity(self) -> list[Row]:
+    def perplexity(self) -> Iterator[Row]:
         (path := self.folder / "text.txt").write_text(self.text, "utf-8", newline="")
         got, seq_len = oxjax.evaluate(self.ours, path, seq_len=self.args.seq_len), self.args.seq_len
         ids, auto_ids = self.ids(self.text), self.ids(self.text, self.auto_tokenizer)
-        want = math.exp(self.their_loss(ids, seq_len))
-        auto = want if auto_ids == ids else math.exp(self.their_loss(auto_ids, seq_len))
-        return [
-            ("predicted tokens", got.tokens, len(ids) - 1, got.tokens == len(ids) - 1),
-            close(f"perplexity in rows of {seq_len}", got.perplexity, want, 1e-3),
-            close(
-                f"the same on AutoTokenizer's {'same' if auto_ids == ids else 'other'} ids", got.perplexity, auto, 1e-3
-            ),
-        ]
+        yield "predicted tokens", got.tokens, len(ids) - 1, got.tokens == len(ids) - 1
+        for what, some in ((f"perplexity in rows of {seq_len}", ids), ("the same on AutoTokenizer's ids", auto_ids)):
+            yield close(what, got.perplexity, math.exp(self.their_loss(some, seq_len)), 1e-3)
 
     def tasks(self) -> list[Row]:
         """The words that follow twelve others in a line: choosing them, writing them, and the whole line's loss."""
