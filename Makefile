@@ -8,7 +8,7 @@ train: $(VENV)/.installed
 	$(BIN)/python -m oxjax.main --config=configs/nano.py $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not slow and not aot and not torch and not exhaustive" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not (slow or aot or torch)" $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable ".[lint]"
