@@ -19,8 +19,13 @@ host=127.0.0.1
 export OXJAX_COORDINATOR=${OXJAX_COORDINATOR:-$host:$((20000 + SLURM_JOB_ID % 10000))}
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-}
 [ -n "$SRUN_CPUS_PER_TASK" ] || unset SRUN_CPUS_PER_TASK
-# Whatever the first start was told, a later one continues from the checkpoints that it left.
-[ "${SLURM_RESTART_COUNT:-0}" -eq 0 ] || set -- "$@" --resume auto
+# Whatever the first start was told, a later one continues from the checkpoints that it left. A path does that too.
+resume='' previous=''
+for word; do
+    case $previous=$word in --resume=*) resume=$word ;; *=--resume=*) resume=${word#--resume=} ;; esac
+    previous=$word
+done
+[ "${SLURM_RESTART_COUNT:-0}" -eq 0 ] || [ -d "$resume" ] || set -- "$@" --resume auto
 
 # Tasks that share a node take one GPU each, unless Slurm has already bound them.
 # shellcheck disable=SC2016

@@ -35,6 +35,7 @@ class Progress:
     tokenizer_sha256: str | None
     step: int = 0
     total_steps: int = 0
+    lengths: dict[str, float | None] = field(default_factory=dict)  # The settings that `total_steps` follows from.
     rows: int = 0  # Consumed, not prefetched. This is the position in the data.
     tokens: int = 0  # Read so far, on any data.
     bag_size: int = 1  # Of the last step. While it is above 1, the switch to single tokens is still to come.

@@ -1,8 +1,10 @@
 """Messages and progress on standard error, and text that cannot take over a terminal."""
 
 import contextlib
+import errno
 import json
 import logging
+import os
 import re
 import sys
 import time
@@ -16,6 +18,18 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 def printable(text: str) -> str:
     """Spells out escape sequences and other control characters, but keeps newlines and tabs."""
     return CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def output(text: str) -> bool:
+    """Prints a result. If its reader has gone, it tells so, and sends all further output nowhere."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return False
+    return True
 
 
 class _Handler(logging.Handler):

@@ -16,7 +16,7 @@ from oxjax.config.importers import oxidizr
 from oxjax.config.loading import Loaded, Source
 from oxjax.config.schema import Config
 from oxjax.config.values import Count, convert
-from oxjax.console import muted, printable
+from oxjax.console import muted, output, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
@@ -78,7 +78,7 @@ def train(args: argparse.Namespace) -> int:
     else:
         status, lines = 0, _closing_lines(result, config, source, args)
     if not (place and place.rank):
-        (log.info if args.headless else print)(printable("\n".join(lines)))
+        (log.info if args.headless else output)(printable("\n".join(lines)))
     return status
 
 

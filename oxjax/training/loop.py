@@ -104,7 +104,7 @@ class Loop:
     def check_stop(self) -> None:
         """If any process has been asked to stop, all save this step and raise."""
         self.writer.check()
-        if hosts.numbers(len(self.signals)).any():
+        if hosts.numbers(len(self.signals) + self.reporter.unread).any():
             self.save_if_new()
             raise Stopped(self.saved_step)
 
@@ -176,10 +176,11 @@ class Loop:
         self.reporter.progress(record, seconds, progress.total_steps)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
-        if self.bad_steps == MAX_BAD_STEPS:
+        ruined = progress.step == progress.total_steps and self.bad_steps and not math.isfinite(metrics["loss"])
+        if ruined or self.bad_steps == MAX_BAD_STEPS:
             kept = f"the checkpoint of step {self.saved_step} is intact" if self.saved_step else "nothing was saved yet"
             raise UserError(
-                f"{MAX_BAD_STEPS} steps in a row were not finite, and {kept}: repeat the command with lower learning "
+                f"{self.bad_steps} steps in a row were not finite, and {kept}: repeat the command with lower learning "
                 "rates (--config.optim.adamw_lr and muon_lr), a longer warm-up, or --dtype float32"
             )
 

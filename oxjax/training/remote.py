@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from oxjax.checkpoint import RECORD
 from oxjax.run_folder import RunFolder
-from oxjax.store import Missing, Store, files_in
+from oxjax.store import Store, files_in
 from oxjax.tokenizer import FILE_NAMES
 from oxjax.training.reporting import records_up_to
 
@@ -20,10 +20,7 @@ class Latest(NamedTuple):
 
 
 def latest(store: Store) -> Latest | None:
-    try:
-        view = store.view()
-    except Missing:
-        return None
+    view = store.view()
     names = view.under(FOLDER)
     for name in names:
         if match := re.fullmatch(rf"{FOLDER}/checkpoints/(\d+)/{RECORD.as_posix()}", name):

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from oxjax import files
+from oxjax import console, files
 from oxjax.console import PLAIN_SECONDS
 from oxjax.training.clock import UNKNOWN_LENGTH
 
@@ -31,6 +31,7 @@ class Reporter:
         self._headless, self._last_line = headless, -math.inf
         self._bar: tqdm | None = None
         self._pace = 0.0  # Seconds for a step, smoothed.
+        self.unread = False  # Whatever read the JSON lines has gone.
 
     def progress(self, record: Record, seconds: float, total: int) -> None:
         """Shows a step, whether or not it is recorded."""
@@ -56,7 +57,7 @@ class Reporter:
         line = json.dumps(valid | {"format_version": FORMAT_VERSION})
         print(line, file=self._file, flush=True)
         if self._headless:
-            print(line, flush=True)
+            self.unread |= not console.output(line)
         elif "val_loss" in record:
             bits = f", {record['val_bits_per_byte']:.3f} bits per byte" if record["val_bits_per_byte"] else ""
             log.info("Step %d: validation loss %.3f%s", record["step"], record["val_loss"], bits)

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import math
+import signal
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -31,6 +33,7 @@ from oxjax.training.starting import Start, start
 from oxjax.training.stopping import stop_requests
 from oxjax.training.uploads import Uploads
 
+AFTER_SIGTERM = 120  # Seconds for the uploads. A scheduler is waiting, and will not for long.
 log = logging.getLogger(__name__)
 
 
@@ -102,7 +105,8 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
                 model = replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
                 hosts.from_first(lambda: str(export(model, run.export)))
         reporter.close()
-        hosts.from_first(lambda: _upload_last(config, run, uploads, None if stopped else progress.step))
+        seconds = AFTER_SIGTERM if stopped and signal.SIGINT not in loop.signals else math.inf
+        hosts.from_first(lambda: _upload_last(config, run, uploads, None if stopped else progress.step, seconds))
     if progress.skipped_steps:
         log.info("%d steps were skipped, as their gradients were not finite", progress.skipped_steps)
     if stopped:
@@ -118,15 +122,15 @@ def _complete(config: Config, run: RunFolder, step: int, uploads: Uploads) -> No
         log.info("Exporting the final model, which was missing from %s", run.export)
         export(load_model(run.path, checkpoint="final"), run.export)
         packed = step
-    _upload_last(config, run, uploads, packed)
+    _upload_last(config, run, uploads, packed, math.inf)
 
 
-def _upload_last(config: Config, run: RunFolder, uploads: Uploads, exported: int | None) -> None:
+def _upload_last(config: Config, run: RunFolder, uploads: Uploads, exported: int | None, seconds: float) -> None:
     if steps := saved_steps(run.checkpoints):
         uploads.checkpoint(steps[-1])
     if exported and (not config.diloco.enabled or diloco.led(read_progress(run.checkpoints, steps[-1]))):
         uploads.export(exported)
-    uploads.finish()
+    uploads.finish(seconds)
 
 
 def _require_agreement(config: Config, run: RunFolder) -> None:

@@ -18,7 +18,7 @@ from oxjax.files import saved_steps
 from oxjax.names import RANDOM, is_hub_id, is_tokenizer_name
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.sharding import ways
-from oxjax.store import HubStore, Unreachable
+from oxjax.store import HubStore, Missing, Unreachable
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import remote
 from oxjax.training.banner import banner
@@ -72,7 +72,7 @@ def _checkpoints(config: Config, run: RunFolder, resume: str) -> list[tuple[int,
         raise UserError(f"resuming locally needs a checkpoint in {run.path}: give --resume auto to start the run")
     if not local:
         require_unused(run)
-    found = _on_hub(config, resume)
+    found = _on_hub(config, resume, bool(local))
     if found is None or not found.step:
         if resume == "remote":
             raise UserError(f"{config.hub.repo} has no checkpoint of oxjax's to resume from: give --resume auto")
@@ -82,7 +82,7 @@ def _checkpoints(config: Config, run: RunFolder, resume: str) -> list[tuple[int,
     return [(found.step, True)] if resume == "remote" else sorted([*local, (found.step, True)], key=lambda c: -c[0])
 
 
-def _on_hub(config: Config, resume: str) -> remote.Latest | None:
+def _on_hub(config: Config, resume: str, begun: bool) -> remote.Latest | None:
     hub = config.hub
     if resume == "remote" and (not hub.repo or config.diloco.enabled):
         raise UserError("resuming from the Hub needs --repo, and DiLoCo's workers keep no checkpoints there")
@@ -90,10 +90,13 @@ def _on_hub(config: Config, resume: str) -> remote.Latest | None:
         return None
     try:
         return remote.latest(HubStore(hub.repo, patience=HUB_PATIENCE, timeout=HUB_PATIENCE))
-    except Unreachable as error:
+    except (Missing, Unreachable) as error:
         if resume == "remote":
             raise
-        log.warning("Going on without any checkpoint that the Hub may hold: %s", error)
+        if isinstance(error, Unreachable) and not begun:  # A second run could never replace the first one there.
+            raise UserError(f"{error}. If it holds nothing to resume from, give --resume never") from None
+        if isinstance(error, Unreachable) or not hub.push:
+            log.warning("Going on without any checkpoint that the Hub may hold: %s", error)
         return None
 
 
@@ -111,7 +114,7 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
     corpus.require_step(plan.rows_per_step)
     progress = first_progress(origin, plan, corpus)
     progress.run_id = hosts.from_first(lambda: uuid.uuid4().hex)
-    progress.row_shards = ways("batch", plan.mesh)
+    progress.row_shards, progress.lengths = ways("batch", plan.mesh), _lengths(plan)
     progress.total_steps = plan.total_steps(len(corpus.train), progress)
     if progress.total_steps <= progress.step:
         raise UserError(f"init.path {config.init.path} is already at step {progress.step}: give a larger --max-steps")
@@ -132,7 +135,7 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
     plan = lay_out(_with_absolute_paths(config), corpus.vocab_size, devices)
     changes = require_same_run(source, plan.config, corpus, progress, hub)
-    total = _length(plan, corpus, progress, any(f"train.{name}" in changes for name in LENGTHS))
+    total = _length(plan, corpus, progress)
     if total <= step < progress.total_steps:
         raise UserError(f"{hub or workdir} is at step {step} already: give a --max-steps beyond that")
     if step >= total:
@@ -140,7 +143,8 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
             log.warning("The run is finished, so the new %s had no effect", ", ".join(changes))
         return Start(plan, corpus, restored_state(source, step, plan), progress)
 
-    progress.total_steps, plan = total, make_plan(plan.config, corpus.vocab_size, devices, purpose="resume")
+    progress.total_steps, progress.lengths = total, _lengths(plan)
+    plan = make_plan(plan.config, corpus.vocab_size, devices, purpose="resume")
     state = restored_state(source, step, plan)
     log.info("%s", banner(plan, corpus, progress, f"{workdir}, resuming at step {step:,}" + f" from {hub}" * bool(hub)))
     for name, (old, new) in changes.items():
@@ -148,9 +152,14 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     return Start(plan, corpus, state, progress)
 
 
-def _length(plan: Plan, corpus: Corpus, progress: Progress, changed: bool) -> int:
+def _lengths(plan: Plan) -> dict[str, float | None]:
+    return {name: getattr(plan.config.train, name) for name in LENGTHS}
+
+
+def _length(plan: Plan, corpus: Corpus, progress: Progress) -> int:
     train, planned = plan.config.train, plan.total_steps(len(corpus.train), progress)
     if train.max_minutes:
+        changed = progress.lengths != _lengths(plan)
         return planned if changed and progress.seconds < 60 * train.max_minutes else min(planned, progress.total_steps)
     # With bags, the length worked out anew may be a step off the one that the schedule has followed so far.
     close = train.max_steps != planned and abs(planned - progress.total_steps) < plan.config.tst.bag_size

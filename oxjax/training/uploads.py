@@ -1,9 +1,12 @@
 """Pushes to the Hub from a thread, so that training never waits for it. A newer upload replaces one that is waiting."""
 
+import contextlib
 import dataclasses
 import logging
+import math
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +17,7 @@ from oxjax.errors import UserError, first_line
 from oxjax.exports.folder import export
 from oxjax.exports.upload import upload_export
 from oxjax.run_folder import RunFolder
-from oxjax.store import Cancelled, HubStore, Unreachable
+from oxjax.store import Cancelled, HubStore, Missing, Unreachable
 from oxjax.trained import TrainedModel
 from oxjax.training import remote
 
@@ -86,15 +89,18 @@ class Uploads:
             waiting = self._waiting.get("checkpoint")
             return {step for step in (self._sending, waiting and waiting.step) if step}
 
-    def finish(self) -> None:
+    def finish(self, seconds: float = math.inf) -> None:
         """Gives what is waiting one more try."""
         with self._changed:
             self._closing = True
             self._changed.notify()
             if self._waiting or self._sending:
                 log.info("Finishing the uploads to %s", self._cfg.repo)
+        deadline = time.monotonic() + seconds
         while self._thread.is_alive():
-            self._thread.join(1)  # So that Ctrl-C gets through on any system.
+            if time.monotonic() > deadline:
+                return log.warning("The uploads to %s are left unfinished after %g s", self._cfg.repo, seconds)
+            self._thread.join(0.2)  # So that Ctrl-C gets through on any system.
 
     def close(self) -> None:
         if self._store:
@@ -104,15 +110,20 @@ class Uploads:
             self._waiting.clear()
             self._changed.notify()
 
-    def _claim(self, store: HubStore) -> None:
-        found, ours = remote.latest(store) if self._ours else None, self._ours
+    def _claim(self, store: HubStore) -> int:
+        """Makes sure that the repository exists and holds no other run. Gives the step that it has reached."""
+        found, ours = None, self._ours
+        with contextlib.suppress(Missing):
+            found = remote.latest(store) if ours else None
         if found and ours and (found.step == 0 or found.run_id not in (ours.run_id, None)):
             raise UserError(
                 f"{store.name} holds another run's checkpoint: continue that with --resume remote, give another "
                 f"--repo, or delete {remote.FOLDER}/ there"
             )
-        store.create(self._cfg.private)
-        self._open = True
+        if not self._open:
+            store.create(self._cfg.private)
+            self._open = True
+        return found.step if found else 0
 
     def _submit(self, kind: str, job: Job) -> None:
         if self._store:
@@ -136,8 +147,8 @@ class Uploads:
     def _try(self, kind: str, job: Job) -> None:
         assert self._store
         try:
-            if not self._open:
-                self._claim(self._store)
+            if (step := self._claim(self._store)) > job.step:
+                return log.warning("The %s of step %d stays here: %s has step %d", kind, job.step, self._cfg.repo, step)
             job.send(self._store)
         except Cancelled:
             return
@@ -145,7 +156,7 @@ class Uploads:
             with self._changed:
                 again = isinstance(error, Unreachable) and not self._closing
                 cause = error if isinstance(error, UserError) else first_line(error)
-                advice = "" if again else ". The same command will try again, once this one has ended"
+                advice = ". The same command will try again" * (isinstance(error, Unreachable) and not again)
                 log.warning("The %s of step %d is not uploaded: %s%s", kind, job.step, cause, advice)
                 if again:
                     self._changed.wait_for(lambda: self._closing, PATIENCE_AT_START)
