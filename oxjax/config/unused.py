@@ -41,7 +41,7 @@ def why_unused(config: Config, name: str) -> str | None:
         ("hub.resume", not config.hub.repo, "hub.repo is not set"),
         (SAMPLING, not config.sample.max_tokens, "sample.max_tokens is 0"),
         ("diloco.", not diloco.enabled and name != "diloco.enabled", "diloco.enabled is false"),
-        (("diloco.support_repo_id", "diloco.squash_"), not diloco.on_hub, "diloco.transport is local"),
+        ("diloco.support_repo_id", not diloco.on_hub, "diloco.transport is local"),
         ("diloco.local_dir", diloco.on_hub, "diloco.transport is hub"),
         (("diloco.outer_nesterov", "diloco.outer_state_"), not diloco.outer_momentum, "diloco.outer_momentum is 0"),
         ("diloco.quorum_grace_s", diloco.min_workers == diloco.n_workers, "diloco.min_workers is all the workers"),

@@ -48,6 +48,8 @@ class Board:
 
     def differences(self, found: Round) -> str:
         theirs = dict(found.settings)
+        if theirs.get("steps") == str(found.step) and found.step < self.total_steps:  # A finished run may be extended.
+            del theirs["steps"]
         return "; ".join(f"{k}={theirs[k][:70]}, not {v}" for k, v in self.settings if theirs.get(k, v) != v)
 
     def current(self, view: View, ours: Collection[str] = ()) -> Round:

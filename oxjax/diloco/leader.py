@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 from oxjax.config.diloco import DELTA_DTYPES
 from oxjax.diloco import outer
@@ -29,11 +30,8 @@ class Leader:
         self._store.commit({}, [RUN, *FOLDERS], message="Clear the run", parent=view)
 
     def begin(self, weights: Arrays, step: int, bag_size: int) -> None:
-        name, board = self._shelf.pack("rounds/0/weights", weights), self._board
-        first = Round(
-            number=0, step=step, bag_size=bag_size, weights=name, leader=self._cfg.worker_id, settings=board.settings
-        )
-        self._publish(first, [name], lambda view: RUN not in view.files)
+        name = self._shelf.pack("rounds/0/weights", weights)
+        self._publish(self._round(0, step, bag_size, name), [name], lambda view: RUN not in view.files)
 
     def mend(self, view: View, now: Round) -> None:
         """Puts back what others need of this round, if it was lost or overwritten."""
@@ -56,10 +54,8 @@ class Leader:
 
         names = [self._shelf.pack(f"rounds/{number}/weights", weights)]
         self._momenta = {now.weights: before, names[0]: momentum}
-        new = dataclasses.replace(
-            now, number=number, step=step, bag_size=bag_size, weights=names[0], leader=cfg.worker_id, workers=(*deltas,)
-        )
-        if cfg.outer_momentum and number % cfg.outer_state_rounds == 0 and step < self._board.total_steps:
+        new = self._round(number, step, bag_size, names[0], momentum=now.momentum, workers=tuple(deltas))
+        if cfg.outer_momentum and number % cfg.outer_state_rounds == 0:
             names.append(self._shelf.pack(f"outer/{number}", momentum))
             new = dataclasses.replace(new, momentum=names[1])
         if cfg.squash_every_rounds and number % cfg.squash_every_rounds == 0:
@@ -69,6 +65,10 @@ class Leader:
                 log.warning("The history stays for now: %s", error)
         self._publish(new, names, lambda view: self._board.current(view, names) == now)
         del self._momenta[now.weights]
+
+    def _round(self, number: int, step: int, bag_size: int, weights: str, **more: Any) -> Round:
+        more |= {"leader": self._cfg.worker_id, "settings": self._board.settings}
+        return Round(number=number, step=step, bag_size=bag_size, weights=weights, **more)
 
     def _choose(self, view: View, now: Round, like: Arrays) -> dict[int, str]:
         """The deltas for the mean. One that is left out still counts for the quorum, or a round could never close."""

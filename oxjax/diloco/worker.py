@@ -43,6 +43,8 @@ def work(loop: Loop) -> None:
     settings = {"steps": loop.progress.total_steps, "tokenizer": loop.progress.tokenizer_sha256}
     settings |= {name: value for name, value in fields if name.startswith(SHARED)}
     member = Member(_store(cfg, PATIENCE, cancel), cfg, settings, scratch, cancel)
+    if hosts.is_first():  # What a crash left there may be incomplete.
+        shutil.rmtree(scratch, ignore_errors=True)
     try:
         Worker(loop, member).run()
     finally:

@@ -16,6 +16,8 @@ import safetensors.numpy
 
 import oxjax
 from oxjax.config.diloco import DiLoCoConfig
+from oxjax.config.schema import FIELDS
+from oxjax.config.unused import why_unused
 from oxjax.diloco import outer
 from oxjax.diloco.member import Member
 from oxjax.diloco.records import LEASE, RUN
@@ -253,10 +255,12 @@ def test_an_outlier_is_judged_by_the_lower_median(team, factor, other, workers):
     assert leader.round.workers == workers
 
 
-@pytest.mark.parametrize("text", [b"{", b"[]", b"\xff", b'{"format_version": 1}', b'{"format_version": 9}'])
+@pytest.mark.parametrize(
+    "text", [b"{", b"[]", b"\xff", b'{"format_version": 1}', pytest.param(b" " * (2 << 20), id="huge")]
+)
 def test_the_leader_restores_a_damaged_record_and_weights(team, caplog, text):
     leader = team.join(0)
-    team.put({RUN: text if b"9" not in text else text + b" " * (1 << 20), leader.round.weights: b"overwritten"})
+    team.put({RUN: text, leader.round.weights: b"overwritten"})
     late = team.member(1)
     joining = team.pool.submit(late.join, filled(7), 0, 1, True)
     eventually(lambda: "Waiting for run.json" in caplog.text)
@@ -300,6 +304,27 @@ def test_another_run_is_refused_until_the_store_is_reset(team):
     assert team.join(1, reset_support=True).round.number == 1  # A late worker does not wipe a live run.
 
 
+def test_only_a_finished_run_may_be_extended(team):
+    first = team.join(0, settings={"steps": 2}, n_workers=1)
+    team.round((first, 1))
+    with pytest.raises(UserError, match="steps=2, not 100"):
+        team.join(0)
+    team.round((first, 1))
+    first.leave(team.open())
+    longer = team.join(0, fresh=False, n_workers=1)
+    team.round((longer, 1))
+    assert longer.weights["s"] == pytest.approx(first.weights["s"] - 0.7 * (1 + 0.9 * 2.71))
+    with pytest.raises(UserError, match="steps=100, not 2"):
+        team.join(0, settings={"steps": 2})
+
+
+def test_a_store_that_is_away_is_asked_again_at_each_poll(team, caplog, monkeypatch):
+    member, pauses = team.member(0, poll_s=7), []
+    monkeypatch.setattr(member.board.cancel, "wait", lambda seconds: (pauses.append(seconds), member.store.create()))
+    assert member.board.until(lambda view: LEASE in view.files)
+    assert pauses == [7] and "Waiting for the store: " in caplog.text
+
+
 def test_an_empty_store_and_a_newer_format_are_refused(team):
     with pytest.raises(UserError, match="holds no run"):
         team.join(0, fresh=False)
@@ -324,4 +349,14 @@ def test_settings_that_cannot_work_are_refused(changes, message):
     settings = {f"diloco.{name}": x for name, x in ({"enabled": True, "local_dir": "shared"} | changes).items()}
     with pytest.raises(UserError, match=message):
         oxjax.load_config("nano", settings)
-    assert not oxjax.load_config("nano", settings | {"diloco.enabled": False}).diloco.enabled
+    off = oxjax.load_config("nano", settings | {"diloco.enabled": False})
+    assert all(why_unused(off, f"diloco.{name}") == "diloco.enabled is false" for name in changes)
+
+
+def test_the_model_needs_a_repository_of_its_own():
+    settings = {"diloco.enabled": True, "diloco.transport": "hub", "diloco.support_repo_id": "me/a"}
+    with pytest.raises(UserError, match="must differ"):
+        oxjax.load_config("nano", settings | {"hub.repo": "me/a"})
+    config = oxjax.load_config("nano", settings)
+    idle = {name for name in FIELDS if name.startswith("diloco.") and why_unused(config, name)}
+    assert idle == {"diloco.local_dir", "diloco.og_push_rounds"}

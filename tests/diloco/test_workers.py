@@ -107,6 +107,7 @@ def test_a_worker_that_is_stopped_again_and_again_ends_the_same(tmp_path, whole)
         assert saved_steps(tmp_path / "run/checkpoints")[-1] == min(step, 17)
     assert_close(exported(train(tmp_path)), exported(whole), 0)
     assert column(tmp_path / "run", "weights_sha256") == column(whole, "weights_sha256")
+    assert list(column(train(tmp_path, overrides={"train.max_steps": 23}), "round"))[-3:] == [18, 22, 23]
 
 
 @pytest.mark.slow
@@ -160,7 +161,7 @@ def test_a_worker_may_be_a_sharded_run_of_two_processes(tmp_path, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", ["local", "hub"])
+@pytest.mark.parametrize("transport", [pytest.param("local", marks=pytest.mark.exhaustive), "hub"])
 def test_three_processes_finish_with_a_killed_leader_garbage_and_a_late_joiner(tmp_path, transport, hub):
     team = {"n_workers": 3, "min_workers": 2, "quorum_grace_s": 0.3, "lease_beat_s": 0.5, "lease_ttl_s": 8}
     team |= {"poll_s": 0.25, "transport": transport, "support_repo_id": "me/support", "squash_every_rounds": 2}
@@ -194,6 +195,7 @@ def test_three_processes_finish_with_a_killed_leader_garbage_and_a_late_joiner(t
     assert "it is not finite" in logs[0].read_text() and "its norm of" in logs[0].read_text()
     assert "leads, in place of worker 0" in logs[1].read_text() and "Joining at step 12" in logs[2].read_text()
     assert list(column(runs[1], "workers").values()) == [[0], [0], [0, 1], [1, 2], [1, 2]]
+    assert transport == "local" or not hub.faults
     train(tmp_path, "0", worker_id=0, **team)  # The killed one comes back.
     for run in runs:
         assert column(run, "weights_sha256").items() <= column(runs[1], "weights_sha256").items()
