@@ -12,6 +12,7 @@ from oxjax.cli import (
     evaluate_command,
     generate_command,
     pack_commands,
+    report_command,
     serve_command,
     train_command,
 )
@@ -31,6 +32,7 @@ def make_parser() -> Parser:
         data_commands,
         generate_command,
         evaluate_command,
+        report_command,
         pack_commands,
         serve_command,
     ):

@@ -225,6 +225,8 @@ class BenchConfig:
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
     every: Count = 1  # Metrics are recorded at steps 1, 1 + every, ..., and the last.
+    tensorboard: bool = False  # Also write the records to tensorboard/ in the run folder. Needs the extra of that name.
+    wandb_project: Text | None = None  # Also send them to this project of Weights & Biases. Needs the extra `wandb`.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,14 +20,14 @@ from oxjax.data.corpus import Corpus
 from oxjax.errors import Stopped, UserError
 from oxjax.evaluation import Evaluation, score
 from oxjax.generation import generate
-from oxjax.optim.schedule import decay_start, rate_factor
+from oxjax.optim.schedule import decay_start, phase_of, rate_factor
 from oxjax.trained import TrainedModel
 from oxjax.training.clock import Clock
 from oxjax.training.compiling import Step, step_for
 from oxjax.training.feeding import feed
 from oxjax.training.phases import leave_bags, phases
 from oxjax.training.plan import Plan
-from oxjax.training.reporting import Reporter
+from oxjax.training.reporting import Reporter, expert_load
 from oxjax.training.state import TrainState, named
 from oxjax.training.uploads import Uploads
 
@@ -146,9 +146,10 @@ class Loop:
                 self.save_if_new()
             raise
         factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
-        was_decaying = self._decaying
+        was_decaying, phase = self._decaying, phase_of(config.schedule, progress.step, progress.total_steps)
         self.state, arrays = self.step_fn(self.state, batch, factor)
-        metrics = {name: float(x) for name, x in jax.device_get(arrays).items()}
+        arrays = jax.device_get(arrays)
+        tokens_by_expert, metrics = arrays.pop("load", {}), {name: float(x) for name, x in arrays.items()}
         seconds = time.perf_counter() - started
         progress.step += 1
         rows = plan.rows_per_step * progress.bag_size
@@ -161,7 +162,7 @@ class Loop:
             progress.cpt_steps = (*progress.cpt_steps, progress.step)
         self._watch(metrics)
 
-        record = {"step": progress.step, "loss": metrics["loss"], **metrics}
+        record: dict = {"step": progress.step, "loss": metrics["loss"], **metrics, "phase": phase}
         record["learning_rate"] = factor * config.optim.adamw_lr
         if config.optim.name == "muon":
             record["muon_learning_rate"] = factor * config.optim.muon_rate
@@ -173,9 +174,14 @@ class Loop:
             record["bag_size"] = progress.bag_size
         if progress.skipped_steps:
             record["skipped_steps"] = progress.skipped_steps
+        if load := expert_load(tokens_by_expert):
+            record["expert_load_max"] = max(map(max, load.values()))
+            record["expert_load_min"] = min(map(min, load.values()))
         self.reporter.progress(record, seconds, progress.total_steps)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
+        if load and self._due(config.eval.every):
+            self.reporter.record({"step": progress.step, "expert_load": load})
         ruined = progress.step == progress.total_steps and self.bad_steps and not math.isfinite(metrics["loss"])
         if ruined or self.bad_steps == MAX_BAD_STEPS:
             kept = f"the checkpoint of step {self.saved_step} is intact" if self.saved_step else "nothing was saved yet"

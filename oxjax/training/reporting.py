@@ -1,4 +1,4 @@
-"""Where a run's records go: `metrics.jsonl`, and a progress bar, plain lines or JSON lines."""
+"""Where a run's records go: `metrics.jsonl`, any dashboards, and a progress bar, plain lines or JSON lines."""
 
 import json
 import logging
@@ -7,28 +7,32 @@ import os
 import sys
 import textwrap
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from oxjax import console, files
 from oxjax.console import PLAIN_SECONDS
+from oxjax.errors import first_line
 from oxjax.training.clock import UNKNOWN_LENGTH
+from oxjax.training.dashboards import Dashboards
+from oxjax.watching import page
+from oxjax.watching.records import FORMAT_VERSION, Record
 
-Record = dict[str, Any]
-FORMAT_VERSION = 1
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, path: Path | None, step: int, headless: bool) -> None:
+    def __init__(self, path: Path | None, step: int, headless: bool, dashboards: Dashboards | None = None) -> None:
         """Drops the records after `step`, since a resumed run is about to make them again. With no path, it is mute."""
         if path:
             files.write_bytes(path, records_up_to(path, step))
         self._file = path.open("a", encoding="utf-8") if path else None
         self._headless, self._last_line = headless, -math.inf
+        self._dashboards = dashboards
         self._bar: tqdm | None = None
         self._pace = 0.0  # Seconds for a step, smoothed.
         self.unread = False  # Whatever read the JSON lines has gone.
@@ -56,6 +60,8 @@ class Reporter:
         valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
         line = json.dumps(valid | {"format_version": FORMAT_VERSION})
         print(line, file=self._file, flush=True)
+        if self._dashboards:
+            self._dashboards.write(record)
         if self._headless:
             self.unread |= not console.output(line)
         elif "val_loss" in record:
@@ -74,6 +80,21 @@ class Reporter:
             self._bar.close()
         if self._file:
             self._file.close()
+        if self._dashboards:
+            self._dashboards.close()
+
+
+def expert_load(tokens: Mapping[int, np.ndarray]) -> dict[str, list[float]]:
+    """By layer, each expert's tokens as a multiple of an even share."""
+    return {str(i): np.round(n.astype(float) * n.size / max(n.sum(), 1), 3).tolist() for i, n in tokens.items()}
+
+
+def write_report(workdir: Path) -> None:
+    try:
+        page.write_page([workdir], workdir / page.FILE)
+        log.info("The curves and samples are in %s", workdir / page.FILE)
+    except Exception as error:
+        log.warning("The run is safe, but %s was not written (%s): try `oxjax report`", page.FILE, first_line(error))
 
 
 def records_up_to(path: Path, step: int) -> bytes:

@@ -9,6 +9,7 @@ from oxjax.errors import UserError
 from oxjax.files import is_export, is_run
 from oxjax.run_folder import RunFolder
 from oxjax.tokenizer import FILE_NAMES
+from oxjax.watching import page
 
 # These give the position in the data its meaning.
 ORDER = (
@@ -26,7 +27,8 @@ def require_unused(run: RunFolder) -> None:
     if is_export(run.path) or is_export(run.export):
         raise UserError(f"{run.path} holds a model, but no checkpoint to resume from: {AFRESH}")
     ours = is_run(run.path)
-    for path in (run.config_file, run.metrics_file, *(run.path / name for name in FILE_NAMES), *run.export.glob("*")):
+    others = (run.path / name for name in (*FILE_NAMES, page.FILE))
+    for path in (run.config_file, run.metrics_file, *others, *run.export.glob("*")):
         if path.exists() and not ours:
             raise UserError(f"the workdir {run.path} is not a run, and training would overwrite {path}: choose another")
 

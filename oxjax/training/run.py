@@ -27,11 +27,13 @@ from oxjax.run_folder import RunFolder
 from oxjax.sharding import chosen_devices
 from oxjax.store import require_token
 from oxjax.training.clock import Clock
+from oxjax.training.dashboards import Dashboards, require_extras
 from oxjax.training.loop import Loop
-from oxjax.training.reporting import Reporter
+from oxjax.training.reporting import Reporter, write_report
 from oxjax.training.starting import Start, start
 from oxjax.training.stopping import stop_requests
 from oxjax.training.uploads import Uploads
+from oxjax.watching import page
 
 AFTER_SIGTERM = 120  # Seconds for the uploads. A scheduler is waiting, and will not for long.
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         runtime.start()
         stack.enter_context(console.muted(not hosts.is_first()))
         hosts.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
+        hosts.from_first(lambda: require_extras(config.log))
         devices = chosen_devices(config.mesh)
         hosts.avoid_cached_programs(devices[0])
         hosts.from_first(lambda: stack.enter_context(run.locked()))
@@ -87,9 +90,10 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
         save_config(config, run.config_file)
         if begun.corpus.tokenizer:
             begun.corpus.tokenizer.save(run.path)
+    metrics, dashboards = (run.metrics_file, Dashboards(config, run.path, progress)) if first else (None, None)
     with (
         contextlib.closing(Writer(run.checkpoints, config.checkpoint.keep, uploads.in_use)) as writer,
-        contextlib.closing(Reporter(run.metrics_file if first else None, progress.step, headless)) as reporter,
+        contextlib.closing(Reporter(metrics, progress.step, headless, dashboards)) as reporter,
     ):
         loop = Loop(begun.plan, begun.corpus, begun.state, progress, run.path, reporter, writer, uploads, clock)
         loop.compile()
@@ -105,6 +109,8 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
                 model = replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
                 hosts.from_first(lambda: str(export(model, run.export)))
         reporter.close()
+        if first and not stopped:
+            write_report(run.path)
         seconds = AFTER_SIGTERM if stopped and signal.SIGINT not in loop.signals else math.inf
         hosts.from_first(lambda: _upload_last(config, run, uploads, None if stopped else progress.step, seconds))
     if progress.skipped_steps:
@@ -122,6 +128,8 @@ def _complete(config: Config, run: RunFolder, step: int, uploads: Uploads) -> No
         log.info("Exporting the final model, which was missing from %s", run.export)
         export(load_model(run.path, checkpoint="final"), run.export)
         packed = step
+    if not (report := run.path / page.FILE).exists() or report.stat().st_mtime < finished:
+        write_report(run.path)
     _upload_last(config, run, uploads, packed, math.inf)
 
 

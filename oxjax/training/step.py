@@ -66,7 +66,7 @@ def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransforma
             grads, metrics = gradients(model, cfg, state.params, batch, state.scale.loss_scale if scaled else 1.0)
             updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, factor, updates)
-        new = _even_out(model.cfg.moe, params, metrics.pop("load", {})), optimizer_state
+        new = _even_out(model.cfg.moe, params, metrics.get("load", {})), optimizer_state
         metrics["grad_norm"] = optax.tree.norm(grads)
         if scaled:
             metrics["loss_scale"] = state.scale.loss_scale

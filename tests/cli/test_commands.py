@@ -89,6 +89,7 @@ def test_the_run_folder(run):
         "config.json",
         "export",
         "metrics.jsonl",
+        "report.html",
         "tokenizer.json",
         "tokenizer.model",
         "tokenizer_config.json",

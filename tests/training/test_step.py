@@ -47,7 +47,7 @@ def steps(overrides, count=1):
 def assert_same_step(overrides):
     """After one step the momenta are the gradients, so they are compared too."""
     (state, metrics), (want, want_metrics) = steps(overrides), steps({})
-    assert set(metrics[0]) == {"loss", "balance_loss", "grad_norm"}
+    assert set(metrics[0]) == {"loss", "balance_loss", "grad_norm", "load"}
     assert_close(metrics, want_metrics, 1e-5)
     for name in want:
         assert_close(state[name], want[name], 2e-3 if name.startswith("params") else 2e-4, name)
