@@ -33,7 +33,12 @@ PLOTS = (
     Plot("Learning rate", {"muon_learning_rate": ""}, "Muon", from_zero=True),
     Plot("Gradient norm", {"grad_norm": ""}, "before clipping"),
     Plot("Tokens per second", {"tokens_per_second": ""}, from_zero=True),
-    Plot("Expert load", {"expert_load_max": "busiest", "expert_load_min": "idlest"}, "busiest and idlest; 1 is even", True),
+    Plot(
+        "Expert load",
+        {"expert_load_max": "busiest", "expert_load_min": "idlest"},
+        "busiest and idlest; 1 is even",
+        True,
+    ),
     Plot("Balance loss", {"balance_loss": ""}),
     Plot("Loss scale", {"loss_scale": ""}, "float16"),
     Plot("Skipped steps", {"skipped_steps": ""}, "so far", from_zero=True),
