@@ -38,7 +38,7 @@ class Overtaken(Exception):
 
 def work(loop: Loop) -> None:
     """To the end of the run. The loop is then left with the final θ, which it has saved."""
-    cfg, scratch, cancel = loop.plan.config.diloco, loop.workdir / ".diloco", threading.Event()
+    cfg, scratch, cancel = loop.plan.config.diloco, loop.workdir / joining.SCRATCH, threading.Event()
     fields = flatten(dataclasses.asdict(loop.plan.config))
     settings = {"steps": loop.progress.total_steps, "tokenizer": loop.progress.tokenizer_sha256}
     settings |= {name: value for name, value in fields if name.startswith(SHARED)}
@@ -128,7 +128,7 @@ class Worker:
             snapshot = self._wait(lambda: member.load_snapshot(joining.snapshot_shapes(loop), after=progress.step))
             ramp = ramp if joining.jump(loop, step, snapshot, now["bag_size"]) else step
         loop.state = loop.state._replace(
-            params=hosts.spread(member.weights if hosts.is_first() else None, loop.plan.state.params)
+            params=joining.spread(loop, member.weights if hosts.is_first() else None, loop.plan.state.params)
         )
         progress.bag_size, progress.validation, loop.bad_steps = now["bag_size"], None, 0
         leads = now["leader"] == cfg.worker_id
