@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from oxjax import files, hosts, runtime
-from oxjax.errors import UserError, first_line
+from oxjax.errors import UserError, first_line, is_out_of_memory
 from oxjax.files import saved_steps
 
 FORMAT_VERSION = 1
@@ -46,6 +46,7 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
+    inherited: dict[str, Any] = field(default_factory=dict)  # The origin's `TrainedModel.conventions`.
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
     extra: dict[str, Any] = field(default_factory=dict)  # Of whatever drives the loop.
 
@@ -102,7 +103,7 @@ def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -
     try:
         arrays = reader.restore(path.resolve() / "state", args=arguments)
     except Exception as error:  # Orbax reports damaged files with a bare Exception, among others.
-        if runtime.is_out_of_memory(error) or isinstance(error, PermissionError):
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
             raise
         failure = f"its arrays cannot be read: {first_line(error)[:120]}"
     together = not all(x.sharding.is_fully_addressable for x in like.values())

@@ -37,3 +37,8 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{purpose} needs oxjax's extra `{extra}`, which is not installed ({error})") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = re.search("RESOURCE_EXHAUSTED|Out of memory|bad_alloc", str(error))
+    return isinstance(error, MemoryError) or (type(error).__name__ == "JaxRuntimeError" and bool(words))

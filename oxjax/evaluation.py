@@ -54,6 +54,7 @@ def evaluate(
     seq_len = model.seq_len if seq_len is None else seq_len
     if not paths or seq_len < 1 or batch_size < 1:
         raise UserError(f"evaluation needs data, and seq_len={seq_len} and batch_size={batch_size} at least 1")
+    model.warn_beyond_context(seq_len)
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
     cfg, vocab_size = build(DataConfig, reading | {"separator": separator}), len(model.model.head(model.params))
     rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).rows(seq_len)

@@ -17,7 +17,7 @@ from oxjax.cli import (
     train_command,
 )
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
-from oxjax.errors import UserError
+from oxjax.errors import UserError, is_out_of_memory
 from oxjax.version import __version__
 
 
@@ -63,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("out of memory: lower the batch size or the length, or choose a narrower --dtype", 2)
 
 
 def _fail(message: str, status: int) -> int:

@@ -168,11 +168,6 @@ def peak_memory(device: jax.Device) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    words = re.search("RESOURCE_EXHAUSTED|Out of memory|bad_alloc", str(error))
-    return isinstance(error, MemoryError) or (isinstance(error, jax.errors.JaxRuntimeError) and bool(words))
-
-
 def lack_of_space(error: BaseException) -> str | None:
     """The system's words for it, which libraries pass on inside errors of their own."""
     causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

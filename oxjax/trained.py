@@ -1,12 +1,16 @@
 """A model with its weights and tokenizer: what generation, evaluation and export take."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from oxjax.errors import UserError
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +29,19 @@ class TrainedModel:
     source: Path | None = None  # The export that it was read from.
 
     def __post_init__(self) -> None:
-        if self.tokenizer:
-            object.__setattr__(self, "stop_ids", self.stop_ids | {self.tokenizer.eos_id})
+        object.__setattr__(self, "start_ids", tuple(self.start_ids))
+        object.__setattr__(
+            self, "stop_ids", frozenset([*self.stop_ids, *([self.tokenizer.eos_id] if self.tokenizer else [])])
+        )
+
+    def conventions(self, seq_len: int) -> dict[str, Any]:
+        """The fields that still hold after more training in rows of `seq_len`, as JSON."""
+        context = self.context and max(self.context, seq_len)
+        return {"context": context, "start_ids": list(self.start_ids), "stop_ids": sorted(self.stop_ids)}
+
+    def warn_beyond_context(self, seq_len: int) -> None:
+        if self.context and seq_len > self.context:
+            log.warning("Rows of %d tokens go beyond the %d that the model is declared for", seq_len, self.context)
 
     def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template spells its special tokens, any begin token included. In other text they stay text."""

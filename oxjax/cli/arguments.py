@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import oxjax
+from oxjax.config.schema import DTYPES
+from oxjax.config.values import SPELLINGS
 from oxjax.errors import UserError
 
 if TYPE_CHECKING:
@@ -65,3 +67,10 @@ def model_of(args: argparse.Namespace, dtype: Any = "auto") -> "TrainedModel":
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: vars(args)[name] for name in names if vars(args)[name] is not None}
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    def spelt_out(word: str) -> str:
+        return SPELLINGS.get(word.lower(), word.lower())
+
+    parser.add_argument("--dtype", default="auto", type=spelt_out, choices=("auto", *DTYPES), help="to compute in")

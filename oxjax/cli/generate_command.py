@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from oxjax.cli.arguments import add_model, given, model_of
+from oxjax.cli.arguments import add_model, given, model_of, precision
 from oxjax.config.schema import DTYPES
 from oxjax.config.values import build
 from oxjax.console import printable
@@ -49,7 +49,9 @@ def add_commands(commands: Any) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", default="auto", choices=("auto", *DTYPES), help="of the matrices and the arithmetic")
+    parser.add_argument(
+        "--dtype", default="auto", type=precision, choices=("auto", *DTYPES), help="of the matrices and the arithmetic"
+    )
     parser.add_argument("--cpu", action="store_true", help="even if there is an accelerator")
 
 

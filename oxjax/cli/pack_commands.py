@@ -64,7 +64,7 @@ def pack(args: argparse.Namespace) -> None:
     model = oxjax.load_model(source, checkpoint=which, tokenizer=args.tokenizer)
     history = history_of(model).with_settings(changes)
     if not history.settings.model_name:
-        history = history.with_settings({"model_name": _slug(Path(source).resolve().name.partition("@")[0])})
+        history = history.with_settings({"model_name": Path(source).resolve().name.partition("@")[0] or None})
     if user:
         repo = convert(RepoId, f"{user}/{_slug(history.settings.model_name or '')}", "USER/NAME")
         history = dataclasses.replace(history, repo=repo)
@@ -120,7 +120,9 @@ def _choose_checkpoint(path: Path) -> str | None:
 
 def _slug(name: str) -> str:
     """As the Hub allows it in a repository's name."""
-    return re.sub(r"[^\w.-]+|[.-]{2,}", "-", name, flags=re.ASCII)[:96].strip(".-") or "model"
+    if not name.isascii() or not (slug := re.sub(r"[^\w.-]+|[.-]{2,}", "-", name)[:96].strip(".-")):
+        raise UserError(f"{name!r} is no name for the Hub, which takes ASCII: use pack's --name or push's --repo")
+    return slug
 
 
 def push(args: argparse.Namespace) -> None:
@@ -138,7 +140,8 @@ def push(args: argparse.Namespace) -> None:
     step, history, place = describe(folder)["step"], read_history(folder), folder.absolute()
     Tensors(folder)  # Refuses weights that are missing or cut short.
     token = require_token(args.token or asking.hub_setting("HF_TOKEN"))
-    repo = asked or ("/".join(place.parts[-2:]) if place.parent.parent.name == PACKED.name else history.repo)
+    packed = place.parent.parent.resolve() == PACKED.resolve() and not files.is_run(place.parent)
+    repo = asked or ("/".join(place.parts[-2:]) if packed else history.repo)
     if not repo:
         name = _slug(history.settings.model_name or (place.parent if files.is_run(place.parent) else place).name)
         repo = f"{asking.hub_setting('HF_USERNAME') or Repository(name, token).token_owner()}/{name}"

@@ -1,5 +1,6 @@
 """Weights with no transformers config beside them: oxidizr's, and any whose config.json is missing."""
 
+import dataclasses
 import math
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from oxjax.errors import UserError
 from oxjax.exports import oxidizr
 from oxjax.exports.detection import detect
-from oxjax.exports.reading import LONGEST_ROW, read_params, tokenizer_in
+from oxjax.exports.reading import LONGEST_ROW, read_params, stop_ids, tokenizer_in
 from oxjax.exports.tensors import Tensors, folder_of
 from oxjax.model import Model
 from oxjax.tokenizer.loading import start_ids
@@ -73,6 +74,5 @@ def read_bare(record: dict[str, Any], dtype: str) -> TrainedModel:
     tokenizer = tokenizer_in(folder, model.cfg)
     start = start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else ()
     seq_len, context, doc_masking = record["seq_len"], record["context"], tokenizer is not None
-    return TrainedModel(
-        model, params, tokenizer, seq_len, doc_masking, 0, foreign=True, context=context, start_ids=start
-    )
+    trained = TrainedModel(model, params, tokenizer, seq_len, doc_masking, 0, foreign=True, context=context)
+    return dataclasses.replace(trained, start_ids=start, stop_ids=stop_ids(folder))

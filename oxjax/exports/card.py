@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -60,10 +59,8 @@ def contents(model: TrainedModel, history: History, config: dict[str, Any], has_
     return {FILE: body + _seal(body), **drawn}
 
 
-def is_edited(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    text, length = path.read_bytes().replace(b"\r\n", b"\n"), len(_seal(b""))
+def is_edited(card: bytes) -> bool:
+    text, length = card.replace(b"\r\n", b"\n"), len(_seal(b""))
     return text[-length:] != _seal(text[:-length])
 
 

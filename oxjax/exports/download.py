@@ -10,6 +10,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from oxjax.errors import UserError, first_line
+from oxjax.exports.history import META
 from oxjax.exports.oxidizr import TRAINING_CONFIG
 from oxjax.exports.reading import CONFIG, GENERATION_CONFIG
 from oxjax.exports.tensors import INDEX, WEIGHTS, no_weights, weight_files
@@ -19,7 +20,7 @@ from oxjax.tokenizer.loading import HUB_FILES
 def download_settings(name: str) -> Path:
     """All but the weights, so that a model can be described or refused first. `name` is `owner/name[@revision]`."""
     repo, _, revision = name.partition("@")
-    wanted = [CONFIG, GENERATION_CONFIG, TRAINING_CONFIG, INDEX, *HUB_FILES]
+    wanted = [CONFIG, GENERATION_CONFIG, TRAINING_CONFIG, META, INDEX, *HUB_FILES]
     with _explained(name), disable_progress_bars():
         return Path(snapshot_download(repo, revision=revision or None, allow_patterns=wanted))
 

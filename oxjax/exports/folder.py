@@ -19,7 +19,7 @@ from oxjax.config.schema import DTYPES
 from oxjax.errors import UserError
 from oxjax.exports import card, curve, modelling, tokenizer_files
 from oxjax.exports.history import META, History, history_of
-from oxjax.exports.reading import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
+from oxjax.exports.reading import CONFIG, FORMAT_VERSION, GENERATION_CONFIG, json_in
 from oxjax.exports.stock import stock_config, to_stock
 from oxjax.exports.tensors import INDEX, WEIGHTS
 from oxjax.params import Params
@@ -59,10 +59,11 @@ def write_export(model: TrainedModel, folder: Path, history: History) -> None:
     if not stock and settings.write_modeling_files:
         contents |= modelling.contents(settings)
     if settings.write_generation_config:
-        contents[GENERATION_CONFIG] = _json(_generation_config(model))
+        contents[GENERATION_CONFIG] = _json(_generation_config(model, json_in(path, GENERATION_CONFIG)))
     if settings.write_training_meta:
         contents[META] = _json(history.stored(model.step))
-    edited = card.is_edited(path / card.FILE)
+    contents |= tokenizer_files.added_template(path)
+    edited = (path / card.FILE).is_file() and card.is_edited((path / card.FILE).read_bytes())
     if settings.write_readme:
         contents |= card.contents(model, history, config, has_tokenizer=whole)
         if edited:
@@ -108,11 +109,12 @@ def _token_ids(model: TrainedModel) -> dict[str, Any]:
     }
 
 
-def _generation_config(model: TrainedModel) -> dict[str, Any]:
-    """Rows beyond the tokenizer only pad the embedding, and stand for no text."""
+def _generation_config(model: TrainedModel, earlier: dict[str, Any]) -> dict[str, Any]:
+    """With the user's own settings from the `earlier` one. Rows beyond the tokenizer stand for no text."""
     rows = len(model.model.head(model.params))
     spare = list(range(model.tokenizer.vocab_size, rows)) if model.tokenizer else []
-    return {name: x for name, x in (_token_ids(model) | {"suppress_tokens": spare or None}).items() if x is not None}
+    fields = earlier | _token_ids(model) | {"suppress_tokens": spare or None}
+    return {name: x for name, x in fields.items() if x is not None}
 
 
 def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None:

@@ -123,7 +123,7 @@ def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:
     params = {name.removeprefix("params:"): x for name, x in restore(run.checkpoints, progress.step, like).items()}
     tokenizer = load_tokenizer(run.path, progress.tokenizer_sha256)
     seq_len, doc_masking = config.train.seq_len, config.data.doc_masking
-    return TrainedModel(model, params, tokenizer, seq_len, doc_masking, progress.step, run=run.path)
+    return TrainedModel(model, params, tokenizer, seq_len, doc_masking, progress.step, run.path, **progress.inherited)
 
 
 def _with_tokenizer(model: TrainedModel, tokenizer: Tokenizer) -> TrainedModel:

@@ -89,7 +89,6 @@ def read_export(path: Path, dtype: str) -> TrainedModel:
         tokenizer = load_tokenizer(folder, record["tokenizer_sha256"])
     else:  # transformers writes a tokenizer's files anew, so a hash could not tell whether it is the same.
         tokenizer = tokenizer_in(folder, model.cfg)
-    ends = json_in(folder, GENERATION_CONFIG).get("eos_token_id", fields.get("eos_token_id"))
     return TrainedModel(
         model,
         params,
@@ -100,9 +99,14 @@ def read_export(path: Path, dtype: str) -> TrainedModel:
         foreign=not ours,
         context=record.get("context"),
         start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
-        stop_ids=frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id")),
+        stop_ids=stop_ids(folder),
         source=folder,
     )
+
+
+def stop_ids(folder: Path) -> frozenset[int]:
+    ends = (json_in(folder) | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
+    return frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id"))
 
 
 def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str) -> Params:

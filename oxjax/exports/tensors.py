@@ -107,4 +107,6 @@ def _opened(file: Path) -> Iterator[Any]:
         with safetensors.safe_open(file, "numpy") as contents:
             yield contents
     except (OSError, safetensors.SafetensorError) as error:
+        if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https:"):
+            raise UserError(f"{file} is only Git LFS's pointer to the weights: run `git lfs pull`") from None
         raise UserError(f"{file} cannot be read: {error}") from None

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from oxjax.config.export import ExportConfig, TokenizerFile
+from oxjax.exports.reading import json_in
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.codec import JSON_FILE
+from oxjax.tokenizer.codec import JSON_FILE, SETTINGS_FILE
 from oxjax.tokenizer.loading import ROLES_FILE, TEMPLATE_FILE
 from oxjax.trained import TrainedModel
 
@@ -29,6 +30,14 @@ def contents(model: TrainedModel, settings: ExportConfig) -> tuple[dict[str, byt
     every = own | _older_files(model.tokenizer, json.loads(own[JSON_FILE]))
     chosen: dict[str, bytes] = {name: every[name] for name in settings.tokenizer_files if name in every}
     return chosen, own.keys() <= chosen.keys()
+
+
+def added_template(folder: Path) -> dict[str, bytes]:
+    """A chat template that the user has put in an earlier export, directly or through transformers."""
+    if not (path := folder / TEMPLATE_FILE).is_file():
+        return {}
+    ours = json_in(folder, SETTINGS_FILE).get("chat_template")
+    return {} if path.read_text("utf-8", "replace") == ours else {TEMPLATE_FILE: path.read_bytes()}
 
 
 def _beginning(tokenizer: Tokenizer, ids: tuple[int, ...]) -> dict[str, Any]:

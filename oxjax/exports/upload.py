@@ -1,10 +1,15 @@
 """Puts an export in a Hub repository, beside whatever else that holds."""
 
+import logging
+import re
 from pathlib import Path
 
-from oxjax.exports import tokenizer_files
+from oxjax.exports import card, tokenizer_files
 from oxjax.exports.folder import WEIGHT_FILE
 from oxjax.store import HubStore, Missing, Store, files_in
+
+STUB = re.compile(rb"\s*(---((?!\n---).)*\n---)?\s*", re.DOTALL)  # The card that the Hub gives a new repository.
+log = logging.getLogger(__name__)
 
 
 class Repository(HubStore):
@@ -34,9 +39,12 @@ def published_files(folder: Path) -> dict[str, Path]:
 
 def upload_export(store: Store, folder: Path, message: str) -> None:
     """One commit. Weights and tokenizer files of an earlier model go, since a loader might prefer them to the new."""
-    new = published_files(folder)
+    new, view = published_files(folder), store.view()
+    if card.FILE in new.keys() & view.files.keys() and not card.is_edited(new[card.FILE].read_bytes()):
+        theirs = view.read(card.FILE)
+        if card.is_edited(theirs) and not STUB.fullmatch(theirs):
+            log.warning("The %s in %s has been edited, and is kept: delete it to get a new card", card.FILE, store.name)
+            del new[card.FILE]
     displaced = tokenizer_files.FILES if new.keys() & tokenizer_files.FILES else ()
-    stale = [
-        name for name in store.view().files.keys() - new.keys() if WEIGHT_FILE.fullmatch(name) or name in displaced
-    ]
+    stale = [name for name in view.files.keys() - new.keys() if WEIGHT_FILE.fullmatch(name) or name in displaced]
     store.commit(new, sorted(stale), message=message)

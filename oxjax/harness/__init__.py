@@ -40,6 +40,7 @@ def evaluate_tasks(
     lm_eval = import_extra("lm_eval", "eval", "evaluating on tasks")
     from oxjax.harness.adapter import Adapter
 
+    model.warn_beyond_context(seq_len or 0)
     adapter = Adapter(model, seq_len or model.context or model.seq_len, batch_size)
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:

@@ -56,6 +56,9 @@ class Body(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False)
         # pydantic also names the alternatives of a union, such as `list[int]`.
         param = ".".join(str(x) for x in problem["loc"] if x not in ("str", "constrained-str") and "[" not in str(x))
         cause = "it is not supported: leave it out" if problem["type"] == "extra_forbidden" else problem["msg"]
+        for name, field in cls.model_fields.items():
+            if param in getattr(field.validation_alias, "choices", ()) and problem["type"] == "extra_forbidden":
+                cause = f"it is another name for {name}: send only one of them"
         raise RefusalError(400, f"{param}: {cause}", param=param)
 
 

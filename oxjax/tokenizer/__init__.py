@@ -46,6 +46,8 @@ class Tokenizer:
             files.write_bytes(folder / name, content)
         if MODEL_FILE not in contents:
             (folder / MODEL_FILE).unlink(missing_ok=True)
+        if self.chat_template and (folder / loading.TEMPLATE_FILE).exists():
+            files.write_bytes(folder / loading.TEMPLATE_FILE, self.chat_template.encode())
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "pad_token": self.roles["eos_token"],

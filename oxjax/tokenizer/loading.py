@@ -34,6 +34,8 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
         order = (MODEL_FILE, JSON_FILE) if "format_version" in settings else (JSON_FILE, MODEL_FILE)
         path = next((folder / file for file in order if (folder / file).is_file()), folder / JSON_FILE)
     codec = _codec(path)
+    if path.name == MODEL_FILE and "backend" in settings and (folder / JSON_FILE).is_file():  # transformers saved it.
+        codec = max(codec, _codec(folder / JSON_FILE), key=lambda one: one.vocab_size)
 
     named = {role: settings.get(role) for role in ("eos_token", "bos_token", "pad_token")}
     roles = {role: str(x.get("content") if isinstance(x, dict) else x) for role, x in named.items() if x}
@@ -46,7 +48,8 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
         )
     template = settings.get("chat_template")
     if isinstance(template, list):
-        template = next((one["template"] for one in template if one["name"] == "default"), None)
+        named_templates = {one.get("name"): one.get("template") for one in template if isinstance(one, dict)}
+        template = named_templates.get("default")
     return codec, {role: x for role, x in (roles | {"eos_token": eos}).items() if x in codec.special}, template
 
 
@@ -72,7 +75,7 @@ def _settings(folder: Path) -> dict[str, Any]:
         if path.is_file():
             settings |= {key: x for key, x in files.parse_json(path, path.read_bytes()).items() if x is not None}
     files.require_version(folder / SETTINGS_FILE, settings.get("format_version", 1), FORMAT_VERSION)
-    if (folder / TEMPLATE_FILE).is_file() and "format_version" not in settings:
+    if (folder / TEMPLATE_FILE).is_file():  # It wins, as in transformers.
         settings["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8-sig")
     return settings
 

@@ -17,7 +17,7 @@ from kernels_pallas.precision import matmul
 from oxjax import runtime
 from oxjax.config.schema import Config
 from oxjax.data.batch import make_batch
-from oxjax.errors import UserError
+from oxjax.errors import UserError, is_out_of_memory
 from oxjax.training import summary
 from oxjax.training.plan import Plan, make_plan
 from oxjax.training.state import initial_state
@@ -53,7 +53,7 @@ def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[s
         try:
             results.append({"batch_size": size} | bench(plan))
         except jax.errors.JaxRuntimeError as error:
-            if not runtime.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             too_large.append(size)
     if not results:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 
-from oxjax import runtime
 from oxjax.data.batch import Batch
+from oxjax.errors import is_out_of_memory
 from oxjax.training.plan import Plan
 from oxjax.training.state import TrainState, shardings_of
 from oxjax.training.step import Metrics
@@ -27,7 +27,7 @@ def step_for(plan: Plan) -> Step:
     try:
         return plan.compile_step()
     except jax.errors.JaxRuntimeError as error:
-        if not plan.config.compile.fallback_to_eager or runtime.is_out_of_memory(error):
+        if not plan.config.compile.fallback_to_eager or is_out_of_memory(error):
             raise
         log.warning("Compiling failed, so each operation runs by itself, far more slowly: %s", error)
         return eager

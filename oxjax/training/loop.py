@@ -218,7 +218,9 @@ class Loop:
         model = dataclasses.replace(self.plan.model, remat=False)
         tokenizer, step = self.corpus.tokenizer, self.progress.step
         seq_len, masking = config.train.seq_len, config.data.doc_masking
-        return TrainedModel(model, self.state.params, tokenizer, seq_len, masking, step, run=self.workdir)
+        return TrainedModel(
+            model, self.state.params, tokenizer, seq_len, masking, step, self.workdir, **self.progress.inherited
+        )
 
     def _score(self, count: int) -> Evaluation | None:
         """On `count` rows, spread evenly over the held-out split."""

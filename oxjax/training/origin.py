@@ -99,6 +99,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
     if theirs.foreign and (rate := max(optim.adamw_lr, optim.muon_rate * (optim.name == "muon"))) > GENTLE_RATE:
         advice = "--config.optim.name=adamw --config.optim.adamw_lr=1e-4"
         log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", rate, advice)
+    fresh.inherited = theirs.conventions(plan.config.train.seq_len)
     if (old := origin.progress) is None:
         return fresh
 

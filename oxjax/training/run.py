@@ -17,7 +17,7 @@ from oxjax.config.loading import save_config
 from oxjax.config.schema import RESUMING, Config
 from oxjax.config.values import build, convert
 from oxjax.diloco import worker as diloco
-from oxjax.errors import Stopped, UserError
+from oxjax.errors import Stopped, UserError, is_out_of_memory
 from oxjax.evaluation import Evaluation
 from oxjax.exports.folder import export
 from oxjax.exports.loading import load_model
@@ -169,6 +169,6 @@ def _advice(config: Config) -> Iterator[None]:
                 f"cannot write to {getattr(error, 'filename', None) or config.workdir} ({cause}): make room and repeat "
                 "the command, which continues from the last checkpoint"
             ) from error
-        if runtime.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise UserError(f"out of memory: {runtime.LESS_MEMORY}") from error
         raise

@@ -12,7 +12,8 @@ from tests.importing.folders import llama, run, tokenizer
 
 @pytest.mark.slow
 def test_from_a_hub_id_it_starts_at_the_models_loss_and_resumes_without_it(hub, tmp_path, capsys):
-    hub.put("me/model", {path.name: path.read_bytes() for path in llama(tmp_path / "llama").iterdir()})
+    (llama(tmp_path / "llama") / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
+    hub.put("me/model", {path.name: path.read_bytes() for path in (tmp_path / "llama").iterdir()})
     model, data = oxjax.load_model(tmp_path / "llama", dtype="float32"), tmp_path / "one step.txt"
     data.write_text(model.tokenizer.decode(model.tokenizer.encode(prose(50))[: 4 * 32]), "utf-8")
     train = ["train", TINY, "--from", "me/model", "-d", data, "--val-tokens=0", "--workdir", tmp_path / "run"]
@@ -28,6 +29,8 @@ def test_from_a_hub_id_it_starts_at_the_models_loss_and_resumes_without_it(hub, 
     assert "resuming at step 2" in run(capsys, *train, "--max-steps=4").err
     tuned = oxjax.load_model(tmp_path / "run")
     assert (tuned.step, tuned.model.cfg, tuned.tokenizer.sha256) == (4, model.model.cfg, model.tokenizer.sha256)
+    for one in (tuned, oxjax.load_model(tmp_path / "run", checkpoint="final")):
+        assert (one.stop_ids, one.start_ids, one.context) == (model.stop_ids | {5, 7}, model.start_ids, model.context)
     assert oxjax.evaluate(tuned, data).loss < loss
 
 
