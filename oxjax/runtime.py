@@ -94,7 +94,7 @@ def unseen_gpu() -> str | None:
     found = versions()
     plugins = [name for name in CUDA_PLUGINS if name in found]
     if jax.config.jax_platforms == "cpu":
-        return "JAX is set to the CPU: unset JAX_PLATFORMS"
+        return "JAX is set to the CPU: unset JAX_PLATFORMS" if "JAX_PLATFORMS" in os.environ else None  # Or by --cpu.
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU: unset it"
     if "driver" not in found:

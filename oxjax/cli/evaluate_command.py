@@ -6,9 +6,8 @@ import json
 from typing import Any
 
 import oxjax
-from oxjax.cli.arguments import add_model, given, model_of, precision
+from oxjax.cli.arguments import add_dtype, add_model, given, model_of
 from oxjax.cli.config_flags import READING
-from oxjax.config.schema import DTYPES
 from oxjax.console import printable
 from oxjax.errors import UserError, import_extra
 
@@ -30,9 +29,7 @@ def add_commands(commands: Any) -> None:
     text = "the most tokens that the model sees at once (default: as in training, or by an imported model's context)"
     parser.add_argument("--seq-len", type=int, metavar="N", help=text)
     parser.add_argument("--batch-size", type=int, metavar="N", help="rows at a time (default: 4; for tasks, by length)")
-    parser.add_argument(
-        "--dtype", default="auto", type=precision, choices=("auto", *DTYPES), help="the type to compute in"
-    )
+    add_dtype(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=evaluate)
 

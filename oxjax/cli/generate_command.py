@@ -7,8 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from oxjax.cli.arguments import add_model, given, model_of, precision
-from oxjax.config.schema import DTYPES
+from oxjax.cli.arguments import add_dtype, add_model, given, model_of
 from oxjax.config.values import build
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -49,9 +48,7 @@ def add_commands(commands: Any) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dtype", default="auto", type=precision, choices=("auto", *DTYPES), help="of the matrices and the arithmetic"
-    )
+    add_dtype(parser)
     parser.add_argument("--cpu", action="store_true", help="even if there is an accelerator")
 
 

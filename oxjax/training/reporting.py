@@ -28,8 +28,11 @@ log = logging.getLogger(__name__)
 class Reporter:
     def __init__(self, path: Path | None, step: int, headless: bool, dashboards: Dashboards | None = None) -> None:
         """Drops the records after `step`, since a resumed run is about to make them again. With no path, it is mute."""
+        kept = records_up_to(path, step) if path else b""
         if path:
-            files.write_bytes(path, records_up_to(path, step))
+            files.write_bytes(path, kept)
+        # DiLoCo makes records between a step's two checkpoints, and makes them again if it was killed there.
+        self._made = {(record["step"], *record) for record in map(json.loads, kept.splitlines()[-4:])}
         self._file = path.open("a", encoding="utf-8") if path else None
         self._headless, self._last_line = headless, -math.inf
         self._dashboards = dashboards
@@ -55,7 +58,7 @@ class Reporter:
             log.info("Step %d/%d: %s", step, total, status)
 
     def record(self, record: Record) -> None:
-        if not self._file:
+        if not self._file or (record["step"], *record, "format_version") in self._made:
             return
         valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
         line = json.dumps(valid | {"format_version": FORMAT_VERSION})

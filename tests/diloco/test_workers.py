@@ -151,6 +151,7 @@ def test_the_leader_samples_and_uploads_the_model_and_no_checkpoint(tmp_path, hu
 
 
 @pytest.mark.slow
+@pytest.mark.older_jax
 def test_a_worker_may_be_a_sharded_run_of_two_processes(tmp_path, whole):
     with stopped_after(9):
         train(tmp_path, "lost")

@@ -233,3 +233,35 @@ def test_who_sees_a_repository_and_where_the_token_comes_from(run, cli, hub, mon
     weights.write_bytes(weights.read_bytes()[:-8])
     assert "cannot be read" in cli("push", run, "-y", "--repo", "me/cut", status=2).err
     assert list(hub.repos) == ["me/story"]
+
+
+def test_what_a_user_adds_outlives_packing_and_pushing(run, cli, hub):
+    export = run / "export"
+    (export / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (export / "generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": 9}')
+    cli("pack", "-c", 35)
+    assert oxjax.load_model(export).tokenizer.chat_template == "{{ messages[0].content }}!"
+    assert read(export, "generation_config.json").items() >= {"temperature": 0.3, "eos_token_id": 1}.items()
+
+    hub.put("me/tale", {"README.md": b"---\nlicense: mit\n---\n"})
+    cli("push", run, "--repo", "me/tale", "-y")
+    assert hub.files("me/tale")["README.md"] == (card := (export / "README.md").read_bytes())
+    hub.put("me/tale", {"README.md": card + b"Mine."})
+    assert "has been edited" in cli("push", run, "--repo", "me/tale", "-y").err
+    assert hub.files("me/tale")["README.md"] == card + b"Mine."
+    cli("pack", "me/tale", "-o", "again")
+    assert "license: mit" in Path("again/README.md").read_text().lower()
+    assert "takes ASCII" in cli("pack", run, "-u", "me", "-n", "模型", status=2).err
+
+
+def test_a_tokenizer_that_transformers_saved_again_keeps_its_additions(run):
+    from transformers import AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(run)
+    before, theirs.chat_template = Tokenizer.load(run), "{{ messages }}"
+    theirs.save_pretrained(run / "export")
+    after = Tokenizer.load(run / "export")
+    assert (after.sha256, after.chat_template) == (before.sha256, "{{ messages }}")
+    theirs.add_tokens(["<new>"])
+    theirs.save_pretrained(run / "export")
+    assert Tokenizer.load(run / "export").vocab_size == before.vocab_size + 1

@@ -64,6 +64,7 @@ def check_crowd(model, chunk, tolerance=1e-4):
         assert_close(got, want[np.arange(len(want)), ids[1:]][-len(got) :], tolerance)
 
 
+@pytest.mark.older_jax
 def test_a_crowd_changes_no_bit_and_follows_the_full_pass():
     check_crowd(hybrid(), None)
 
@@ -137,6 +138,7 @@ def test_new_weights_compile_nothing_and_are_left_alone(kind, compiled):
 
 
 @pytest.mark.slow
+@pytest.mark.older_jax
 def test_bfloat16_holds_its_matrices_in_that_type():
     model = of_mixer("gqa", "bfloat16")
     held = Slots(model, 1, 8).params

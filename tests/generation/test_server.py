@@ -138,6 +138,7 @@ def test_scores_of_a_prompt_as_lm_eval_asks_for_them(complete):
     assert got.text_offset[:9] == [0, 1, 2, 3, 4, 5, 5, 6, 7]
 
 
+@pytest.mark.older_jax
 def test_chat(chat, complete):
     fields = {"seed": 3, "logit_bias": LETTERS, "max_completion_tokens": 9, "logprobs": True, "top_logprobs": 3}
     whole, chunks = chat(**fields), list(chat(**fields, stream=True))

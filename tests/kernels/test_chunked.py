@@ -96,6 +96,7 @@ def test_op_ssd(implementation):
 
 
 @pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.older_jax
 def test_grouped_matmul_for_any_sizes(rows):
     x, w = map(jnp.asarray, normal(4, (rows, 12), (5, 7, 12)))
     both = jax.jit(
@@ -111,6 +112,7 @@ def test_grouped_matmul_for_any_sizes(rows):
     assert_close(grouped_matmul(x, w, jnp.asarray(sizes)), jax.lax.ragged_dot(x, w.mT, jnp.asarray(sizes)), 1e-5)
 
 
+@pytest.mark.older_jax
 def test_matmul_is_an_einsum_for_any_layout():
     rng = np.random.default_rng(5)
     for _ in range(40):

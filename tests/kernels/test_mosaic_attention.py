@@ -73,6 +73,7 @@ def test_shapes_and_types(batch, length, heads, groups, key_size, value_size, dt
     assert_equals_reference(ids, *problem(batch, length, heads, groups, key_size, value_size, dtype), TOLERANCE[dtype])
 
 
+@pytest.mark.older_jax
 def test_no_gradient_crosses_a_document_boundary():
     ids = documents(T, [40, 100])
     inputs, dy = problem()

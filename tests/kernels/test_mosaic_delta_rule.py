@@ -35,6 +35,7 @@ def test_strong_decays_and_then_one_key_repeated_with_none(case, erase):
 
 
 @slow
+@pytest.mark.older_jax
 def test_bfloat16_keeps_the_gradient_of_a_strong_decay():
     """It is 3,000 times smaller than the terms q ⊙ dq and k ⊙ dk, whose difference it is."""
     assert_kernel_equals_reference(BFLOAT16, g=np.full((1, T, 1, 64), -8, np.float32))

@@ -26,6 +26,7 @@ def slow(*values):
     [("float32", {"B": 1, "T": 19, "E": 6, "N": 4}), slow("bfloat16", {"B": 2, "T": 17, "E": 70, "N": 20})],
     ids=str,
 )
+@pytest.mark.older_jax
 def test_selective_scan(dtype, sizes):
     case = Case("selective_scan", dtype, sizes)
     ids = documents(sizes["T"], *([7, 8, 9, 16], [1, 15])[: sizes["B"]])
@@ -46,6 +47,7 @@ GROUPED = Case("grouped_matmul", "float32", {"M": 150, "E": 4, "I": 72, "O": 16}
 
 
 @pytest.mark.parametrize("sizes", [[63, 1, 1, 85], [0, 64, 0, 64], [0, 0, 0, 0], [150, 0, 0, 0]], ids=str)
+@pytest.mark.older_jax
 def test_grouped_matmul(sizes):
     assert_kernel_equals_reference(GROUPED, np.int32(sizes))
 
@@ -66,6 +68,7 @@ def test_grouped_matmul_with_wide_tiles_and_groups_summed_in_shares():
     ],
     ids=str,
 )
+@pytest.mark.older_jax
 def test_short_conv(dtype, sizes, length):
     at = np.arange(sizes["T"])
     starts = [np.isin(at, ([15, 16, 17], [14], [])[row % 3]) for row in range(sizes["B"])]
@@ -77,6 +80,7 @@ def test_short_conv(dtype, sizes, length):
     ("dtype", "kept", "sources", "width"),
     [("float32", "float32", 3, 72), ("bfloat16", "float32", 1, 1100), slow("bfloat16", "bfloat16", 8, 576)],
 )
+@pytest.mark.older_jax
 def test_residual_norm(dtype, kept, sources, width):
     sizes = {"B": 1, "T": 5, "S": sources, "D": width}
     assert_kernel_equals_reference(Case("residual_norm", dtype, sizes, {"eps": 1e-2, "kept": kept}))

@@ -73,6 +73,7 @@ def test_no_gradient_crosses_a_document_boundary():
 
 
 @pytest.mark.reference
+@pytest.mark.older_jax
 def test_upstream_vectors():
     path = Path(os.environ.get("OXJAX_TEST_DATA", "")) / "reference" / "op_ssd.safetensors"
     if "OXJAX_TEST_DATA" not in os.environ or not path.exists():

@@ -29,7 +29,9 @@ LENGTHS = [63, 1, 1, 62, 2, 21], [1, 64, 63, 22]  # Documents start on, before a
 PACKED = segments(*LENGTHS)
 X = np.random.default_rng(0).normal(size=(*PACKED.shape, 16)).astype(np.float32)
 every_mixer = pytest.mark.parametrize("case", CASES)
-every_type = pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+every_type = pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("bfloat16", marks=[pytest.mark.slow, pytest.mark.older_jax])]
+)
 OUTPUTS, GRADIENTS = {"float32": 2e-5, "bfloat16": 0.05}, {"float32": 1e-4, "bfloat16": 0.1}
 
 

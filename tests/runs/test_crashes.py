@@ -67,6 +67,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.older_jax
 def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(calm, run, damage, capsys):
     DAMAGE[damage](run / "checkpoints/15")
     damaged = contents(run / "checkpoints/15")
@@ -215,3 +216,11 @@ def test_a_short_soak(tmp_path, text_file):
     landed, different = soak([*arguments, "--max-steps", "100"], kills=4, seed=0, folder=tmp_path)
     assert landed["in a save"]
     assert not different
+
+
+def test_a_record_of_the_step_that_is_resumed_is_not_made_twice(tmp_path):
+    for _ in range(2):
+        with contextlib.closing(Reporter(tmp_path / "metrics.jsonl", 8, headless=False)) as reporter:
+            reporter.record({"step": 8, "round": 2})
+            reporter.record({"step": 9, "round": 3})
+    assert [record["step"] for record in records(tmp_path, "round")] == [8, 9]

@@ -59,6 +59,7 @@ def test_accumulation_and_rematerialisation_change_nothing():
 
 
 @pytest.mark.parametrize("mesh", [(2, 1, 2, 1), (1, 2, 1, 2), (1, 1, 1, 4)])
+@pytest.mark.older_jax
 def test_four_devices_equal_one(mesh):
     state = assert_same_step(dict(zip(("mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor"), mesh, strict=True)))
     for name in ("params:layers.1.mlp.experts.up_proj", "trace:layers.1.mlp.experts.up_proj"):
@@ -73,6 +74,7 @@ def test_the_selection_bias_moves_against_the_load():
     assert_close(steps({})[0][f"params:{name}"] - params[name], 0.001 * np.sign(load.mean() - load), 1e-3)
 
 
+@pytest.mark.older_jax
 def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
     state, history = steps({"train.dtype": "bfloat16"}, 3)
     for name, w in random_params(compiled()[0].model.weights).items():
