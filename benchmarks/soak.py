@@ -1,6 +1,6 @@
 """Kills a real training run again and again, and compares its end with that of a run that was left alone.
 
-python -m benchmarks.soak --kills 50 -- nano_start --max-steps 500 --config.checkpoint.every=5
+python -m benchmarks.soak --kills 50 -- tests/tiny.py --data book.txt --max-steps 1000
 """
 
 import argparse

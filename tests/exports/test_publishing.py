@@ -245,7 +245,8 @@ def test_what_a_user_adds_outlives_packing_and_pushing(run, cli, hub):
 
     hub.put("me/tale", {"README.md": b"---\nlicense: mit\n---\n"})
     cli("push", run, "--repo", "me/tale", "-y")
-    assert hub.files("me/tale")["README.md"] == (card := (export / "README.md").read_bytes())
+    card = (export / "README.md").read_bytes()
+    assert hub.files("me/tale")["README.md"] == card
     hub.put("me/tale", {"README.md": card + b"Mine."})
     assert "has been edited" in cli("push", run, "--repo", "me/tale", "-y").err
     assert hub.files("me/tale")["README.md"] == card + b"Mine."
