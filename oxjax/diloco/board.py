@@ -67,7 +67,7 @@ class Board:
             found = self.published(view)
             if not self.resetting:
                 self.newest = found or self.newest
-            finished = self.newest and self.newest.step >= self.total_steps
+            finished = self.cancel.is_set() or (self.newest and self.newest.step >= self.total_steps)
             return self.store.view() if not finished and self.lease.tend(view) else view
 
     def until(self, attempt: Callable[[View], T]) -> T:

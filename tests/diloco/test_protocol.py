@@ -8,6 +8,7 @@ import pickle
 import random
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,9 +52,11 @@ class Team:
 
     def member(self, worker, settings=None, **changes):
         cfg, cancel = dataclasses.replace(CFG, worker_id=worker, **changes), threading.Event()
-        scratch = self.folder / f"scratch {len(self.members)}"
-        self.members.append(Member(self.open(cancel), cfg, {"steps": STEPS} | (settings or {}), scratch, cancel))
-        return self.members[-1]
+        scratch = self.folder / f"scratch {uuid.uuid4().hex}"
+        self.members.append(
+            member := Member(self.open(cancel), cfg, {"steps": STEPS} | (settings or {}), scratch, cancel)
+        )
+        return member
 
     def join(self, worker, fresh=True, **changes):
         member = self.member(worker, **changes)
@@ -296,7 +299,7 @@ def test_another_run_is_refused_until_the_store_is_reset(team):
 
     follower = team.member(1, reset_support=True, is_leader=False, lease_beat_s=0.02)
     joining = team.pool.submit(follower.join, START, 0, 1, True)
-    leader = team.join(0, reset_support=True, lease_beat_s=0.02)
+    leader = team.join(0, reset_support=True, lease_beat_s=2)
     joining.result(60)
     assert follower.round == leader.round and leader.round.number == 0
     assert team.open().view().files.keys() == {RUN, LEASE, leader.round.weights, "notes.txt"}
