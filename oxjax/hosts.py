@@ -93,15 +93,3 @@ def gathered(tree: T) -> T:
         return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))
 
     return jax.tree.map(whole, tree)
-
-
-def spread(tree: Any, like: T) -> T:
-    """The first process's NumPy arrays, with the types and shardings of `like`. The others may pass None."""
-
-    def place(x: np.ndarray | None, model: jax.Array) -> jax.Array:
-        x = np.zeros(model.shape, model.dtype) if x is None else np.array(x, model.dtype)
-        if jax.process_count() > 1:
-            x = np.asarray(multihost_utils.broadcast_one_to_all(x))
-        return jax.make_array_from_callback(model.shape, model.sharding, x.__getitem__)
-
-    return jax.tree.map(place, tree, like) if is_first() else jax.tree.map(lambda model: place(None, model), like)
