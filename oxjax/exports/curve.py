@@ -1,8 +1,7 @@
 """The loss curve of a model card, as SVG."""
 
-import math
-
 from oxjax.exports.history import Curve
+from oxjax.watching.chart import ticks
 
 FILE = "loss.svg"
 WIDTH, HEIGHT = 720, 360
@@ -12,7 +11,7 @@ COLOURS = {"training": "#1f6feb", "validation": "#d1600a"}
 
 def draw(training: Curve, validation: Curve) -> str:
     steps, losses = zip(*training, *validation, strict=True)
-    across, up = _ticks(0, max(*steps, 6)), _ticks(min(losses), max(losses))
+    across, up = ticks(0, max(*steps, 6)), ticks(min(losses), max(losses))
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / across[-1], 1)
@@ -41,11 +40,3 @@ def draw(training: Curve, validation: Curve) -> str:
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "#333") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """Two or more round numbers that reach from `low` to `high`."""
-    least = max(high - low, 0.01, abs(high) / 1000) / 6
-    gap = next(gap for m in (1, 2, 5, 10) if (gap := m * 10 ** math.floor(math.log10(least))) >= least)
-    first = math.floor(low / gap)
-    return [gap * i for i in range(first, max(math.ceil(high / gap), first + 1) + 1)]

@@ -7,8 +7,7 @@ is kept.
 import dataclasses
 import json
 import logging
-import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Self
@@ -22,6 +21,7 @@ from oxjax.names import HUB_ID
 from oxjax.run_folder import RunFolder
 from oxjax.trained import TrainedModel
 from oxjax.version import __version__
+from oxjax.watching.records import read_records, thinned
 
 FORMAT_VERSION = 1
 META = "training_meta.json"
@@ -113,24 +113,12 @@ def _without_paths(config: Config) -> Config:
 
 
 def _results(metrics: Path, step: int) -> Results:
-    records = [record for record in _records(metrics) if record["step"] <= step]
+    records = [record for record in read_records(metrics) if record["step"] <= step]
     fields: dict[str, Any] = {}
     for prefix, others in (("", ["tokens"]), ("val_", ["val_perplexity", "val_bits_per_byte"])):
         if found := [record for record in records if record.get(f"{prefix}loss") is not None]:
-            stride = -(-len(found) // POINTS)
-            stretches = (found[i : i + stride] for i in range(0, len(found), stride))
-            curve = tuple((s[-1]["step"], round(statistics.fmean(r[f"{prefix}loss"] for r in s), 5)) for s in stretches)
+            steps, losses = ([record[key] for record in found] for key in ("step", f"{prefix}loss"))
+            curve = tuple((point.step, round(point.mean, 5)) for point in thinned(steps, losses, POINTS))
             fields |= {name: found[-1].get(name) for name in (f"{prefix}loss", *others)}
             fields |= {f"{prefix}step": found[-1]["step"], f"{prefix}curve": curve}
     return Results(**fields)
-
-
-def _records(metrics: Path) -> Iterator[dict[str, Any]]:
-    """A run that is still going, or was killed, may have left half a line."""
-    for line in metrics.read_bytes().splitlines() if metrics.is_file() else []:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and "step" in record:
-            yield record

@@ -105,6 +105,6 @@ def test_training_through_the_interpreted_kernels_gives_the_chunked_losses():
         state, history = start(plan), []
         for _ in range(3):
             state, metrics = step(state, make_batch([ROWS[0], ROWS[4]], plan.shape, 1), 1.0)
-            history.append(metrics)
+            history.append(metrics | {"load": {}})  # A count, which a near tie may change.
         histories.append(history)
     assert_close(*histories, 1e-3)
