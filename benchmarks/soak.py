@@ -60,7 +60,7 @@ def soak(arguments: list[str], kills: int, seed: int, folder: Path) -> tuple[Cou
     if process.returncode:
         sys.exit(process.returncode)
     (startup, _), (_, total) = lines[0], lines[-1]
-    plan = list(zip(MOMENTS * kills, sorted(rng.randrange(1, total * 9 // 10) for _ in range(kills - 1)), strict=False))
+    plan = list(zip(MOMENTS * kills, sorted(rng.randrange(1, total * 3 // 4) for _ in range(kills - 1)), strict=False))
     landed = Counter(kill([*command, str(rough)], rough, *when, rng, startup) for when in [*plan, ("end", total)])
     subprocess.run([*command, str(rough)], check=True, stdout=subprocess.DEVNULL)
     want, got = outcome(calm), outcome(rough)

@@ -68,6 +68,7 @@ def test_krills_parameters(cli, arch, preset, parameters):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_nano_start_learns(tmp_path):
     rng = np.random.default_rng(0)
     np.tile(rng.integers(100_315, size=50), 130).astype("<u4").tofile(tmp_path / "tokens.bin")

@@ -135,6 +135,7 @@ def real_texts():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SPLINTR)
 def test_splintrs_vocabularies(name, real_texts, tmp_path):
     ours, theirs = Tokenizer.load(name), splintr.Tokenizer.from_pretrained(name)

@@ -131,8 +131,8 @@ def test_epochs_and_tokens_are_counted_over_all_workers(tmp_path, length):
 
 
 def test_workers_of_another_run_are_refused(tmp_path, whole):
-    other = {"schedule.warmup_steps": 3, "train.max_steps": 20}
-    with pytest.raises(UserError, match=r"steps=18, not 20; schedule.warmup_steps=8, not 3"):
+    other = {"schedule.warmup_steps": 3, "train.max_steps": 16}
+    with pytest.raises(UserError, match=r"steps=18, not 16; schedule.warmup_steps=8, not 3"):
         train(tmp_path, overrides=other, local_dir=whole.parent / "store")
     with pytest.raises(UserError, match=r"diloco\.n_workers=1, not 2"):
         train(whole.parent, n_workers=2)

@@ -35,11 +35,7 @@ def test_every_kernel_keeps_its_budgets_on_an_h100():
 
 @pytest.mark.parametrize(
     ("gpu", "architecture", "dtype"),
-    [
-        ("l4", "sm_89", "bfloat16"),
-        pytest.param("a100", "sm_80", "float16", marks=pytest.mark.exhaustive),
-        pytest.param("rtx6000", "sm_120a", "bfloat16", marks=pytest.mark.exhaustive),
-    ],
+    [("a100", "sm_80", "float16"), ("l4", "sm_89", "bfloat16"), ("rtx6000", "sm_120a", "bfloat16")],
 )
 def test_every_kernel_fits_in_the_shared_memory_of_other_gpus(gpu, architecture, dtype):
     rows = resources("--gpu", gpu, "--dtype", dtype, "--only", *PRESETS)

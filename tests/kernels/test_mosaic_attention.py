@@ -7,7 +7,7 @@ import pytest
 from kernels_pallas.attention import mosaic, reference
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
 
-pytestmark = needs_mosaic
+pytestmark = [needs_mosaic, pytest.mark.slow]
 
 NAMES = "y", "dq", "dk", "dv"
 T = 150
@@ -37,7 +37,7 @@ def test_a_document_is_a_run_of_any_id():
     assert_all_close(NAMES, kernel(ids, *inputs), specification(runs, *inputs), TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("window", [20, *(pytest.param(w, marks=pytest.mark.slow) for w in (1, 64, 65, 129))])
+@pytest.mark.parametrize("window", [20, *(pytest.param(w, marks=pytest.mark.exhaustive) for w in (1, 64, 65, 129))])
 def test_window(window):
     ids, inputs = documents(200, [40]), problem(length=200, heads=1)
     got = with_gradients(lambda ids, *x: mosaic.attention(*x, ids, 0.125, window, interpret=True))(ids, *inputs)

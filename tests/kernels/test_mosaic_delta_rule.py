@@ -8,7 +8,7 @@ import pytest
 from kernels_pallas.cases import Case
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_kernel_equals_reference, documents, needs_mosaic, normal
 
-pytestmark = needs_mosaic
+pytestmark = [needs_mosaic, pytest.mark.slow]
 slow = pytest.mark.slow
 
 # Repeated keys amplify rounding, and A_log's gradient is one number: a sum of thousands of terms that mostly cancel.
@@ -45,7 +45,7 @@ def test_bfloat16_keeps_the_gradient_of_a_strong_decay():
     ("dtype", "sizes"),
     [
         ("float32", {"T": 20, "H": 2, "K": 16, "V": 24}),
-        pytest.param("float32", {"B": 2, "T": 66, "H": 2, "K": 72, "V": 128}, marks=slow),
+        pytest.param("float32", {"B": 2, "T": 66, "H": 2, "K": 72, "V": 128}, marks=pytest.mark.exhaustive),
         pytest.param("float16", {"T": 70, "K": 128}, marks=slow),
     ],
     ids=str,

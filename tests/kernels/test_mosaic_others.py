@@ -12,7 +12,7 @@ from kernels_pallas.residual_norm import residual_norm
 from tests.helpers import assert_close
 from tests.kernels.mosaic_helpers import assert_kernel_equals_reference, documents, needs_mosaic
 
-pytestmark = needs_mosaic
+pytestmark = [needs_mosaic, pytest.mark.slow]
 
 NORM = {"eps": 1e-2, "kept": "float32"}
 

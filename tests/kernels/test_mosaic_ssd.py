@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from kernels_pallas.ssd import mosaic, reference
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
 
-pytestmark = needs_mosaic
+pytestmark = [needs_mosaic, pytest.mark.slow]
 
 NAMES = "y", "final_state", "dx", "d_log_decay", "db", "dc", "d_state"
 T = 150

@@ -13,7 +13,7 @@ from oxjax.model import Model
 from oxjax.params import initialise
 from oxjax.sharding import make_mesh
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 FAST = {"xla_backend_optimization_level": 3}  # Unlike the other tests, these are mostly arithmetic.
 KEYS, PAIRS = 16, 6
 

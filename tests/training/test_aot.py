@@ -28,7 +28,9 @@ def info(capsys, *flags):
 @pytest.mark.aot
 @needs_mosaic
 @needs_plugin
-@pytest.mark.parametrize("target", ["oleander_8", "nano_8", "nano_t4"])
+@pytest.mark.parametrize(
+    "target", ["nano_8", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("oleander_8", "nano_t4"))]
+)
 def test_a_step_holds_its_kernels_fits_and_gathers_no_activation(target):
     found = compile_steps.examine(target, layers=4)
     assert not compile_steps.faults(target, found), found
@@ -41,6 +43,7 @@ def aborts_on_ssd(case, gpu):
 @pytest.mark.aot
 @needs_mosaic
 @needs_plugin
+@pytest.mark.exhaustive
 def test_info_compiles_the_step_without_a_kernel_that_aborts_the_compiler(capsys, monkeypatch):
     monkeypatch.setattr(absent_gpus, "_compile_kernels", aborts_on_ssd)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.001")

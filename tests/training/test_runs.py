@@ -32,6 +32,7 @@ def test_a_run_saved_on_four_devices_equals_and_opens_on_one(tmp_path, text_file
     assert_close(model.params, oxjax.load_model(tmp_path / "one").params, 1e-3)
 
 
+@pytest.mark.slow
 def test_without_compiling_the_losses_are_the_same(tmp_path, monkeypatch, capsys):
     settings = {"train.max_steps": 2, "data.val_tokens": 0, "export.dtype": "float16"}
     want = train(tmp_path / "compiled", settings)

@@ -58,8 +58,13 @@ def test_accumulation_and_rematerialisation_change_nothing():
     assert_same_step({"train.batch_size": 2, "train.grad_accum": 4, "train.remat": True, "loss.chunk_tokens": 24})
 
 
-@pytest.mark.parametrize("mesh", [(2, 1, 2, 1), (1, 2, 1, 2), (1, 1, 1, 4)])
-@pytest.mark.older_jax
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        pytest.param((2, 1, 2, 1), marks=pytest.mark.older_jax),
+        *(pytest.param(m, marks=pytest.mark.slow) for m in [(1, 2, 1, 2), (1, 1, 1, 4)]),
+    ],
+)
 def test_four_devices_equal_one(mesh):
     state = assert_same_step(dict(zip(("mesh.data", "mesh.fsdp", "mesh.expert", "mesh.tensor"), mesh, strict=True)))
     for name in ("params:layers.1.mlp.experts.up_proj", "trace:layers.1.mlp.experts.up_proj"):
@@ -83,6 +88,7 @@ def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
     assert_close([m["loss"] for m in history], [m["loss"] for m in steps({}, 3)[1]], 0.03)
 
 
+@pytest.mark.slow
 def test_float16_skips_an_overflow_and_halves_its_scale():
     plan, step = compiled(("train.dtype", "float16"))
     batch, before = make_batch(ROWS, plan.shape, 1), jax.device_get(named(start(plan)))
@@ -96,6 +102,7 @@ def test_float16_skips_an_overflow_and_halves_its_scale():
 
 
 @needs_mosaic
+@pytest.mark.slow
 def test_training_through_the_interpreted_kernels_gives_the_chunked_losses():
     small = {"train.batch_size": 2, "model.mamba2.heads": 1, "model.mla.heads": 1, "model.num_layers": 2}
     histories = []
