@@ -14,8 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from oxjax.checkpoint import RECORD, UNFINISHED
-from oxjax.files import saved_steps
+from oxjax.checkpoint import UNFINISHED
+from oxjax.files import CHECKPOINT_RECORD, saved_steps
 
 TIMES = ("it/s", "tokens_per_second")
 MOMENTS = ("save", "step", "start", "save", "step")  # In turn. The last kill comes as the run is ending.
@@ -27,7 +27,7 @@ def outcome(run: Path) -> dict[str, object]:
     final = run / "checkpoints" / str(saved_steps(run / "checkpoints")[-1])
     return {
         "metrics": [{key: x for key, x in record.items() if key not in TIMES} for record in records],
-        "state": json.loads((final / RECORD).read_text())["checksums"],
+        "state": json.loads((final / CHECKPOINT_RECORD).read_text())["checksums"],
         "weights": [path.read_bytes() for path in sorted(run.glob("export/*.safetensors"))],
     }
 

@@ -19,10 +19,9 @@ import jax.numpy as jnp
 
 from oxjax import files, hosts, runtime
 from oxjax.errors import UserError, first_line, is_out_of_memory
-from oxjax.files import saved_steps
+from oxjax.files import CHECKPOINT_RECORD, saved_steps
 
 FORMAT_VERSION = 1
-RECORD = Path("progress", "metadata")
 UNFINISHED = ".orbax-checkpoint-tmp"  # Ends a checkpoint's name until all of it is written.
 WRITE_SECONDS = 3600
 
@@ -75,12 +74,12 @@ def _digest(record: Mapping[str, Any]) -> str:
 def _read_record(folder: Path, step: int) -> tuple[Progress, dict[str, int]]:
     path = folder / str(step)
     try:
-        record = json.loads((path / RECORD).read_bytes())
+        record = json.loads((path / CHECKPOINT_RECORD).read_bytes())
         whole = record.pop("sha256") == _digest(record) and record["step"] == step
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         whole = False
     if not whole:
-        raise Damaged(path, f"{RECORD.as_posix()} is missing, or fails its checksum")
+        raise Damaged(path, f"{CHECKPOINT_RECORD.as_posix()} is missing, or fails its checksum")
     files.require_version(path, record.pop("format_version"), FORMAT_VERSION)
     checksums = record.pop("checksums")
     return Progress(**record), checksums

@@ -27,9 +27,14 @@ def output(text: str) -> bool:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout.fileno())
         return False
     return True
+
+
+def discard(descriptor: int) -> None:
+    """Whatever is written there from now on goes nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 class _Handler(logging.Handler):

@@ -13,6 +13,8 @@ from typing import Any
 
 from oxjax.errors import UserError
 
+CHECKPOINT_RECORD = Path("progress", "metadata")  # In a checkpoint's folder.
+
 
 def cache_dir(name: str) -> Path:
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oxjax" / name

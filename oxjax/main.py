@@ -1,7 +1,6 @@
 """`oxjax COMMAND` and `python -m oxjax.main COMMAND`. With no command, the flags mean `train`."""
 
 import io
-import os
 import sys
 from collections.abc import Sequence
 
@@ -57,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         return _fail(str(error), 2)
     except BrokenPipeError:  # The reader has had enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        console.discard(sys.stdout.fileno())
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)

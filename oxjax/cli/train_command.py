@@ -16,7 +16,7 @@ from oxjax.config.importers import oxidizr
 from oxjax.config.loading import Loaded, Source
 from oxjax.config.schema import Config
 from oxjax.config.values import Count, convert
-from oxjax.console import muted, output, printable
+from oxjax.console import discard, muted, output, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
@@ -85,7 +85,7 @@ def train(args: argparse.Namespace) -> int:
 def _keep_stdout_for_python() -> None:
     """Gloo, which joins CPU processes, announces each connection there."""
     sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    discard(1)
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -222,6 +222,11 @@ class Loop:
             model, self.state.params, tokenizer, seq_len, masking, step, self.workdir, **self.progress.inherited
         )
 
+    def for_one_process(self) -> TrainedModel:
+        """With weights that the first process can use alone. All processes call this."""
+        model = self.trained()
+        return dataclasses.replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
+
     def _score(self, count: int) -> Evaluation | None:
         """On `count` rows, spread evenly over the held-out split."""
         rows = self.corpus.held_out
@@ -244,13 +249,12 @@ class Loop:
         self.reporter.record({"step": progress.step} | {f"val_{name}": x for name, x in progress.validation.items()})
 
     def sample(self) -> None:
-        cfg, model = self.plan.config.sample, self.trained()
-        if not cfg.max_tokens or not model.tokenizer:
+        cfg = self.plan.config.sample
+        if not cfg.max_tokens or not self.corpus.tokenizer:
             return
+        model = self.for_one_process()
         # Decoding reads one token at a time, which is no work for a kernel.
         model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
-        if jax.process_count() > 1:  # The first decodes alone.
-            model = dataclasses.replace(model, params=hosts.gathered(model.params))
         settings: dict = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
         pieces = functools.partial(generate, model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings)
         text = hosts.from_first(lambda: "".join(pieces()))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from oxjax.checkpoint import RECORD
+from oxjax.files import CHECKPOINT_RECORD
 from oxjax.run_folder import RunFolder
 from oxjax.store import Store, files_in
 from oxjax.tokenizer import FILE_NAMES
@@ -23,7 +23,7 @@ def latest(store: Store) -> Latest | None:
     view = store.view()
     names = view.under(FOLDER)
     for name in names:
-        if match := re.fullmatch(rf"{FOLDER}/checkpoints/(\d+)/{RECORD.as_posix()}", name):
+        if match := re.fullmatch(rf"{FOLDER}/checkpoints/(\d+)/{CHECKPOINT_RECORD.as_posix()}", name):
             contents = view.read(name)
             try:
                 return Latest(int(match[1]), json.loads(contents)["run_id"])

@@ -6,7 +6,7 @@ import math
 import signal
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import jax
@@ -105,8 +105,7 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
                 stopped = stop
             writer.wait()
             if not stopped:
-                model = loop.trained()
-                model = replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
+                model = loop.for_one_process()
                 hosts.from_first(lambda: str(export(model, run.export)))
         reporter.close()
         if first and not stopped:

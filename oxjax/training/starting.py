@@ -129,8 +129,9 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
 
 def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: int, hub: str | None) -> Start:
     progress, workdir = checkpoint.read_progress(source.checkpoints, step), config.workdir
-    config = config if config.init.path else replace(config, init=source.config().init)
-    config = adopted(config, source.config().model, source.config().tokenizer.path is None)
+    saved = source.config()
+    config = config if config.init.path else replace(config, init=saved.init)
+    config = adopted(config, saved.model, saved.tokenizer.path is None)
     config = with_global_batch(config, progress.row_shards)
     corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
     plan = lay_out(_with_absolute_paths(config), corpus.vocab_size, devices)

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import oxjax
 from benchmarks.soak import outcome, soak
 from oxjax import checkpoint
-from oxjax.files import saved_steps
+from oxjax.files import CHECKPOINT_RECORD, saved_steps
 from oxjax.main import main
 from oxjax.run_folder import RunFolder
 from oxjax.training import clock
@@ -44,7 +44,7 @@ def flip_bit(folder):
 
 
 def flip_position(folder):
-    path = folder / checkpoint.RECORD
+    path = folder / CHECKPOINT_RECORD
     path.write_text(path.read_text().replace('"rows": 60', '"rows": 61'))
 
 
