@@ -37,13 +37,14 @@ class Output(NamedTuple):
 
 class Block(nn.Module):
     model: "Model"
-    layer: int
+    mixer: str
+    feed_forward: str | None
+    sublayer: int  # Of its mixer, within a block of attention residuals.
 
     @nn.compact
     def __call__(self, sources: Sources, ctx: Context, cache: Any) -> tuple[Sources, Context, Any, Routing | None]:
-        cfg, routing = self.model.cfg, None
-        mixer, feed_forward = cfg.blocks[self.layer]
-        sublayer = sum(1 + bool(part) for _, part in cfg.blocks[: self.layer])
+        cfg, mixer, feed_forward, sublayer = self.model.cfg, self.mixer, self.feed_forward, self.sublayer
+        routing = None
 
         x, sources = self.model.read(sources, "mixer_")
         ctx = ctx.replace(kernels=self.model.implementation(mixer), conv_kernels=self.model.implementation("conv"))
@@ -79,16 +80,26 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None) -> Output:
-        cfg, block = self.model.cfg, nn.remat(Block) if self.model.remat else Block
+        cfg = self.model.cfg
+
+        def run(place: tuple, params: Any, *inputs: Any) -> Any:
+            block = Block(self.model, *place, parent=None)
+            return (block.apply({"params": params}, *inputs), None) if params else block.init_with_output({}, *inputs)
+
+        # Equal blocks are traced and differentiated once, which shortens the start. The program is still unrolled.
+        run = jax.checkpoint(run, static_argnums=0) if self.model.remat else run
+        run, sublayer = jax.jit(run, static_argnums=0, inline=True), 0
         ctx = Context.of(segment_ids, cache.cursor if cache else None, "chunked")
         embedded = Table(cfg, name="embed_tokens")()[tokens].mean(2)
         sources: Sources = (constrain(embedded.astype(cfg.residual_dtype), "batch", None, None),)
         states: list[Any] = []
         routing: dict[int, Routing] = {}
-        for i in range(cfg.num_layers):
-            sources, ctx, state, routed = block(self.model, i, name=f"layers_{i}")(
-                sources, ctx, cache and cache.layers[i]
-            )
+        for i, (mixer, feed_forward) in enumerate(cfg.blocks):
+            place, params = (mixer, feed_forward, sublayer), self.get_variable("params", f"layers_{i}")
+            (sources, ctx, state, routed), declared = run(place, params, sources, ctx, cache and cache.layers[i])
+            if declared:
+                self.put_variable("weights", f"layers_{i}", declared["weights"])
+            sublayer = (sublayer + 1 + bool(feed_forward)) % (cfg.attn_res_block or 1)
             states.append(state)
             routing |= {i: routed} if routed else {}
         if not cfg.tie_embeddings:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from oxjax.sharding import Axes, partition
@@ -56,17 +57,20 @@ def param(
 def initialise(weights: dict[str, Weight], seed: int, mesh: Mesh) -> Params:
     """Draws each weight straight into its shards. The values depend on the seed and the name, not on the mesh."""
     return {
-        name: _drawing(w.init, w.shape, w.sharding(mesh))(jnp.uint32(seed), jnp.uint32(zlib.crc32(name.encode())))
+        name: _drawing(w.init, w.shape, w.sharding(mesh))(_key(np.uint32(seed), np.uint32(zlib.crc32(name.encode()))))
         for name, w in weights.items()
     }
+
+
+@jax.jit
+def _key(seed: np.uint32, name: np.uint32) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), name)
 
 
 @functools.cache
 def _drawing(init: Initialiser, shape: tuple[int, ...], sharding: NamedSharding) -> Callable[..., jax.Array]:
     """One small program for each kind of weight compiles much sooner than one for the whole model."""
-    return jax.jit(
-        lambda seed, name: init(jax.random.fold_in(jax.random.key(seed), name), shape), out_shardings=sharding
-    )
+    return jax.jit(lambda key: init(key, shape), out_shardings=sharding)
 
 
 @functools.cache
