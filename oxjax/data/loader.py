@@ -8,13 +8,16 @@ import math
 import zlib
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
-import grain
 import numpy as np
 
 from oxjax.config.schema import DataConfig
 from oxjax.data.batch import Batch, make_batch
 from oxjax.data.rows import Rows, RowSet
+
+if TYPE_CHECKING:
+    import grain
 
 ENDLESS = 1 << 40  # Steps.
 PAGE = 4096
@@ -84,12 +87,14 @@ def training_batches(
     consumed: int,
     share: slice = slice(None),
     worker: tuple[int, int] = (0, 1),
-) -> grain.DatasetIterator[Batch]:
+) -> "grain.DatasetIterator[Batch]":
     """Endless batches, after the first `consumed` rows. The order of rows does not depend on `shape`.
 
     `share` picks from the last axis of rows in `shape`, for a host that reads only its own. `worker` is an index and
     a count, for runs that divide the rows between them. Each counts `consumed` in its own rows.
     """
+    import grain  # It brings Orbax, which a run imports while its step compiles.
+
     seeds = [f"rows {cfg.seed}" + f" of source {i}" * bool(i) for i in range(len(rows.parts))]
     sources = [
         _Shuffled(part, cfg.shuffle_block_rows, seed, worker) for part, seed in zip(rows.parts, seeds, strict=True)

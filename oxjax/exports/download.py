@@ -5,10 +5,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
-
 from oxjax.errors import UserError, first_line
 from oxjax.exports.history import META
 from oxjax.exports.oxidizr import TRAINING_CONFIG
@@ -19,6 +15,9 @@ from oxjax.tokenizer.loading import HUB_FILES
 
 def download_settings(name: str) -> Path:
     """All but the weights, so that a model can be described or refused first. `name` is `owner/name[@revision]`."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
     repo, _, revision = name.partition("@")
     wanted = [CONFIG, GENERATION_CONFIG, TRAINING_CONFIG, META, INDEX, *HUB_FILES]
     with _explained(name), disable_progress_bars():
@@ -27,6 +26,10 @@ def download_settings(name: str) -> Path:
 
 def download_weights(name: str, folder: Path) -> None:
     """Into the `folder` that `download_settings` gave, whose name is its commit."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.utils import disable_progress_bars
+
     for file in weight_files(folder):
         with _explained(name), contextlib.nullcontext() if sys.stderr.isatty() else disable_progress_bars():
             try:
