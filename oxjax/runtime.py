@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 import logging
@@ -12,6 +13,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -71,6 +73,17 @@ def reuse_scratch(size: int) -> None:
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     libc.malloc_trim(0)  # What the compiler has left behind.
+
+
+@contextlib.contextmanager
+def few_collections() -> Iterator[None]:
+    """Tracing makes many objects that last, and Python's garbage collector would go through them again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def memory_size() -> int:

@@ -1,6 +1,7 @@
 """`train`: a run from a config, in this process or in several."""
 
 import argparse
+import gc
 import logging
 import os
 import shlex
@@ -65,6 +66,7 @@ def train(args: argparse.Namespace) -> int:
     if loaded.translation.token:
         os.environ["HF_TOKEN"] = loaded.translation.token
 
+    _import_training()
     try:
         result = oxjax.train(config, resume=resume, headless=args.headless)
     except Stopped as stop:
@@ -80,6 +82,15 @@ def train(args: argparse.Namespace) -> int:
     if not (place and place.rank):
         (log.info if args.headless else output)(printable("\n".join(lines)))
     return status
+
+
+def _import_training() -> None:
+    """Modules last as long as the process, so the garbage collector need never go through them."""
+    if "jax" not in sys.modules:
+        gc.disable()
+        _ = oxjax.train
+        gc.freeze()
+        gc.enable()
 
 
 def _keep_stdout_for_python() -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
@@ -15,7 +16,18 @@ Step = Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]
 log = logging.getLogger(__name__)
 
 
-def step_for(plan: Plan) -> Step:
+def start_compiling(plan: Plan) -> Future[Step]:
+    """The compiler needs no Python and mostly one core, so the rest of the start goes on beside it."""
+    if plan.config.compile.enabled:
+        log.info("Compiling the train step")
+        _ = plan.lowered_step  # Which does need Python, and would only take turns with the caller.
+    pool = ThreadPoolExecutor(1)
+    step = pool.submit(_step_for, plan)
+    pool.shutdown(wait=jax.process_count() > 1)  # Processes keep to one order in all that they do.
+    return step
+
+
+def _step_for(plan: Plan) -> Step:
     def eager(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
         with jax.disable_jit(), jax.set_mesh(plan.mesh):
             state, metrics = plan.step(state, batch, factor)
@@ -23,7 +35,6 @@ def step_for(plan: Plan) -> Step:
 
     if not plan.config.compile.enabled:
         return eager
-    log.info("Compiling the train step")
     try:
         return plan.compile_step()
     except jax.errors.JaxRuntimeError as error:

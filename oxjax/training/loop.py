@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from oxjax.generation import generate
 from oxjax.optim.schedule import decay_start, phase_of, rate_factor
 from oxjax.trained import TrainedModel
 from oxjax.training.clock import Clock
-from oxjax.training.compiling import Step, step_for
+from oxjax.training.compiling import Step
 from oxjax.training.feeding import feed
 from oxjax.training.phases import leave_bags, phases
 from oxjax.training.plan import Plan
@@ -46,6 +46,7 @@ class Loop:
     corpus: Corpus
     state: TrainState
     progress: checkpoint.Progress
+    step_fn: Future[Step]
     workdir: Path
     reporter: Reporter
     writer: checkpoint.Writer
@@ -65,18 +66,12 @@ class Loop:
             "push": Periodic(self._push_is_due, lambda: self.uploads.model(self.trained())),
         }
 
-    @functools.cached_property
-    def step_fn(self) -> Step:
-        return step_for(self.plan)
-
     def compile(self) -> None:
-        """The compiler mostly uses one core, so the step and the evaluation compile side by side."""
-        rows = min(len(self.corpus.held_out), 1) if self.plan.config.compile.precompile else 0
-        if jax.process_count() > 1:  # The evaluation runs too, and its collectives want every process there.
-            _ = self.step_fn, hosts.from_each(lambda: None)
-        with ThreadPoolExecutor(1) as pool:  # The default device is the thread's, and part of a program's identity.
-            evaluation = pool.submit(jax.default_device(jax.config.jax_default_device)(self._score), rows)
-            _ = self.step_fn, evaluation.result()
+        """The evaluation, while the step is compiling, and then waits for that."""
+        hosts.from_each(lambda: None)  # The evaluation runs too, and its collectives want every process there.
+        if self.plan.config.compile.precompile:
+            self._score(min(len(self.corpus.held_out), 1))
+        self.step_fn.result()
 
     def advance(self, until: float = math.inf) -> None:
         """To step `until`, or else to the end, which a time limit may move on the way."""
@@ -147,7 +142,7 @@ class Loop:
             raise
         factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
         was_decaying, phase = self._decaying, phase_of(config.schedule, progress.step, progress.total_steps)
-        self.state, arrays = self.step_fn(self.state, batch, factor)
+        self.state, arrays = self.step_fn.result()(self.state, batch, factor)
         arrays = jax.device_get(arrays)
         tokens_by_expert, metrics = arrays.pop("load", {}), {name: float(x) for name, x in arrays.items()}
         seconds = time.perf_counter() - started

@@ -66,11 +66,15 @@ class Plan:
         model = dataclasses.replace(self.model, kernels=tuple(kernels.items()))
         return dataclasses.replace(self, model=model, kernel_note=note)
 
-    def compile_step(self) -> jax.stages.Compiled:
+    @functools.cached_property
+    def lowered_step(self) -> jax.stages.Lowered:
         """One program serves every phase: it always takes bags of `tst.bag_size`."""
         batch = make_batch([], self.shape, None, self.config.tst.bag_size)
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
-        compiled = self.step.lower(self.state, batch, 1.0).compile()
+        return self.step.lower(self.state, batch, 1.0)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        compiled = self.lowered_step.compile()
         if self.device.platform == "cpu" and (memory := compiled.memory_analysis()):
             runtime.reuse_scratch(memory.temp_size_in_bytes)
         return compiled

@@ -70,12 +70,13 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         ours = next((device for device in devices if device.process_index == jax.process_index()), None)
         stack.enter_context(jax.default_device(ours))  # JAX claims most of the memory of any GPU that it touches.
 
-        begun = start(config, devices, run, resume)
+        with runtime.few_collections():
+            begun = start(config, devices, run, resume)
         progress, first = begun.progress, begun.progress.step
         clock.carry_on_from(progress.seconds)
         uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
         hosts.from_first(lambda: uploads.start(None if config.diloco.enabled else progress))
-        if progress.step < progress.total_steps:
+        if begun.step_fn:
             _train(begun, run, uploads, clock, headless)
         else:
             hosts.from_first(lambda: _complete(config, run, progress.step, uploads))
@@ -95,8 +96,12 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
         contextlib.closing(Writer(run.checkpoints, config.checkpoint.keep, uploads.in_use)) as writer,
         contextlib.closing(Reporter(metrics, progress.step, headless, dashboards)) as reporter,
     ):
-        loop = Loop(begun.plan, begun.corpus, begun.state, progress, run.path, reporter, writer, uploads, clock)
-        loop.compile()
+        assert begun.step_fn
+        loop = Loop(
+            begun.plan, begun.corpus, begun.state, progress, begun.step_fn, run.path, reporter, writer, uploads, clock
+        )
+        with runtime.few_collections():
+            loop.compile()
         stopped = None
         with stop_requests() as loop.signals:
             try:

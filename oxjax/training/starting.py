@@ -4,6 +4,7 @@ import functools
 import logging
 import shutil
 import uuid
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from oxjax.store import HubStore, Missing, Unreachable
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import remote
 from oxjax.training.banner import banner
+from oxjax.training.compiling import Step, start_compiling
 from oxjax.training.origin import adopted, find_origin, first_progress, first_state, located_model, restored_state
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch
 from oxjax.training.resume import AFRESH, require_same_run, require_unused
@@ -38,6 +40,7 @@ class Start:
     corpus: Corpus
     state: TrainState
     progress: Progress
+    step_fn: Future[Step] | None  # None if the run is finished.
 
 
 def start(config: Config, devices: list[jax.Device], run: RunFolder, resume: str) -> Start:
@@ -124,7 +127,8 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
         sizes = size_in_words(needed), size_in_words(present)  # The system will give no warning: it kills.
         log.warning("The run may need %s, and this machine has %s. If it is killed, %s", *sizes, runtime.LESS_MEMORY)
     hosts.from_first(lambda: run.rewind(run, 0))
-    return Start(plan, corpus, first_state(origin, plan), progress)
+    step_fn = start_compiling(plan)
+    return Start(plan, corpus, first_state(origin, plan), progress, step_fn)
 
 
 def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: int, hub: str | None) -> Start:
@@ -142,7 +146,7 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     if step >= total:
         if changes := {name: change for name, change in changes.items() if not name.startswith("hub.")}:
             log.warning("The run is finished, so the new %s had no effect", ", ".join(changes))
-        return Start(plan, corpus, restored_state(source, step, plan), progress)
+        return Start(plan, corpus, restored_state(source, step, plan), progress, None)  # Damage would show.
 
     progress.total_steps, progress.lengths = total, _lengths(plan)
     plan = make_plan(plan.config, corpus.vocab_size, devices, purpose="resume")
@@ -150,7 +154,7 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     log.info("%s", banner(plan, corpus, progress, f"{workdir}, resuming at step {step:,}" + f" from {hub}" * bool(hub)))
     for name, (old, new) in changes.items():
         log.info("%s changes from %r to %r", name, old, new)
-    return Start(plan, corpus, state, progress)
+    return Start(plan, corpus, state, progress, start_compiling(plan))
 
 
 def _lengths(plan: Plan) -> dict[str, float | None]:
