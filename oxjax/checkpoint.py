@@ -40,6 +40,7 @@ class Progress:
     bag_size: int = 1  # Of the last step. While it is above 1, the switch to single tokens is still to come.
     row_shards: int = 1  # The devices that shared the rows at the start, by which a per-device batch is multiplied.
     skipped_steps: int = 0
+    records: int = 0  # Lines of metrics.jsonl. A resumed run makes any later ones again.
     seconds: float = 0.0  # On the clock so far, over all starts.
     validation: dict[str, Any] | None = None  # The result at this very step, if there is one.
     best_step: int | None = None
@@ -47,6 +48,7 @@ class Progress:
     cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
     inherited: dict[str, Any] = field(default_factory=dict)  # The origin's `TrainedModel.conventions`.
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
+    publishes: bool = True  # With `hub.push`, the final model is this run's to upload. Of DiLoCo's workers, one's is.
     extra: dict[str, Any] = field(default_factory=dict)  # Of whatever drives the loop.
 
 

@@ -261,5 +261,10 @@ class Config:
         if self.diloco.enabled and self.train.max_minutes:
             raise UserError("train.max_minutes cannot end DiLoCo's workers at one step: give them another length")
 
+    @property
+    def checkpoint_repo(self) -> str | None:
+        """Where checkpoints go and come from. DiLoCo's workers resume from their shared store instead."""
+        return None if self.diloco.enabled else self.hub.repo
+
 
 FIELDS = dict(field_types(Config))

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from oxjax import hosts
-from oxjax.checkpoint import Progress
 from oxjax.config.diloco import DiLoCoConfig
 from oxjax.config.values import flatten
 from oxjax.diloco import joining
@@ -51,11 +50,6 @@ def work(loop: Loop) -> None:
         if hosts.is_first():
             member.leave(_store(cfg, PATIENCE_AT_EXIT, threading.Event()))
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def led(progress: Progress) -> bool:
-    """Whether this worker published the weights that it has, and so is the one to upload them."""
-    return progress.extra["diloco"]["leads"]
 
 
 def _store(cfg: DiLoCoConfig, patience: float, cancel: threading.Event) -> Store:
@@ -131,8 +125,8 @@ class Worker:
             params=joining.spread(loop, member.weights if hosts.is_first() else None, loop.plan.state.params)
         )
         progress.bag_size, progress.validation, loop.bad_steps = now["bag_size"], None, 0
-        leads = now["leader"] == cfg.worker_id
-        progress.extra["diloco"] = {"round": number, "weights": now["weights"], "ramp": ramp, "leads": leads}
+        progress.publishes = now["leader"] == cfg.worker_id
+        progress.extra["diloco"] = {"round": number, "weights": now["weights"], "ramp": ramp}
         if number:
             if took_part and cfg.worker_id not in now["workers"]:
                 log.warning("Step %d: this worker's delta was not used. The leader's log says why", step)
@@ -141,11 +135,11 @@ class Worker:
             )
             record = {"step": step, "round": number, "workers": now["workers"], "weights_sha256": now["weights"]}
             loop.reporter.record(record | {"bytes_sent": member.store.sent, "bytes_received": member.store.received})
-            self._between_rounds(number, leads, took_part)
+            self._between_rounds(number, took_part)
         return step
 
-    def _between_rounds(self, number: int, leads: bool, took_part: bool) -> None:
-        loop, cfg, step = self.loop, self.cfg, self.progress.step
+    def _between_rounds(self, number: int, took_part: bool) -> None:
+        loop, cfg, step, leads = self.loop, self.cfg, self.progress.step, self.progress.publishes
         last, every = step == self.progress.total_steps, self.config.eval.every
 
         def due(rounds: int) -> bool:

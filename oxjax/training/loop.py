@@ -18,16 +18,15 @@ from oxjax import checkpoint, hosts
 from oxjax.data.batch import Batch
 from oxjax.data.corpus import Corpus
 from oxjax.errors import Stopped, UserError
-from oxjax.evaluation import Evaluation, score
-from oxjax.generation import generate
 from oxjax.optim.schedule import decay_start, phase_of, rate_factor
 from oxjax.trained import TrainedModel
+from oxjax.training import observing
 from oxjax.training.clock import Clock
 from oxjax.training.compiling import Step
 from oxjax.training.feeding import feed
 from oxjax.training.phases import leave_bags, phases
 from oxjax.training.plan import Plan
-from oxjax.training.reporting import Reporter, expert_load
+from oxjax.training.reporting import Reporter
 from oxjax.training.state import TrainState, named
 from oxjax.training.uploads import Uploads
 
@@ -70,7 +69,7 @@ class Loop:
         """The evaluation, while the step is compiling, and then waits for that."""
         hosts.from_each(lambda: None)  # The evaluation runs too, and its collectives want every process there.
         if self.plan.config.compile.precompile:
-            self._score(min(len(self.corpus.held_out), 1))
+            observing.validation(self.plan, self.trained(), self.corpus.held_out, min(len(self.corpus.held_out), 1))
         self.step_fn.result()
 
     def advance(self, until: float = math.inf) -> None:
@@ -122,7 +121,7 @@ class Loop:
 
     def save(self) -> None:
         self.progress.seconds = self._saved_at = self.clock.seconds
-        self.reporter.sync()  # A checkpoint must not be ahead of the records, even after a power cut.
+        self.progress.records = self.reporter.sync()  # A checkpoint is never ahead of them, even after a power cut.
         upload = functools.partial(self.uploads.checkpoint, self.progress.step)
         due = self._due(self.plan.config.hub.checkpoint_every)
         self.writer.save(named(self.state), self.progress, then=upload if due else None)
@@ -157,21 +156,9 @@ class Loop:
             progress.cpt_steps = (*progress.cpt_steps, progress.step)
         self._watch(metrics)
 
-        record: dict = {"step": progress.step, "loss": metrics["loss"], **metrics, "phase": phase}
-        record["learning_rate"] = factor * config.optim.adamw_lr
-        if config.optim.name == "muon":
-            record["muon_learning_rate"] = factor * config.optim.muon_rate
-        record["epoch"] = progress.rows * config.diloco.workers / len(self.corpus.train)
-        record["tokens"] = progress.tokens
-        record["it/s"] = rows / seconds
-        record["tokens_per_second"] = rows * config.train.seq_len / seconds
-        if config.tst.bag_size > 1:
-            record["bag_size"] = progress.bag_size
-        if progress.skipped_steps:
-            record["skipped_steps"] = progress.skipped_steps
-        if load := expert_load(tokens_by_expert):
-            record["expert_load_max"] = max(map(max, load.values()))
-            record["expert_load_min"] = min(map(min, load.values()))
+        load = observing.expert_load(tokens_by_expert)
+        record = {"step": progress.step, "loss": metrics["loss"], **metrics, "phase": phase}
+        record |= observing.step_figures(plan, progress, len(self.corpus.train), factor, seconds, load)
         self.reporter.progress(record, seconds, progress.total_steps)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
@@ -192,7 +179,8 @@ class Loop:
     def _fit_length(self, budget: float) -> None:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
-        last_validation = self._validation_rows / plan.rows_per_step / 3  # In steps, which also go backward.
+        rows = observing.validation_rows(plan.config, self.corpus.held_out)
+        last_validation = rows / plan.rows_per_step / 3  # In steps, which also go backward.
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
         progress.total_steps = max(progress.step, min(int(hosts.numbers(fitted).min()), limit))
@@ -222,20 +210,11 @@ class Loop:
         model = self.trained()
         return dataclasses.replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
 
-    def _score(self, count: int) -> Evaluation | None:
-        """On `count` rows, spread evenly over the held-out split."""
-        rows = self.corpus.held_out
-        with jax.set_mesh(self.plan.mesh):
-            chosen = [i * len(rows) // count for i in range(count)]
-            return score(self.trained(), rows, chosen, self.plan.shape[1], self.plan.config.loss)
-
-    @property
-    def _validation_rows(self) -> int:
-        rows = self.corpus.held_out
-        return min(len(rows), -(-(self.plan.config.eval.max_tokens or rows.tokens) // rows.seq_len))
-
     def validate(self) -> None:
-        progress, result = self.progress, self._score(self._validation_rows)
+        progress, rows = self.progress, self.corpus.held_out
+        result = observing.validation(
+            self.plan, self.trained(), rows, observing.validation_rows(self.plan.config, rows)
+        )
         if result is None:
             return
         progress.validation = dataclasses.asdict(result)
@@ -244,13 +223,7 @@ class Loop:
         self.reporter.record({"step": progress.step} | {f"val_{name}": x for name, x in progress.validation.items()})
 
     def sample(self) -> None:
-        cfg = self.plan.config.sample
-        if not cfg.max_tokens or not self.corpus.tokenizer:
-            return
-        model = self.for_one_process()
-        # Decoding reads one token at a time, which is no work for a kernel.
-        model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
-        settings: dict = {"max_tokens": cfg.max_tokens, "top_k": cfg.top_k, "seed": self.plan.config.train.seed}
-        pieces = functools.partial(generate, model, cfg.prompt, temperature=cfg.temperature, top_p=1, **settings)
-        text = hosts.from_first(lambda: "".join(pieces()))
-        self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})
+        config = self.plan.config
+        if config.sample.max_tokens and self.corpus.tokenizer:
+            text = hosts.from_first(functools.partial(observing.sample, config, self.for_one_process()))
+            self.reporter.record({"step": self.progress.step, "prompt": config.sample.prompt, "sample": text})

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from oxjax.checkpoint import read_progress
 from oxjax.files import CHECKPOINT_RECORD
 from oxjax.run_folder import RunFolder
 from oxjax.store import Store, files_in
 from oxjax.tokenizer import FILE_NAMES
-from oxjax.training.reporting import records_up_to
+from oxjax.training.reporting import first_records
 
 FOLDER = "last-checkpoint"
 
@@ -40,6 +41,8 @@ def upload(store: Store, run: RunFolder, step: int) -> None:
     """In one commit, so that the repository always holds a whole checkpoint."""
     beside = [path for path in (run.config_file, *(run.path / name for name in FILE_NAMES)) if path.is_file()]
     add: dict[str, Path | bytes] = {f"{FOLDER}/{path.name}": path for path in beside}
-    add[f"{FOLDER}/{run.metrics_file.name}"] = records_up_to(run.metrics_file, step)
+    add[f"{FOLDER}/{run.metrics_file.name}"] = first_records(
+        run.metrics_file, read_progress(run.checkpoints, step).records
+    )
     add |= files_in(run.checkpoints / str(step), f"{FOLDER}/checkpoints/{step}")
     store.commit(add, [FOLDER], message=f"Save the checkpoint of step {step}")

@@ -7,18 +7,14 @@ import os
 import sys
 import textwrap
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from oxjax import console, files
 from oxjax.console import PLAIN_SECONDS
-from oxjax.errors import first_line
 from oxjax.training.clock import UNKNOWN_LENGTH
 from oxjax.training.dashboards import Dashboards
-from oxjax.watching import page
 from oxjax.watching.records import FORMAT_VERSION, Record
 
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
@@ -26,13 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, path: Path | None, step: int, headless: bool, dashboards: Dashboards | None = None) -> None:
-        """Drops the records after `step`, since a resumed run is about to make them again. With no path, it is mute."""
-        kept = records_up_to(path, step) if path else b""
+    def __init__(self, path: Path | None, kept: int, headless: bool, dashboards: Dashboards | None = None) -> None:
+        """Drops the records after the first `kept`, since a resumed run makes them again. With no path, it is mute."""
+        lines = first_records(path, kept) if path else b""
         if path:
-            files.write_bytes(path, kept)
-        # DiLoCo makes records between a step's two checkpoints, and makes them again if it was killed there.
-        self._made = {(record["step"], *record) for record in map(json.loads, kept.splitlines()[-4:])}
+            files.write_bytes(path, lines)
+        self._count = lines.count(b"\n")
         self._file = path.open("a", encoding="utf-8") if path else None
         self._headless, self._last_line = headless, -math.inf
         self._dashboards = dashboards
@@ -58,11 +53,12 @@ class Reporter:
             log.info("Step %d/%d: %s", step, total, status)
 
     def record(self, record: Record) -> None:
-        if not self._file or (record["step"], *record, "format_version") in self._made:
+        if not self._file:
             return
         valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
         line = json.dumps(valid | {"format_version": FORMAT_VERSION})
         print(line, file=self._file, flush=True)
+        self._count += 1
         if self._dashboards:
             self._dashboards.write(record)
         if self._headless:
@@ -74,9 +70,11 @@ class Reporter:
             text = textwrap.indent(record["prompt"] + record["sample"], "  | ", lambda _: True)
             log.info("Step %d: sample\n%s", record["step"], text)
 
-    def sync(self) -> None:
+    def sync(self) -> int:
+        """Gives the number of records, once they are on the disk."""
         if self._file:
             os.fsync(self._file.fileno())
+        return self._count
 
     def close(self) -> None:
         if self._bar is not None:
@@ -87,27 +85,7 @@ class Reporter:
             self._dashboards.close()
 
 
-def expert_load(tokens: Mapping[int, np.ndarray]) -> dict[str, list[float]]:
-    """By layer, each expert's tokens as a multiple of an even share."""
-    return {str(i): np.round(n.astype(float) * n.size / max(n.sum(), 1), 3).tolist() for i, n in tokens.items()}
-
-
-def write_report(workdir: Path) -> None:
-    try:
-        page.write_page([workdir], workdir / page.FILE)
-        log.info("The curves and samples are in %s", workdir / page.FILE)
-    except Exception as error:
-        log.warning("The run is safe, but %s was not written (%s): try `oxjax report`", page.FILE, first_line(error))
-
-
-def records_up_to(path: Path, step: int) -> bytes:
+def first_records(path: Path, count: int) -> bytes:
+    """Never a line that a kill cut short."""
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    return b"".join(line for line in lines if _step_of(line) <= step)
-
-
-def _step_of(line: bytes) -> float:
-    """A line that a kill cut short counts as later than any step."""
-    try:
-        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+    return b"".join(line for line in lines[:count] if line.endswith(b"\n"))

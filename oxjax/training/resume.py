@@ -1,5 +1,11 @@
 """Whether a run folder may be used, and whether a config and its data continue the run that is in it."""
 
+import uuid
+from dataclasses import asdict
+
+import jax
+
+from oxjax import hosts
 from oxjax.checkpoint import Progress
 from oxjax.config.loading import differences
 from oxjax.config.schema import Config
@@ -31,6 +37,21 @@ def require_unused(run: RunFolder) -> None:
     for path in (run.config_file, run.metrics_file, *others, *run.export.glob("*")):
         if path.exists() and not ours:
             raise UserError(f"the workdir {run.path} is not a run, and training would overwrite {path}: choose another")
+
+
+def require_agreement(config: Config, run: RunFolder) -> None:
+    """Processes with different settings would wait for each other for ever, and so would different folders."""
+    if jax.process_count() == 1:
+        return
+    settings = hosts.from_each(lambda: asdict(config))
+    if differing := [name for name in settings[0] if any(other[name] != settings[0][name] for other in settings)]:
+        raise UserError(f"the processes differ in {', '.join(differing)}: give them all the same command and files")
+    sign = run.path / hosts.from_first(lambda: f".{uuid.uuid4().hex}.tmp")
+    hosts.from_first(sign.touch)
+    seen = hosts.from_each(sign.exists)
+    hosts.from_first(sign.unlink)
+    if not all(seen):
+        raise UserError(f"process {seen.index(False)} does not see {run.path}: give a --workdir that all hosts share")
 
 
 def require_same_run(

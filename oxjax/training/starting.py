@@ -86,13 +86,13 @@ def _checkpoints(config: Config, run: RunFolder, resume: str) -> list[tuple[int,
 
 
 def _on_hub(config: Config, resume: str, begun: bool) -> remote.Latest | None:
-    hub = config.hub
-    if resume == "remote" and (not hub.repo or config.diloco.enabled):
+    hub, repo = config.hub, config.checkpoint_repo
+    if resume == "remote" and not repo:
         raise UserError("resuming from the Hub needs --repo, and DiLoCo's workers keep no checkpoints there")
-    if not hub.repo or config.diloco.enabled or not (resume == "remote" or (resume == "auto" and hub.resume)):
+    if not repo or not (resume == "remote" or (resume == "auto" and hub.resume)):
         return None
     try:
-        return remote.latest(HubStore(hub.repo, patience=HUB_PATIENCE, timeout=HUB_PATIENCE))
+        return remote.latest(HubStore(repo, patience=HUB_PATIENCE, timeout=HUB_PATIENCE))
     except (Missing, Unreachable) as error:
         if resume == "remote":
             raise

@@ -52,9 +52,15 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
         return lines | {"Memory": f"{size_in_words(facts['weight_bytes'])} of float32 weights"}
     mesh = "".join(f", {axis} × {n}" for axis, n in facts["mesh"].items() if n > 1)
     note = f" ({facts['kernel_note']})" if facts["kernel_note"] else ""
+    operations: dict[str, list[str]] = {}
+    for operation, choice in facts["kernels"].items():
+        operations.setdefault(choice, []).append(operation)
+    kernels = [
+        f"{choice} for {', '.join(some)}" if len(operations) > 1 else choice for choice, some in operations.items()
+    ]
     return lines | {
         "Device": f"{facts['device']}{mesh}, {facts['dtype']}",
-        "Kernels": ", ".join(f"{operation}: {choice}" for operation, choice in facts["kernels"].items()) + note,
+        "Kernels": "; ".join(kernels) + note,
         "Memory": f"about {size_in_words(facts['estimated_memory_bytes'])} of arrays on each device",
     }
 

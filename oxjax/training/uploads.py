@@ -54,7 +54,9 @@ class Uploads:
         self._ours = progress and dataclasses.replace(progress)
         store.patience = store.timeout = PATIENCE_AT_START
         try:
-            self._claim(store)
+            reached = self._claim(store)
+            if progress and reached == progress.step == progress.total_steps:  # A finished run's is there already.
+                self._sent["checkpoint"] = reached
         except Unreachable as error:
             log.warning("Uploads will be tried again during the run: %s", error)
         store.patience = store.timeout = PATIENCE

@@ -123,6 +123,7 @@ def test_a_signal_saves_that_step(calm, run, number, monkeypatch, capsys):
     finally:
         signal.signal(number, before)
     assert "will continue from step 17" in capsys.readouterr().out
+    assert "Steps, unfinished" in (run / "report.html").read_text(encoding="utf-8")
     assert train(run).steps_taken == 3
     assert outcome(run) == outcome(calm)
 
@@ -218,9 +219,13 @@ def test_a_short_soak(tmp_path, text_file):
     assert not different
 
 
-def test_a_record_of_the_step_that_is_resumed_is_not_made_twice(tmp_path):
+def test_the_records_after_a_checkpoint_are_dropped_even_those_of_its_step(tmp_path):
+    """DiLoCo makes records between a step's two checkpoints, and makes them again if it was killed there."""
+    path = tmp_path / "metrics.jsonl"
+    with contextlib.closing(Reporter(path, 0, headless=False)) as reporter:
+        reporter.record({"step": 8, "loss": 1.0})
+        saved = reporter.sync()
     for _ in range(2):
-        with contextlib.closing(Reporter(tmp_path / "metrics.jsonl", 8, headless=False)) as reporter:
+        with contextlib.closing(Reporter(path, saved, headless=False)) as reporter:
             reporter.record({"step": 8, "round": 2})
-            reporter.record({"step": 9, "round": 3})
-    assert [record["step"] for record in records(tmp_path, "round")] == [8, 9]
+    assert [record.get("round") for record in records(tmp_path, "step")] == [None, 2]

@@ -122,6 +122,9 @@ def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypa
     assert train(tmp_path, PUSH | {"hub.private": False}).steps_taken == 0
     assert steps_in(hub.files("me/model")) == {20}
     assert not hub.repos["me/model"].private
+    capsys.readouterr()
+    train(tmp_path, PUSH | {"hub.private": False})
+    assert "Uploaded the checkpoint" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("token", "cause"), [("", "needs a token"), (READ_TOKEN, "the token was refused")])

@@ -58,7 +58,7 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
     assert main([*train, "--max-steps=2"]) == 0
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Kernels")]
     for report in (
-        "attention: sound, residual_norm: chunked (",
+        "sound for attention; chunked for residual_norm (",
         "refuses for gqa refused: it takes only heads of 64",
         "aborts for gqa failed: crashed (Abort",
         "hangs for gqa failed: no result in 5 s",

@@ -10,7 +10,8 @@ import oxjax
 from oxjax.checkpoint import Progress
 from oxjax.errors import UserError
 from oxjax.training import dashboards
-from oxjax.training.reporting import Reporter, write_report
+from oxjax.training.finishing import write_report
+from oxjax.training.reporting import Reporter
 from oxjax.watching.digest import digest
 from tests.helpers import records, tiny
 from tests.watching.helpers import MARKUP, Page, made_up
