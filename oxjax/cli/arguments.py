@@ -48,8 +48,9 @@ def only_one(what: str, *given: str | None) -> str:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", nargs="?", metavar="MODEL", help=MODEL)
-    parser.add_argument("--model", help="MODEL, as a flag")
-    parser.add_argument("-c", "--checkpoint", metavar="WHICH", help="of a run: latest (default), best, final or a step")
+    parser.add_argument("-m", "--model", help="MODEL, as a flag")
+    text = "of a run: latest (default), best, final, cpt or a step"
+    parser.add_argument("-c", "--checkpoint", metavar="WHICH", help=text)
     text = "for a model that carries none: a file, folder, Hub id or name such as llama3"
     parser.add_argument("--tokenizer", "--vocab", metavar="PATH", help=text)
 
@@ -60,17 +61,22 @@ def model_path(args: argparse.Namespace) -> str:
     return meant_model(only_one(f"MODEL: {MODEL}", args.first, args.model))
 
 
-def model_of(args: argparse.Namespace, dtype: Any = "auto") -> "TrainedModel":
-    path = model_path(args)
-    return oxjax.load_model(path, checkpoint=args.checkpoint, dtype=dtype, tokenizer=args.tokenizer)
+def model_of(args: argparse.Namespace) -> "TrainedModel":
+    """By the flags of `add_model` and `add_device`."""
+    if args.cpu:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")
+    return oxjax.load_model(model_path(args), checkpoint=args.checkpoint, dtype=args.dtype, tokenizer=args.tokenizer)
 
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: vars(args)[name] for name in names if vars(args)[name] is not None}
 
 
-def add_dtype(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
     def spelt_out(word: str) -> str:
         return SPELLINGS.get(word.lower(), word.lower())
 
     parser.add_argument("--dtype", default="auto", type=spelt_out, choices=("auto", *DTYPES), help="to compute in")
+    parser.add_argument("--cpu", action="store_true", help="even if there is an accelerator")

@@ -20,13 +20,14 @@ NOT_BENCHED = (
     *("data.", "train.max_", "train.epochs", "init.checkpoint", "init.state", "compile."),
     *("eval.", "sample.", "checkpoint.", "export.", "log.", "hub.", "diloco."),
 )
+NOT_EXAMINED = (*NOT_BENCHED, "workdir", "optim.", "schedule.", "bench.")
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
     add_config(parser, "CONFIG|MODEL")
-    parser.add_argument("--model", help="a run folder, a model's folder or a Hub id")
+    parser.add_argument("-m", "--model", help="a run folder, a model's folder or a Hub id")
     parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
     parser.add_argument("--force", action="store_true", help="let --output replace a file")
     parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
@@ -35,13 +36,13 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=info)
 
     parser = commands.add_parser("bench", help="tokens per second, MFU and peak memory of a config's train step")
-    add_config(parser)
+    add_config(parser, acts=lambda field: not field.startswith(NOT_BENCHED))
     add_flags(parser, BENCH)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=bench)
 
     parser = commands.add_parser("doctor", help="check this machine, and its kernels at a config's shapes")
-    add_config(parser)
+    add_config(parser, acts=lambda field: not field.startswith(NOT_EXAMINED))
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=doctor)
 
@@ -109,6 +110,8 @@ def _plan_info(loaded: Loaded, gpu: str | None, count: int) -> tuple[dict[str, A
 def doctor(args: argparse.Namespace) -> None:
     loaded = load(Source(source_of(args)), args, overrides_of(args))
     loaded.warn()
+    if unused := sorted(name for name in loaded.translation.overrides if name.startswith(NOT_EXAMINED)):
+        log.warning("%s has no effect: doctor goes by the model's shapes and the devices", ", ".join(unused))
     from oxjax.training.doctor import examine
 
     facts, words = examine(loaded.config, _vocab_size(loaded))
@@ -118,9 +121,6 @@ def doctor(args: argparse.Namespace) -> None:
 
 
 def bench(args: argparse.Namespace) -> None:
-    iters, warmup = vars(args)["--iters"] or "8", vars(args)["--warmup"] or "2"
-    if convert(int, iters, "--iters") < 1 or convert(int, warmup, "--warmup") < 0:
-        raise UserError(f"--iters {iters} must be at least 1, and --warmup {warmup} at least 0")
     run_bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
 
 

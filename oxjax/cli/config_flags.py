@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class Flag(NamedTuple):
     field: str
-    metavar: str
+    metavar: str  # Empty for a switch.
     help: str
 
 
@@ -27,12 +28,16 @@ READING = {
     "--column": Flag("data.column", "NAME", "of records (default: text, content or input_ids)"),
     "--separator": Flag("data.separator", "TEXT", "between a text file's documents: <|endoftext|>, blank-lines, ..."),
 }
-TOKENIZER = {"--vocab-size": Flag("tokenizer.vocab_size", "N", "special tokens included")}
-SHORT_FORMS = READING | {
+SHORT_FORMS = {
+    "--data": Flag("data.paths", "PATH", "a file, folder, glob or Hub id, or random; may be repeated"),
+    "--val-data": Flag("data.val_paths", "PATH", "validate on this, and hold nothing out; may be repeated"),
+    **READING,
     "--tokenizer": Flag("tokenizer.path", "PATH", "a file, folder, Hub id or name such as gpt2; none trains one"),
+    "--vocab-size": Flag("tokenizer.vocab_size", "N", "of a tokenizer that is trained, special tokens included"),
     "--from": Flag("init.path", "MODEL", "go on training this model, with its architecture and its tokenizer"),
     "--workdir": Flag("workdir", "DIR", "the run folder (default: runs/<config name>)"),
     "--max-steps": Flag("train.max_steps", "N", "the length of the run; for an oxidizr file, a limit on its epochs"),
+    "--max-minutes": Flag("train.max_minutes", "M", "train for so long, with the decay fitted into it"),
     "--batch-size": Flag("train.batch_size", "N", "rows in a micro-batch: in all, or per device for foreign configs"),
     "--seq-len": Flag("train.seq_len", "N", "tokens in a row"),
     "--grad-accum": Flag("train.grad_accum", "N", "micro-batches in a step"),
@@ -60,31 +65,37 @@ BENCH = {
     "--iters": Flag("bench.iters", "N", "timed steps (default: 8)"),
     "--warmup": Flag("bench.warmup", "N", "untimed steps before them (default: 2)"),
 }
-FLAGS = SHORT_FORMS | OXIDIZR | XTRAIN | BENCH | TOKENIZER
-FIELD_OF = {name: flag.field for name, flag in FLAGS.items()} | {"--data": "data.paths", "--val-data": "data.val_paths"}
+HUB = {
+    "--repo": Flag("hub.repo", "OWNER/NAME", "a Hub repository to resume from, and for --push"),
+    "--push": Flag("hub.push", "", "upload the model and checkpoints as it goes"),
+}
+FIELD_OF = {name: flag.field for name, flag in (SHORT_FORMS | OXIDIZR | XTRAIN | BENCH | HUB).items()}
 SYNC_BACKENDS = ("cpu", "single", "none", "cpu_staging", "cpustaging", "nccl")
 OXIDIZR_DEFAULT, XTRAIN_PRESET = "models/nano.yaml", "tiny"
 
 
-def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG") -> None:
+def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG", acts: Callable[[str], bool] = bool) -> None:
+    """One command line serves every command, but `--help` lists only the flags of the fields on which it `acts`."""
     text = "a preset's name, or a config file: .py, .json, or oxidizr's, krill's or Oleander's"
+    text += {"DATA": "; or the data, as for --data", "MODEL": "; or a model"}.get(metavar.partition("|")[2], "")
     parser.add_argument("first", nargs="?", metavar=metavar, help=text)
     parser.add_argument("-f", "--config", help="CONFIG, as a flag")
-    text = "a file, folder, glob or Hub id, or random; may be repeated"
-    parser.add_argument("-d", "--data", dest="--data", action="append", metavar="PATH", help=text)
-    text = "validate on this, and hold nothing out; may be repeated"
-    parser.add_argument("--val-data", dest="--val-data", action="append", metavar="PATH", help=text)
-    add_flags(parser, SHORT_FORMS)
-    add_flags(group := parser.add_argument_group("oxidizr's flags"), OXIDIZR)
-    group.add_argument("--sync-backend", type=str.lower, choices=SYNC_BACKENDS, metavar="NAME", help="has no effect")
-    add_flags(parser.add_argument_group(f"xtrain's flags (with no CONFIG, for the preset {XTRAIN_PRESET})"), XTRAIN)
-    parser.epilog = "Any field can be set with --config.a.b=value, such as --config.optim.muon_lr=0.01."
+    add_flags(parser, SHORT_FORMS, acts)
+    add_flags(parser.add_argument_group("oxidizr's flags"), OXIDIZR, acts)
+    parser.add_argument("--sync-backend", type=str.lower, choices=SYNC_BACKENDS, help=argparse.SUPPRESS)
+    add_flags(
+        parser.add_argument_group(f"xtrain's flags (with no CONFIG, for the preset {XTRAIN_PRESET})"), XTRAIN, acts
+    )
+    parser.epilog = "Any field can be set with --config.a.b=value, such as --config.train.seq_len=1024."
     parser.set_defaults(takes_config=True)
 
 
-def add_flags(parser: Any, flags: dict[str, Flag]) -> None:
-    for name, flag in flags.items():
-        parser.add_argument(name, dest=name, metavar=flag.metavar, help=flag.help)
+def add_flags(parser: Any, flags: dict[str, Flag], acts: Callable[[str], bool] = bool) -> None:
+    for name, (field, metavar, text) in flags.items():
+        value = {"metavar": metavar, "action": "append" if field.endswith("paths") else "store"}
+        how = value if metavar else {"action": "store_const", "const": True}
+        names = ("-d", name) if name == "--data" else (name,)
+        parser.add_argument(*names, dest=name, help=text if acts(field) else argparse.SUPPRESS, **how)
 
 
 def _given(args: argparse.Namespace) -> dict[str, Any]:

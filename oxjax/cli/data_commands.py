@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from oxjax.cli.config_flags import TOKENIZER, add_config, add_flags, load, overrides_of
+from oxjax.cli.config_flags import add_config, load, overrides_of
 from oxjax.config.importers import krill
 from oxjax.config.loading import Loaded, Source, presets
 from oxjax.config.schema import DataConfig
@@ -30,8 +30,7 @@ log = logging.getLogger(__name__)
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("train-tokenizer", help="train a tokenizer on a sample of the data")
-    add_config(parser, "CONFIG|DATA")
-    add_flags(parser, TOKENIZER)
+    add_config(parser, "CONFIG|DATA", _about_data)
     parser.add_argument("-o", "--output", metavar="DIR", help="default: tokenizer.path, or else ./tokenizer")
     parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder")
     parser.add_argument("--push", action="store_true", help="also upload it, to --repo or to krill's tokenizer.hub_id")
@@ -40,14 +39,14 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=train_tokenizer)
 
     parser = commands.add_parser("preprocess", help="turn the data into token shards, or check and finish them")
-    add_config(parser, "CONFIG|DATA")
+    add_config(parser, "CONFIG|DATA", _about_data)
     parser.add_argument("-o", "--output", metavar="DIR", help="default: data.prepared, or else the cache")
     parser.add_argument("--shard", metavar="I/N", help="do only the I-th of N machines' shares, from 0")
     parser.add_argument("--force", action="store_true", help="replace shards that were made from something else")
     parser.set_defaults(run=preprocess)
 
     parser = commands.add_parser("inspect-dataset", help="counts, document lengths and the first rows' tokens")
-    add_config(parser, "CONFIG|DATA")
+    add_config(parser, "CONFIG|DATA", _about_data)
     parser.add_argument("--rows", type=int, metavar="N", help="rows to show the start of (default: 5)")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     parser.set_defaults(run=inspect_dataset)
@@ -60,6 +59,10 @@ def add_commands(commands: Any) -> None:
     given.add_argument("--ids", metavar="1,2,3", help="without it or --data, they are read from standard input")
     given.add_argument("-d", "--data", metavar="PATH", help="a token file, or a folder of shards")
     parser.set_defaults(run=decode)
+
+
+def _about_data(field: str) -> bool:
+    return field.startswith(ABOUT_DATA) and field != "data.prefetch"
 
 
 def _load(args: argparse.Namespace, **more: str) -> Loaded:
@@ -76,7 +79,7 @@ def _load(args: argparse.Namespace, **more: str) -> Loaded:
     if twice := more.keys() & overrides.keys():
         raise UserError(f"--output and {twice.pop()} both name the folder: keep one")
     loaded = load(Source(name), args, overrides | more)
-    if idle := [field for field in overrides if not field.startswith(ABOUT_DATA)]:
+    if idle := [field for field in overrides if not _about_data(field)]:
         log.warning("%s has no effect on the data", ", ".join(idle))
     if not loaded.config.data.paths and loaded.translation.trainer:
         raise UserError(f"{name} names no data set: give --data")

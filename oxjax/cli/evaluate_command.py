@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 import oxjax
-from oxjax.cli.arguments import add_dtype, add_model, given, model_of
+from oxjax.cli.arguments import add_device, add_model, given, model_of
 from oxjax.cli.config_flags import READING
 from oxjax.console import printable
 from oxjax.errors import UserError, import_extra
@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
     text = "the most tokens that the model sees at once (default: as in training, or by an imported model's context)"
     parser.add_argument("--seq-len", type=int, metavar="N", help=text)
     parser.add_argument("--batch-size", type=int, metavar="N", help="rows at a time (default: 4; for tasks, by length)")
-    add_dtype(parser)
+    add_device(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=evaluate)
 
@@ -42,7 +42,7 @@ def evaluate(args: argparse.Namespace) -> None:
             raise UserError(f"--{next(iter(idle)).replace('_', '-')} has no meaning without --{source}")
     utils = None if args.tasks is None else import_extra("lm_eval.utils", "eval", "--tasks")
 
-    model, fields, lines = model_of(args, args.dtype), {}, []
+    model, fields, lines = model_of(args), {}, []
     data, tasks = (given(args, "seq_len", "batch_size", *options) for options in OPTIONS.values())
     if args.data:
         fields = dataclasses.asdict(oxjax.evaluate(model, args.data, **data))

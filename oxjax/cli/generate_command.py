@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from oxjax.cli.arguments import add_dtype, add_model, given, model_of
+from oxjax.cli.arguments import add_device, add_model, given, model_of
 from oxjax.config.values import build
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -47,19 +47,10 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=generate)
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    add_dtype(parser)
-    parser.add_argument("--cpu", action="store_true", help="even if there is an accelerator")
-
-
 def decoding_model(args: argparse.Namespace) -> "TrainedModel":
-    import jax
-
     from oxjax.generation.slots import for_decoding
 
-    if args.cpu:
-        jax.config.update("jax_platforms", "cpu")
-    return for_decoding(model_of(args, args.dtype))
+    return for_decoding(model_of(args))
 
 
 def generate(args: argparse.Namespace) -> None:

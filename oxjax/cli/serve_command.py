@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from oxjax.cli.arguments import add_model, given, model_path
-from oxjax.cli.generate_command import add_device, decoding_model
+from oxjax.cli.arguments import add_device, add_model, given, model_path
+from oxjax.cli.generate_command import decoding_model
 from oxjax.config.values import build
 from oxjax.serving.settings import DEFAULT_CONTEXT, Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import oxjax
 from oxjax.cli.config_commands import run_bench
-from oxjax.cli.config_flags import add_config, load, overrides_of, source_of
+from oxjax.cli.config_flags import HUB, add_config, add_flags, load, overrides_of, source_of
 from oxjax.cli.resume_flag import apply_resume
 from oxjax.config.importers import oxidizr
 from oxjax.config.loading import Loaded, Source
@@ -21,7 +21,6 @@ from oxjax.console import discard, muted, output, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
-OWN_FLAGS = {"--max-minutes": "train.max_minutes", "--repo": "hub.repo", "--push": "hub.push"}
 LEAVING_SECONDS = 5
 log = logging.getLogger(__name__)
 
@@ -32,9 +31,7 @@ def add_commands(commands: Any) -> None:
     text = "auto (default), local, remote, never, or a run folder or its checkpoints/STEP to go on from"
     parser.add_argument("--resume", metavar="HOW", help=text)
     parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
-    parser.add_argument("--max-minutes", metavar="M", help="train for so long, with the decay fitted into it")
-    parser.add_argument("--repo", metavar="OWNER/NAME", help="a Hub repository to resume from, and for --push")
-    parser.add_argument("--push", action="store_const", const=True, help="upload the model and checkpoints as it goes")
+    add_flags(parser, HUB)
     text = "start so many processes on this machine, with one GPU each if it has any"
     parser.add_argument("--num-processes", "--num_processes", metavar="N", help=text)
     text = "the exit status after SIGTERM or Ctrl-C has stopped and saved the run (default: 0)"
@@ -44,7 +41,7 @@ def add_commands(commands: Any) -> None:
 
 def train(args: argparse.Namespace) -> int:
     source, place = Source(source_of(args)), Place.of(os.environ)
-    loaded = load(source, args, _overrides(args))
+    loaded = load(source, args, overrides_of(args))
     count = convert(Count, args.num_processes or (place.processes if place else 1), "--num-processes")
     if place and count != place.processes:
         raise UserError(f"--num-processes {count} is not the {place.processes} of OXJAX_NUM_PROCESSES: leave it out")
@@ -97,16 +94,6 @@ def _keep_stdout_for_python() -> None:
     """Gloo, which joins CPU processes, announces each connection there."""
     sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
     discard(1)
-
-
-def _overrides(args: argparse.Namespace) -> dict[str, Any]:
-    overrides = overrides_of(args)
-    for flag, field in OWN_FLAGS.items():
-        if (value := vars(args)[flag[2:].replace("-", "_")]) is not None:
-            if field in overrides:
-                raise UserError(f"{field} is set both by {flag} and by --config.{field}: keep one")
-            overrides[field] = value
-    return overrides
 
 
 def _warn(loaded: Loaded) -> None:

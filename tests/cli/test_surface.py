@@ -1,0 +1,43 @@
+"""Users script against the flags and the fields, so none that surface.json lists may ever go."""
+
+import argparse
+import contextlib
+import json
+import re
+from pathlib import Path
+
+from oxjax.config.schema import FIELDS
+from oxjax.main import main, make_parser
+
+LIST = Path(__file__).with_name("surface.json")
+
+
+def surface():
+    (commands,) = (
+        action.choices for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)
+    )
+    flags = {f"{name} {flag}" for name, parser in commands.items() for flag in parser._option_string_actions}
+    return flags | {f"config {field}" for field in FIELDS}
+
+
+def test_the_public_surface_only_grows_and_only_on_purpose():
+    listed = {
+        f"{group} {name}" for group, names in json.loads(LIST.read_text()).items() for name in " ".join(names).split()
+    }
+    assert not listed - surface(), "these are public, and must stay"
+    assert not surface() - listed, f"these would stay for good: if that is meant, add them to {LIST.name}"
+
+
+def test_help_leaves_out_the_flags_that_would_have_no_effect(capsys):
+    shown = {}
+    for command in ("train", "bench", "preprocess"):
+        with contextlib.suppress(SystemExit):
+            main([command, "--help"])
+        shown[command] = {"--data", "--batch-size", "--max-steps"} & set(
+            re.findall(r"--[\w-]+", capsys.readouterr().out)
+        )
+    assert shown == {
+        "train": {"--data", "--batch-size", "--max-steps"},
+        "bench": {"--batch-size"},
+        "preprocess": {"--data"},
+    }
