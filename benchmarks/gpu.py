@@ -27,8 +27,8 @@ from benchmarks.shapes import CASES
 from kernels_pallas import aot
 from kernels_pallas.cases import TOLERANCE, Case
 from oxjax import costs
+from oxjax.errors import first_line
 from oxjax.training.bench import bench
-from oxjax.training.child import first_line
 from oxjax.training.plan import Plan, lay_out, make_plan
 
 # nano's own batch is for two CPU cores.

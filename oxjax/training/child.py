@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from oxjax.errors import first_line
+
 T = TypeVar("T")
 START_SECONDS = 180
 
@@ -85,11 +87,7 @@ class Child:
             r"^(?:F\d{4} .*?\] |(?=LLVM ERROR|Fatal Python|\w*Error: |terminate called))(.*)", text, re.M
         )
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"crashed ({how})" + (f": {first_line(fatal[-1])}" if fatal else "")
-
-
-def first_line(message: object) -> str:
-    return str(message).strip().partition("\n")[0][:300]
+        return f"crashed ({how})" + (f": {fatal[-1].strip()[:240]}" if fatal else "")
 
 
 def _relay(stream: Any, at_end: Callable[[queue.SimpleQueue], None]) -> queue.SimpleQueue:

@@ -13,9 +13,8 @@ from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation, require_mosaic
 from oxjax import hosts, runtime
 from oxjax.config.schema import Kernels
-from oxjax.errors import UserError
+from oxjax.errors import UserError, first_line
 from oxjax.model import Model
-from oxjax.training.child import first_line
 from oxjax.training.kernel_cases import cases_of, tracer
 from oxjax.training.kernel_trials import Trial, Trials
 

@@ -20,8 +20,8 @@ import kernels_pallas
 from kernels_pallas.cases import TOLERANCE, Case
 from oxjax import files, runtime
 from oxjax.config.values import build
-from oxjax.errors import UserError
-from oxjax.training.child import CannotStart, Child, Failure, first_line
+from oxjax.errors import UserError, first_line
+from oxjax.training.child import CannotStart, Child, Failure
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
