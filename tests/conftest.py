@@ -1,4 +1,7 @@
+import io
+import logging
 import os
+import sys
 
 # Before JAX loads. The tests are all compilation and little arithmetic, so the compiler is told not to try hard.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -8,6 +11,7 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or `datasets` reports each fold
 import jax
 import pytest
 
+from oxjax.main import main
 from tests.helpers import prose
 from tests.hub_server import hub  # noqa: F401 (a fixture)
 
@@ -19,6 +23,23 @@ def private_cache(tmp_path_factory):
     """Empty at the start, and shared by the workers, so that each program is compiled once."""
     base = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """The command line in this process, which saves importing JAX again. With `typed`, it runs on a terminal."""
+
+    def call(*args, status=0, typed=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(logging.getLogger("oxjax"), "handlers", [])
+            if typed is not None:
+                patch.setattr(sys, "stdin", io.StringIO(typed))
+                for stream in (sys.stdin, sys.stderr):
+                    patch.setattr(stream, "isatty", lambda: True)
+            assert main(list(map(str, args))) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

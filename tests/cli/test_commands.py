@@ -46,17 +46,6 @@ def run(finished):
     return finished[0]
 
 
-@pytest.fixture
-def cli(capsys):
-    """The command line in this process, which saves importing JAX again."""
-
-    def call(*args, status=0):
-        assert main(list(map(str, args))) == status, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return call
-
-
 def state_at(run, step=40):
     config = RunFolder(run).config()
     return named(restored_state(RunFolder(run), step, make_plan(config, config.model.vocab_size)))

@@ -1,7 +1,6 @@
 """`pack` and `push` on one small run. The Hub is the stand-in on loopback."""
 
 import dataclasses
-import io
 import json
 import os
 import re
@@ -16,7 +15,6 @@ import yaml
 
 import oxjax
 from oxjax.exports import curve, modelling
-from oxjax.main import main
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed
 from tests.helpers import assert_close, prose, records, tiny
@@ -40,19 +38,6 @@ def run(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HF_USERNAME", raising=False)
     return Path(shutil.copytree(trained, "runs/story"))
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def call(*args, status=0, typed=None):
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "stdin", io.StringIO(typed))
-            for stream in (sys.stdin, sys.stderr):
-                patch.setattr(stream, "isatty", lambda: typed is not None)
-            assert main(list(map(str, args))) == status, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return call
 
 
 def contents(folder):
