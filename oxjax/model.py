@@ -95,7 +95,8 @@ class Decoder(nn.Module):
         states: list[Any] = []
         routing: dict[int, Routing] = {}
         for i, (mixer, feed_forward) in enumerate(cfg.blocks):
-            place, params = (mixer, feed_forward, sublayer), self.get_variable("params", f"layers_{i}")
+            params: Any = self.get_variable("params", f"layers_{i}")
+            place = mixer, feed_forward, sublayer
             (sources, ctx, state, routed), declared = run(place, params, sources, ctx, cache and cache.layers[i])
             if declared:
                 self.put_variable("weights", f"layers_{i}", declared["weights"])
