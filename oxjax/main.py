@@ -8,6 +8,7 @@ from oxjax import console
 from oxjax.cli import (
     config_commands,
     data_commands,
+    decode_command,
     evaluate_command,
     generate_command,
     pack_commands,
@@ -29,6 +30,7 @@ def make_parser() -> Parser:
         train_command,
         config_commands,
         data_commands,
+        decode_command,
         generate_command,
         evaluate_command,
         report_command,

@@ -5,23 +5,20 @@ import ctypes
 import errno
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import logging
 import os
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
-from oxjax import files
+from oxjax import files, nvidia
 from oxjax.config.schema import Precision
 from oxjax.errors import UserError
-from oxjax.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +27,13 @@ LESS_MEMORY = (
     "halve --batch-size and double --grad-accum, which changes no result; set --config.train.remat; or lower "
     "--seq-len. If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
 )
-CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
-CUDA_LIBRARIES = ("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 @functools.cache
 def start() -> None:
     """Call before JAX first touches a device."""
     reuse_scratch(0)
-    hide_idle_plugin()
+    nvidia.hide_idle_plugin()
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -47,15 +42,8 @@ def start() -> None:
     except (RuntimeError, AssertionError) as error:  # The second is JAX's answer to a platform that has no device.
         why = str(error).partition("\n")[0] or f"JAX_PLATFORMS={jax.config.jax_platforms} names no device that it finds"
         raise UserError(f"JAX cannot start: {why}") from None
-    if cause := unseen_gpu():
+    if cause := nvidia.unseen_gpu():
         log.warning("This machine has an NVIDIA GPU, but the run uses the CPU: %s", cause)
-
-
-@functools.cache
-def hide_idle_plugin() -> None:
-    """With the extra `aot` and no GPU, JAX's CUDA plugin would log a traceback at each start."""
-    if not nvidia_gpu_present():
-        logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
 
 
 def reuse_scratch(size: int) -> None:
@@ -96,68 +84,9 @@ def memory_size() -> int:
     return min(sizes)
 
 
-def nvidia_gpu_present() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
-
-
-def unseen_gpu() -> str | None:
-    """Why JAX does not use this machine's NVIDIA GPU, if it has one and JAX does not."""
-    if jax.default_backend() != "cpu" or not nvidia_gpu_present():
-        return None
-    found = versions()
-    plugins = [name for name in CUDA_PLUGINS if name in found]
-    if jax.config.jax_platforms == "cpu":
-        return "JAX is set to the CPU: unset JAX_PLATFORMS" if "JAX_PLATFORMS" in os.environ else None  # Or by --cpu.
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides every GPU: unset it"
-    if "driver" not in found:
-        return "nvidia-smi is missing or gets no answer: check the driver, and a container's access to the GPU"
-    extra = "cuda13" if int(found["driver"].partition(".")[0]) >= 580 else "cuda12"
-    fix = f"pip install 'oxjax[{extra}]'"
-    if not plugins:
-        return f"JAX has no CUDA plugin: {fix}"
-    if extra == "cuda12" and "jax-cuda12-plugin" not in plugins:
-        return f"driver {found['driver']} is too old for CUDA 13: remove jax-cuda13-plugin and {fix}"
-    if all(found[name] != found["jaxlib"] for name in plugins):
-        return f"{plugins[-1]} {found[plugins[-1]]} does not match jaxlib {found['jaxlib']}: {fix} --upgrade"
-    return f"JAX's CUDA plugin did not start, for the reason that it logs above: {fix} brings its libraries"
-
-
-def versions() -> dict[str, str]:
-    """Of whatever is here that decides what a kernel compiles to."""
-    found = {"oxjax": __version__, "python": platform.python_version()}
-    for name in ("jax", "jaxlib", *CUDA_PLUGINS, *CUDA_LIBRARIES):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    driver = re.match(r"\d[\d.]*", _nvidia_smi("driver_version"))
-    return found | ({"driver": driver[0]} if driver else {})
-
-
-def gpu_is_exclusive() -> bool:
-    return "Exclusive" in _nvidia_smi("compute_mode")
-
-
-def _nvidia_smi(field: str) -> str:
-    """A line for each GPU, or nothing."""
-    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
-
-
 def _accelerator_plugin() -> bool:
-    if jax.config.jax_platforms == "cpu":
-        return False
-    return bool(
-        importlib.util.find_spec("libtpu") or (importlib.util.find_spec("jax_plugins") and nvidia_gpu_present())
-    )
-
-
-def compute_capability(device: jax.Device) -> int | None:
-    """The major version of an NVIDIA GPU: 7 for a T4, 8 for an A100, 9 for an H100."""
-    match = re.match(r"(\d+)\.\d", str(getattr(device, "compute_capability", "")))
-    return int(match[1]) if match else None
+    found = importlib.util.find_spec("libtpu") or (importlib.util.find_spec("jax_plugins") and nvidia.gpu_present())
+    return jax.config.jax_platforms != "cpu" and bool(found)
 
 
 def compute_dtype(requested: Precision, device: jax.Device) -> str:
@@ -166,7 +95,7 @@ def compute_dtype(requested: Precision, device: jax.Device) -> str:
     if device.platform == "cpu":  # Without instructions for it, bfloat16 is the slower type.
         info = Path("/proc/cpuinfo")
         return "bfloat16" if info.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()) else "float32"
-    major = compute_capability(device)
+    major = nvidia.compute_capability(device)
     return "bfloat16" if major is None or major >= 8 else "float16" if major == 7 else "float32"
 
 

@@ -55,7 +55,7 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
     }
     notes = {
         "Context": facts["context"] and f"{facts['context']:,} tokens",
-        "Assuming": f"\n{'':<9}".join(facts["assumptions"]),
+        "Assuming": "\n".join(facts["assumptions"]),
         "Refused": facts["refusal"],
     }
     lines = summary.in_words(facts) | {label: text for label, text in notes.items() if text}

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from kernels_pallas import aot
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation
-from oxjax import runtime
+from oxjax import nvidia
 from oxjax.config.schema import Config
 from oxjax.config.values import Share, convert
 from oxjax.errors import UserError, suggest
@@ -66,7 +66,7 @@ def stand_in_plan(config: Config, vocab_size: int, gpu: str, count: int) -> Plan
         raise UserError("--gpu cannot apply to a config with mesh.platform=cpu or kernels=pallas_interpret")
     if config.mesh.devices:
         log.warning("mesh.devices has no effect with --gpu, which takes the number of devices from --devices")
-    runtime.hide_idle_plugin()
+    nvidia.hide_idle_plugin()
     name, (major, minor) = aot.GPUS[gpu].name, aot.GPUS[gpu].capability
     return lay_out(config, vocab_size, [StandIn(i, name, f"{major}.{minor}") for i in range(count)])
 

@@ -32,7 +32,7 @@ def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
         length = f"{progress.total_steps:,} {length}: {rows * plan.shape[2]:,} tokens"
         length += f", {rows / len(corpus.train):,.2f} epochs{bags}"
     lines = summary.in_words(summary.plan_facts(plan)) | {
-        "Data": f"\n{'':<9}".join([*sources, f"{corpus.held_out.tokens:,} tokens {held_out} for validation; {ends}"]),
+        "Data": "\n".join([*sources, f"{corpus.held_out.tokens:,} tokens {held_out} for validation; {ends}"]),
         "Length": length,
         "Run": where,
     }

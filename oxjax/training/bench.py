@@ -71,7 +71,7 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
     sizes = [_figures_in_words(**result) for result in facts["sweep"]]
     sizes += [f"{size}: out of memory" for size in facts["out_of_memory"]]
     if len(sizes) > 1:
-        lines["Batch"] = f"\n{'':<9}".join([f"{facts['batch_size']} is the fastest of", *sizes])
+        lines["Batch"] = "\n".join([f"{facts['batch_size']} is the fastest of", *sizes])
     return lines | ({"Profile": facts["profile"]} if facts["profile"] else {})
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from oxjax import files, runtime
+from oxjax import files, nvidia, runtime
 from oxjax.config.schema import Config
 from oxjax.errors import UserError
 from oxjax.training import kernel_choice, kernel_trials, summary
@@ -28,8 +28,8 @@ def examine(config: Config, vocab_size: int) -> tuple[dict[str, Any], str]:
     planned = summary.plan_facts(plan)
     facts = {
         "devices": [device.device_kind for device in jax.devices()],
-        "unseen_gpu": runtime.unseen_gpu(),
-        "versions": runtime.versions(),
+        "unseen_gpu": nvidia.unseen_gpu(),
+        "versions": nvidia.versions(),
         "dtype": planned["dtype"],
         "kernels": {} if problem else planned["kernels"],
         "trials": [

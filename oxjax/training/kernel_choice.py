@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation, require_mosaic
-from oxjax import hosts, runtime
+from oxjax import hosts, nvidia
 from oxjax.config.schema import Kernels
 from oxjax.errors import UserError, first_line
 from oxjax.model import Model
@@ -73,7 +73,7 @@ def candidates(operation: str, device: jax.Device) -> list[Implementation]:
 
 
 def _ampere_or_later(device: jax.Device) -> bool:
-    return (runtime.compute_capability(device) or 0) >= 8
+    return (nvidia.compute_capability(device) or 0) >= 8
 
 
 def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpose) -> list[Row]:

@@ -18,7 +18,7 @@ import jax
 
 import kernels_pallas
 from kernels_pallas.cases import TOLERANCE, Case
-from oxjax import files, runtime
+from oxjax import files, nvidia, runtime
 from oxjax.config.values import build
 from oxjax.errors import UserError, first_line
 from oxjax.training.child import CannotStart, Child, Failure
@@ -83,7 +83,7 @@ class Trials:
         sources = sorted(Path(kernels_pallas.__file__).parent.rglob("*.py"))
         self._machine = {
             "device": device.device_kind,
-            "versions": runtime.versions(),
+            "versions": nvidia.versions(),
             "xla_flags": os.environ.get("XLA_FLAGS", ""),
             "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
         }
@@ -102,7 +102,7 @@ class Trials:
         try:
             trial = self._child.call(measure, json.dumps(dataclasses.asdict(case)), implementation, seconds=seconds)
         except CannotStart as failure:
-            cause = "the GPU is in exclusive-process mode" if runtime.gpu_is_exclusive() else failure
+            cause = "the GPU is in exclusive-process mode" if nvidia.gpu_is_exclusive() else failure
             return Trial("untried", f"a second process cannot use the device: {cause}")
         except Failure as failure:
             trial = Trial("failed", str(failure))

@@ -3,12 +3,11 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 
 from oxjax import checkpoint
-from oxjax.config.loading import differences, presets
+from oxjax.config.loading import differences
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config, InitConfig
 from oxjax.data.corpus import Corpus
@@ -17,7 +16,6 @@ from oxjax.exports.loading import describe_model, load_model
 from oxjax.exports.locating import meant_model
 from oxjax.exports.reading import has_tokenizer
 from oxjax.exports.tensors import folder_of
-from oxjax.names import is_hub_model
 from oxjax.run_folder import RunFolder
 from oxjax.trained import TrainedModel
 from oxjax.training.plan import Plan
@@ -48,13 +46,6 @@ def find_origin(cfg: InitConfig) -> Origin | None:
         return None
     origin = Origin(cfg.path, load_model(cfg.path, checkpoint=cfg.checkpoint), None)
     return dataclasses.replace(origin, progress=origin.run.find(str(origin.model.step))) if cfg.state else origin
-
-
-def located_model(path: str | None) -> str | None:
-    """`init.path` as it is saved, so that it means the same from any directory."""
-    if path is None or is_hub_model(path) or (path in presets() and not Path(path).is_dir()):
-        return path
-    return str(Path(path).expanduser().absolute())
 
 
 def adopted(config: Config, model: ModelConfig, carries_tokenizer: bool) -> Config:

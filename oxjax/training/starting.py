@@ -6,31 +6,27 @@ import shutil
 import uuid
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import jax
 
 from oxjax import checkpoint, hosts, runtime
 from oxjax.checkpoint import Damaged, Progress
+from oxjax.config.paths import with_absolute_paths
 from oxjax.config.schema import LENGTHS, Config
 from oxjax.data.corpus import Corpus, prepare_corpus
 from oxjax.errors import UserError
-from oxjax.files import saved_steps
-from oxjax.names import RANDOM, is_hub_id, is_tokenizer_name
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.sharding import ways
-from oxjax.store import HubStore, Missing, Unreachable
 from oxjax.tokenizer import Tokenizer
-from oxjax.training import remote
 from oxjax.training.banner import banner
+from oxjax.training.candidates import candidates, download
 from oxjax.training.compiling import Step, start_compiling
-from oxjax.training.origin import adopted, find_origin, first_progress, first_state, located_model, restored_state
+from oxjax.training.origin import adopted, find_origin, first_progress, first_state, restored_state
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch
-from oxjax.training.resume import AFRESH, require_same_run, require_unused
+from oxjax.training.resume import AFRESH, require_same_run
 from oxjax.training.state import TrainState
 from oxjax.training.summary import size_in_words
 
-HUB_PATIENCE = 30  # Seconds.
 log = logging.getLogger(__name__)
 
 
@@ -46,11 +42,11 @@ class Start:
 def start(config: Config, devices: list[jax.Device], run: RunFolder, resume: str) -> Start:
     damaged: list[int] = []
     problem = None
-    for step, on_hub in hosts.from_first(lambda: _checkpoints(config, run, resume)):
+    for step, on_hub in hosts.from_first(lambda: candidates(config, run, resume)):
         source = RunFolder(run.path / ".download") if on_hub else run
         try:
             if on_hub:
-                step = hosts.from_first(functools.partial(_download, config, source))
+                step = hosts.from_first(functools.partial(download, config, source))
             found = _resume(config, devices, source, step, f"{config.hub.repo} on the Hub" if on_hub else None)
             hosts.from_first(functools.partial(run.rewind, source, step, damaged))
             return found
@@ -66,54 +62,11 @@ def start(config: Config, devices: list[jax.Device], run: RunFolder, resume: str
     return _begin(config, devices, run)
 
 
-def _checkpoints(config: Config, run: RunFolder, resume: str) -> list[tuple[int, bool]]:
-    """Each one's step and whether it is on the Hub, in the order in which to try them."""
-    local = [(step, False) for step in reversed(saved_steps(run.checkpoints))]
-    if local and resume == "never":
-        raise UserError(f"{run.path} already holds a run, at step {local[0][0]}: {AFRESH}")
-    if not local and resume == "local":
-        raise UserError(f"resuming locally needs a checkpoint in {run.path}: give --resume auto to start the run")
-    if not local:
-        require_unused(run)
-    found = _on_hub(config, resume, bool(local))
-    if found is None or not found.step:
-        if resume == "remote":
-            raise UserError(f"{config.hub.repo} has no checkpoint of oxjax's to resume from: give --resume auto")
-        return local
-    if found.run_id and run.run_id() not in (None, found.run_id):
-        raise UserError(f"{run.path} and {config.hub.repo} hold different runs: give another --workdir or --repo")
-    return [(found.step, True)] if resume == "remote" else sorted([*local, (found.step, True)], key=lambda c: -c[0])
-
-
-def _on_hub(config: Config, resume: str, begun: bool) -> remote.Latest | None:
-    hub, repo = config.hub, config.checkpoint_repo
-    if resume == "remote" and not repo:
-        raise UserError("resuming from the Hub needs --repo, and DiLoCo's workers keep no checkpoints there")
-    if not repo or not (resume == "remote" or (resume == "auto" and hub.resume)):
-        return None
-    try:
-        return remote.latest(HubStore(repo, patience=HUB_PATIENCE, timeout=HUB_PATIENCE))
-    except (Missing, Unreachable) as error:
-        if resume == "remote":
-            raise
-        if isinstance(error, Unreachable) and not begun:  # A second run could never replace the first one there.
-            raise UserError(f"{error}. If it holds nothing to resume from, give --resume never") from None
-        if isinstance(error, Unreachable) or not hub.push:
-            log.warning("Going on without any checkpoint that the Hub may hold: %s", error)
-        return None
-
-
-def _download(config: Config, target: RunFolder) -> int:
-    log.info("Downloading the checkpoint in %s", config.hub.repo)
-    remote.download(HubStore(config.hub.repo or ""), target.path)
-    return max(saved_steps(target.checkpoints), default=0)
-
-
 def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
     if origin := find_origin(config.init):
         config = adopted(config, origin.model.model.cfg, origin.model.tokenizer is not None)
     corpus = _corpus(config, origin.model.tokenizer if origin else None)
-    plan = make_plan(_with_absolute_paths(config), corpus.vocab_size, devices)
+    plan = make_plan(with_absolute_paths(config), corpus.vocab_size, devices)
     corpus.require_step(plan.rows_per_step)
     progress = first_progress(origin, plan, corpus)
     progress.run_id = hosts.from_first(lambda: uuid.uuid4().hex)
@@ -138,7 +91,7 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     config = adopted(config, saved.model, saved.tokenizer.path is None)
     config = with_global_batch(config, progress.row_shards)
     corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
-    plan = lay_out(_with_absolute_paths(config), corpus.vocab_size, devices)
+    plan = lay_out(with_absolute_paths(config), corpus.vocab_size, devices)
     changes = require_same_run(source, plan.config, corpus, progress, hub)
     total = _length(plan, corpus, progress)
     if total <= step < progress.total_steps:
@@ -178,25 +131,3 @@ def _corpus(config: Config, tokenizer: Tokenizer | None) -> Corpus:
     if len(set(hosts.from_each(lambda: prepare().fingerprint))) > 1:
         raise UserError("the processes find different data under the same names: give every host the same files")
     return prepare()
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """So that the saved config works from any directory."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().absolute())
-
-    def located(paths: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(path if paths == (RANDOM,) or is_hub_id(path) else absolute(path) for path in paths)
-
-    data, name, template = config.data, config.tokenizer.path, config.tokenizer.chat_template
-    data = replace(data, paths=located(data.paths), val_paths=located(data.val_paths))
-    name = name if not name or is_tokenizer_name(name) or is_hub_id(name) else absolute(name)
-    template = template if not template or "{" in template else absolute(template)
-    return replace(
-        config,
-        init=replace(config.init, path=located_model(config.init.path)),
-        workdir=config.workdir and absolute(config.workdir),
-        data=replace(data, prepared=data.prepared and absolute(data.prepared)),
-        tokenizer=replace(config.tokenizer, path=name, chat_template=template),
-    )

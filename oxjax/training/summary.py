@@ -70,4 +70,4 @@ def size_in_words(size: int) -> str:
 
 
 def table(lines: dict[str, str]) -> str:
-    return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
+    return "\n".join(f"{label:<9}{text}".replace("\n", "\n" + " " * 9) for label, text in lines.items())

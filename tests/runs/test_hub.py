@@ -10,7 +10,7 @@ from benchmarks.soak import outcome
 from oxjax.files import saved_steps
 from oxjax.main import main
 from oxjax.store import hub as hub_store
-from oxjax.training import starting, uploads
+from oxjax.training import candidates, uploads
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 from tests.runs.helpers import FLAGS, at_step, train
 from tests.runs.test_crashes import contents, flip_bit
@@ -107,7 +107,7 @@ def test_training_waits_for_no_upload(hub, calm, tmp_path, monkeypatch, capsys):
 
 
 def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypatch, capsys):
-    for module, name in ((uploads, "PATIENCE"), (uploads, "PATIENCE_AT_START"), (starting, "HUB_PATIENCE")):
+    for module, name in ((uploads, "PATIENCE"), (uploads, "PATIENCE_AT_START"), (candidates, "HUB_PATIENCE")):
         monkeypatch.setattr(module, name, 0.2)
     hub.fail(503, times=10_000)
     with pytest.raises(oxjax.UserError, match="give --resume never"):

@@ -11,7 +11,7 @@ import pytest
 
 import kernels_pallas.attention
 from kernels_pallas.cases import Case
-from oxjax import UserError, runtime
+from oxjax import UserError, nvidia, runtime
 from oxjax.main import main
 from oxjax.training import kernel_choice, kernel_trials
 from oxjax.training.absent_gpus import StandIn
@@ -138,7 +138,7 @@ def test_a_verdict_is_kept_until_the_case_the_versions_or_its_file_change(script
         path.write_text(damage)
         assert outcome(script) == ("chunked", ["pallas"])
     assert outcome(script, **{"model.gqa.window": 8}) == ("chunked", everything)
-    monkeypatch.setattr(runtime, "versions", lambda: {"driver": "999.1"})
+    monkeypatch.setattr(nvidia, "versions", lambda: {"driver": "999.1"})
     assert outcome(script) == ("chunked", everything)
 
 
@@ -157,7 +157,7 @@ def test_a_failure_is_tried_again_by_doctor_or_after_a_day_but_not_on_resuming(s
 
 def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(script, cache, monkeypatch):
     script.update(dict.fromkeys(["pallas", "cudnn", "chunked"], CannotStart("CUDA_ERROR_DEVICE_UNAVAILABLE")))
-    monkeypatch.setattr(runtime, "_nvidia_smi", lambda field: "Exclusive_Process\n")
+    monkeypatch.setattr(nvidia, "_nvidia_smi", lambda field: "Exclusive_Process\n")
     plan = make_plan(tiny(ATTENTION), 20)
     assert plan.model.implementation("gqa") == "chunked"
     assert "exclusive-process mode" in plan.kernel_note
@@ -248,10 +248,10 @@ def test_every_host_takes_the_choice_of_process_zero(cache):
     ],
 )
 def test_a_gpu_that_jax_cannot_see_is_explained(found, platforms, visible, advice, monkeypatch):
-    monkeypatch.setattr(runtime, "nvidia_gpu_present", lambda: False)
-    assert runtime.unseen_gpu() is None
-    monkeypatch.setattr(runtime, "nvidia_gpu_present", lambda: True)
-    monkeypatch.setattr(runtime, "versions", lambda: {"jaxlib": "1.1"} | found)
+    monkeypatch.setattr(nvidia, "gpu_present", lambda: False)
+    assert nvidia.unseen_gpu() is None
+    monkeypatch.setattr(nvidia, "gpu_present", lambda: True)
+    monkeypatch.setattr(nvidia, "versions", lambda: {"jaxlib": "1.1"} | found)
     monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert advice in runtime.unseen_gpu()
+    assert advice in nvidia.unseen_gpu()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax import checkpoint, runtime
+from oxjax import checkpoint, nvidia, runtime
 from oxjax.data import tokens
 from oxjax.files import saved_steps
 from oxjax.training.plan import Plan, make_plan
@@ -105,7 +105,7 @@ def test_auto_precision_on_gpus(capability, dtype):
 
 
 def test_an_unused_gpu_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(runtime, "nvidia_gpu_present", lambda: True)
+    monkeypatch.setattr(nvidia, "gpu_present", lambda: True)
     with caplog.at_level(logging.WARNING):
         runtime.start.__wrapped__()
     assert "NVIDIA GPU, but the run uses the CPU" in caplog.text
