@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import oxjax
-from oxjax.config.schema import DTYPES
+from oxjax.config.schema import DTYPES, FIELDS
 from oxjax.config.values import SPELLINGS
 from oxjax.errors import UserError
 
@@ -26,6 +26,15 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see `{self.prog} --help`)")
 
 
+class Once(argparse.Action):
+    """For a flag that other commands let one repeat, so that the last value does not win in silence."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{flag} is given twice, and here one value holds for all the data")
+        setattr(args, self.dest, value)
+
+
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """Takes out `--config.a.b=value` and `--config.a.b value`. With no value, the field is set to true."""
     rest, overrides, words = [], {}, list(argv)
@@ -35,8 +44,13 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             rest.append(word)
             continue
         name, equals, value = word.removeprefix(PREFIX).partition("=")
-        overrides[name] = value if equals else words.pop(0) if words and not FLAG.match(words[0]) else "true"
+        overrides[name] = value if equals else words.pop(0) if words and _is_value(words[0], name) else "true"
     return rest, overrides
+
+
+def _is_value(word: str, field: str) -> bool:
+    """After a switch, the next word may be the CONFIG."""
+    return word.lower() in ("true", "false") if FIELDS.get(field) is bool else not FLAG.match(word)
 
 
 def only_one(what: str, *given: str | None) -> str:

@@ -29,8 +29,8 @@ READING = {
     "--separator": Flag("data.separator", "TEXT", "between a text file's documents: <|endoftext|>, blank-lines, ..."),
 }
 SHORT_FORMS = {
-    "--data": Flag("data.paths", "PATH", "a file, folder, glob or Hub id, or random; may be repeated"),
-    "--val-data": Flag("data.val_paths", "PATH", "validate on this, and hold nothing out; may be repeated"),
+    "--data": Flag("data.paths", "PATH", "a file, folder, glob or Hub id, or random"),
+    "--val-data": Flag("data.val_paths", "PATH", "validate on this, and hold nothing out"),
     **READING,
     "--tokenizer": Flag("tokenizer.path", "PATH", "a file, folder, Hub id or name such as gpt2; none trains one"),
     "--vocab-size": Flag("tokenizer.vocab_size", "N", "of a tokenizer that is trained, special tokens included"),
@@ -70,6 +70,7 @@ HUB = {
     "--push": Flag("hub.push", "", "upload the model and checkpoints as it goes"),
 }
 FIELD_OF = {name: flag.field for name, flag in (SHORT_FORMS | OXIDIZR | XTRAIN | BENCH | HUB).items()}
+REPEATABLE = ("--data", "--val-data", "--split", "--column")
 SYNC_BACKENDS = ("cpu", "single", "none", "cpu_staging", "cpustaging", "nccl")
 OXIDIZR_DEFAULT, XTRAIN_PRESET = "models/nano.yaml", "tiny"
 
@@ -92,7 +93,8 @@ def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG", acts: C
 
 def add_flags(parser: Any, flags: dict[str, Flag], acts: Callable[[str], bool] = bool) -> None:
     for name, (field, metavar, text) in flags.items():
-        value = {"metavar": metavar, "action": "append" if field.endswith("paths") else "store"}
+        text += "; may be repeated" * (name in REPEATABLE)
+        value = {"metavar": metavar, "action": "append" if name in REPEATABLE else "store"}
         how = value if metavar else {"action": "store_const", "const": True}
         names = ("-d", name) if name == "--data" else (name,)
         parser.add_argument(*names, dest=name, help=text if acts(field) else argparse.SUPPRESS, **how)

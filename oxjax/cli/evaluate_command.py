@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 import oxjax
-from oxjax.cli.arguments import add_device, add_model, given, model_of
+from oxjax.cli.arguments import Once, add_device, add_model, given, model_of
 from oxjax.cli.config_flags import READING
 from oxjax.console import printable
 from oxjax.errors import UserError, import_extra
@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> None:
     add_model(parser)
     parser.add_argument("-d", "--data", action="append", metavar="PATH", help="may be repeated")
     for name, flag in READING.items():
-        parser.add_argument(name, metavar=flag.metavar, help=flag.help)
+        parser.add_argument(name, action=Once, metavar=flag.metavar, help=flag.help)
     parser.add_argument("--tasks", metavar="A,B", help="of lm-eval, such as hellaswag,piqa")
     parser.add_argument("--limit", type=int, metavar="N", help="examples of each task (default: all)")
     parser.add_argument(

@@ -84,9 +84,11 @@ def _export_settings(args: argparse.Namespace) -> dict[str, Any]:
     if others := [name for name in args.overrides if not name.startswith("export.")]:
         raise UserError(f"pack changes only the export's settings, so {PREFIX}{others[0]} has no meaning")
     flags = {name: x for name, x in (("model_name", args.name), ("dtype", args.dtype)) if x is not None}
-    changes = {name.removeprefix("export."): x for name, x in args.overrides.items()} | flags
-    build(ExportConfig, changes, "export.")  # A mistake is reported before the weights are read.
-    return changes
+    changes = {name.removeprefix("export."): x for name, x in args.overrides.items()}
+    if twice := min(changes.keys() & flags.keys(), default=None):
+        raise UserError(f"export.{twice} is set both by its short flag and by {PREFIX}export.{twice}: keep one")
+    build(ExportConfig, changes | flags, "export.")  # A mistake is reported before the weights are read.
+    return changes | flags
 
 
 def _source(args: argparse.Namespace) -> str:

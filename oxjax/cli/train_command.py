@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import threading
-from typing import Any
+from typing import Annotated, Any
 
 import oxjax
 from oxjax.cli.config_commands import run_bench
@@ -16,11 +16,12 @@ from oxjax.cli.resume_flag import apply_resume
 from oxjax.config.importers import oxidizr
 from oxjax.config.loading import Loaded, Source
 from oxjax.config.schema import Config
-from oxjax.config.values import Count, convert
+from oxjax.config.values import Count, Rule, convert
 from oxjax.console import discard, muted, output, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
+Status = Annotated[int, Rule(lambda n: 0 <= n < 256, "between 0 and 255")]
 LEAVING_SECONDS = 5
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def add_commands(commands: Any) -> None:
     text = "start so many processes on this machine, with one GPU each if it has any"
     parser.add_argument("--num-processes", "--num_processes", metavar="N", help=text)
     text = "the exit status after SIGTERM or Ctrl-C has stopped and saved the run (default: 0)"
-    parser.add_argument("--stopped-status", type=int, choices=range(256), default=0, metavar="N", help=text)
+    parser.add_argument("--stopped-status", default=0, metavar="N", help=text)
     parser.set_defaults(run=train)
 
 
@@ -43,6 +44,7 @@ def train(args: argparse.Namespace) -> int:
     source, place = Source(source_of(args)), Place.of(os.environ)
     loaded = load(source, args, overrides_of(args))
     count = convert(Count, args.num_processes or (place.processes if place else 1), "--num-processes")
+    stopped_status = convert(Status, args.stopped_status, "--stopped-status")
     if place and count != place.processes:
         raise UserError(f"--num-processes {count} is not the {place.processes} of OXJAX_NUM_PROCESSES: leave it out")
     if loaded.translation.command == "bench":
@@ -67,7 +69,7 @@ def train(args: argparse.Namespace) -> int:
     try:
         result = oxjax.train(config, resume=resume, headless=args.headless)
     except Stopped as stop:
-        status, lines = args.stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
+        status, lines = stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
     except BaseException as error:
         if place:  # On its way out a process waits for the others, which may be waiting for it in a step.
             leaving = threading.Timer(LEAVING_SECONDS, os._exit, [2 if isinstance(error, UserError) else 1])

@@ -1,10 +1,11 @@
-"""Users script against the flags and the fields, so none that surface.json lists may ever go."""
+"""Users script against the flags, the fields and their choices, so none that surface.json lists may ever go."""
 
 import argparse
 import contextlib
 import json
 import re
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from oxjax.config.schema import FIELDS
 from oxjax.main import main, make_parser
@@ -12,12 +13,18 @@ from oxjax.main import main, make_parser
 LIST = Path(__file__).with_name("surface.json")
 
 
+def choices(kind):
+    parts = get_args(kind)
+    return parts if get_origin(kind) is Literal else [word for part in parts for word in choices(part)]
+
+
 def surface():
     (commands,) = (
         action.choices for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)
     )
     flags = {f"{name} {flag}" for name, parser in commands.items() for flag in parser._option_string_actions}
-    return flags | {f"config {field}" for field in FIELDS}
+    words = {f"choices {field}={word}" for field, kind in FIELDS.items() for word in choices(kind)}
+    return flags | {f"config {field}" for field in FIELDS} | words
 
 
 def test_the_public_surface_only_grows_and_only_on_purpose():

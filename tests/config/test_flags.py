@@ -14,6 +14,7 @@ SMALLEST = "--config.model.num_layers=1 --config.model.pattern=gqa --config.opti
     ("flags", "expected"),
     [
         ("-d a.bin --data b.bin", {"data.paths": ("a.bin", "b.bin")}),
+        ("-d a --split x -d b --split y --column z", {"data.split": ("x", "y"), "data.column": ("z",)}),
         ("--seq-len 8 --grad-accum 3", {"train.seq_len": 8, "train.grad_accum": 3}),
         ("--batch-size 2", {"train.batch_size": 2, "train.batch_per_device": True}),
         ("--max-steps 41", {"train.max_steps": 41, "train.epochs": 3}),
@@ -40,6 +41,11 @@ def test_max_steps_is_the_length_of_any_other_config(cli):
     assert_fields(config, {"train.max_steps": 41, "train.epochs": None})
 
 
+def test_a_switch_takes_true_or_false_but_not_the_config_after_it(cli):
+    config = cli("train", "--config.data.doc_masking", "False", "--config.train.remat", TINY).config
+    assert_fields(config, {"data.doc_masking": False, "train.remat": True})
+
+
 def test_oxidizrs_default_file(cli):
     assert "give one CONFIG" in cli("train", status=2).err
     Path("models").mkdir()
@@ -64,6 +70,7 @@ def test_xtrains_flags_need_no_config(cli):
         ("--ffn 8 --config.model.pattern=gqa", 0, "model.mlp.width has no effect"),
         ("--config.bench.iters=3", 0, "bench.iters has no effect"),
         ("--sync-backend mpi", 2, "invalid choice"),
+        ("--stopped-status 256", 2, "--stopped-status=256 must be between 0 and 255"),
         ("--heads 2", 2, "this config has none"),
         ("--steps 2 --max-steps 3", 2, "--max-steps and --steps both set train.max_steps"),
         ("--seq 2 --config.train.seq_len=3", 2, "set both by its short flag"),

@@ -160,6 +160,7 @@ MISTAKES = {
     "pack runs/story --checkpoint-dir runs": "give one MODEL or --checkpoint-dir",
     "pack runs/story/export": "--output or --username",
     "pack -u ../x": "owner/name",
+    "pack --dtype f16 --config.export.dtype=bf16": "export.dtype is set both by its short flag",
     "pack --dtype int8": "export.dtype='int8' is unknown",
     "pack --config.train.seq_len=8": "only the export's settings",
     f"pack {SETTING}arch_name=A(B)": "a class name",

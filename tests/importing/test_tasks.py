@@ -33,6 +33,7 @@ def test_packing_changes_no_likelihood(tmp_path):
     [
         ([], "nothing to evaluate on"),
         (["-d", "x", "--num-fewshot=1"], "--num-fewshot has no meaning without --tasks"),
+        (["-d", "a", "--column=x", "-d", "b", "--column=y"], "--column is given twice"),
         (["--tasks=x", "--column=y"], "--column has no meaning without --data"),
         (["--tasks=x"], "needs oxjax's extra `eval`"),
     ],
