@@ -24,16 +24,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kernels_pallas.dispatch import OLDEST_JAX
-
-
-@dataclass(frozen=True)
-class GPU:
-    name: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_bytes: int  # The most that one block can have.
-    memory_bytes: int
-    bytes_per_second: int
+from kernels_pallas.gpus import GPU, GPUS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,17 +43,6 @@ class Collective:
     name: str
     shapes: list[tuple[int, ...]]  # Of its results, on each device.
     result_bytes: int
-
-
-GPUS = {
-    "t4": GPU("Tesla T4", (7, 5), 40, 64 << 10, 15 << 30, 320 * 10**9),
-    "a100": GPU("NVIDIA A100", (8, 0), 108, 163 << 10, 79 << 30, 2039 * 10**9),
-    "l4": GPU("NVIDIA L4", (8, 9), 58, 99 << 10, 22 << 30, 300 * 10**9),
-    "h100": GPU("NVIDIA H100", (9, 0), 132, 227 << 10, 79 << 30, 3350 * 10**9),
-    "h200": GPU("NVIDIA H200", (9, 0), 132, 227 << 10, 139 << 30, 4800 * 10**9),
-    "b200": GPU("NVIDIA B200", (10, 0), 148, 227 << 10, 178 << 30, 8000 * 10**9),
-    "rtx6000": GPU("NVIDIA RTX PRO 6000", (12, 0), 188, 99 << 10, 95 << 30, 1792 * 10**9),
-}
 
 
 def available() -> bool:

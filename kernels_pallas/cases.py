@@ -5,7 +5,6 @@ case.errors("pallas"), case.seconds("pallas")
 """
 
 import functools
-import importlib
 import itertools
 import statistics
 import time
@@ -18,29 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from kernels_pallas.operations import OPERATIONS, Operation
+
 # On ‖result − reference‖ / ‖reference‖: a few roundings' worth. A GPU's float32 products keep only 11 bits.
 TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
-CHECKED_ROWS, CHECKED_HEADS = 2, 8  # The references keep a state for every token, so they cannot take a whole batch.
-
-# Each operation's differentiable arguments, in order, and their axes.
-ARGUMENTS = {
-    "attention": {"q": "BTHK", "k": "BTGK", "v": "BTGV"},
-    "ssd": {"x": "BTHP", "log_decay": "BTH", "b": "BTGN", "c": "BTGN", "state": "BHPN"},
-    "mamba3": {"x": "BTHRP", "log_decay": "BTH", "gamma": "BTH", "rho": "BTH", "b": "BTHRN", "c": "BTHRN"},
-    "delta_rule": {"q": "BTHK", "k": "BTHK", "v": "BTHV", "g": "BTHK", "erase": "BTHK", "w": "BTHV", "state": "BHKV"},
-    "selective_scan": {"x": "BTE", "dt": "BTE", "a": "EN", "b": "BTN", "c": "BTN", "state": "BEN"},
-    "grouped_matmul": {"x": "MI", "weights": "EOI"},
-    "short_conv": {"x": "BTHK", "taps": "WHK", "bias": "HK"},
-    "residual_norm": {"probe": "D", "weight": "D"},  # After S sources.
-}
+CHECKED_HEADS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Its fields are plain JSON. `options` are the operation's own, but for two.
-
-    The delta rule's `gate` is a flag, and the norm's `kept` is the type of its sources.
-    """
+    """Its fields are plain JSON."""
 
     operation: str
     dtype: str
@@ -49,65 +35,29 @@ class Case:
     documents: int = 3  # In a row, on average.
 
     @property
+    def _op(self) -> Operation:
+        return OPERATIONS[self.operation]
+
+    @property
     def axes(self) -> dict[str, str]:
-        sources = {f"source_{i}": "BTD" for i in range(self.sizes.get("S", 0))}
-        gate = {"a_log": "H", "dt_bias": "HK"} if self.options.get("gate") else {}
-        return sources | ARGUMENTS[self.operation] | gate
+        return {name: argument.axes for name, argument in self._op.arguments(self.sizes, self.options).items()}
 
     def draw(self, key: Array) -> tuple[Array, dict[str, Array]]:
         """The segment ids (or the positions, or the sizes of the groups), and the differentiable arguments."""
-        size, (key, *keys) = self.sizes, jax.random.split(key, len(self.axes) + 1)
+        arguments = self._op.arguments(self.sizes, self.options)
+        key, *keys = jax.random.split(key, len(arguments) + 1)
         arrays = {
-            name: self._shaped(name, jax.random.normal(key, [size[axis] for axis in axes]))
-            for key, (name, axes) in zip(keys, self.axes.items(), strict=True)
+            name: of_noise(jax.random.normal(own, [self.sizes[axis] for axis in axes])).astype(dtype or self.dtype)
+            for own, (name, (axes, of_noise, dtype)) in zip(keys, arguments.items(), strict=True)
         }
-        if self.operation == "grouped_matmul":
-            choices = jax.random.categorical(key, jnp.linspace(0, 2, size["E"]), shape=(size["M"],))
-            return jnp.bincount(choices, length=size["E"]), arrays
-        starts = jax.random.bernoulli(key, (self.documents - 1) / size["T"], (size["B"], size["T"]))
-        starts = starts.at[-1, size["T"] // 3].set(self.documents > 1)  # So that the checked rows have a boundary.
-        if self.operation == "short_conv":
-            return jnp.arange(size["T"]) - jax.lax.cummax(starts * jnp.arange(size["T"]), axis=1), arrays
-        return 1 + starts.cumsum(1, dtype=jnp.int32), arrays
-
-    def _shaped(self, name: str, noise: Array) -> Array:
-        """Gives standard normal `noise` the range and type that the argument has in a model."""
-        if name in ("state", "a_log", "dt_bias", "taps", "bias", "weight"):
-            return noise / 2
-        if name.startswith("source"):
-            return noise.astype(self.options["kept"])
-        if name in ("weights", "probe"):
-            return noise * noise.shape[-1] ** -0.5
-        if name == "g" and self.options.get("gate"):
-            return (2 * noise - 4).astype(self.dtype)
-        if name in ("log_decay", "g", "a"):  # Mostly weak, and now and then strong enough to wipe the state.
-            return -jnp.exp(2 * noise - (0 if name == "a" else 4))
-        if name in ("dt", "gamma", "rho"):
-            return jnp.exp(noise - 3)
-        if name in ("erase", "w"):
-            noise = jax.nn.sigmoid(noise)
-        elif self.operation == "delta_rule" and name in ("q", "k"):
-            noise /= jnp.linalg.norm(noise, axis=-1, keepdims=True)
-        elif name in ("b", "c"):
-            noise *= noise.shape[-1] ** -0.25
-        return noise.astype(self.dtype)
+        return self._op.ids(key, self.sizes, self.documents), arrays
 
     def forward(self, implementation: str, ids: Array, arrays: dict[str, Array]) -> list[Array]:
-        operation = getattr(importlib.import_module(f"{__package__}.{self.operation}"), self.operation)
-        tokens = [arrays[name] for name in ARGUMENTS[self.operation] if name != "state"]
-        if self.operation == "residual_norm":
-            sources = tuple(arrays[name] for name in self.axes if name.startswith("source"))
-            dtype, eps = "float32" if implementation == "reference" else self.dtype, self.options["eps"]
-            return jax.tree.leaves(operation(sources, *tokens, eps=eps, dtype=dtype, implementation=implementation))
-        options = self.options | {name: arrays[name] for name in ("state",) if name in arrays}
-        if "gate" in options:
-            options["gate"] = (arrays["a_log"], arrays["dt_bias"]) if options["gate"] else None
-        return jax.tree.leaves(operation(*tokens, ids, **options, implementation=implementation))[:2]
+        return self._op.call(implementation, self.dtype, ids, arrays, self.options)
 
     def both_passes(self, implementation: str, ids: Array, arrays: dict[str, Array], cotangents: list[Array]) -> Any:
         outputs, backward = jax.vjp(functools.partial(self.forward, implementation, ids), arrays)
-        names = ("output",) if "S" in self.sizes else ("output", "final_state")
-        return dict(zip(names, outputs, strict=False)), *backward(cotangents)
+        return dict(zip(self._op.outputs, outputs, strict=False)), *backward(cotangents)
 
     def arguments(self, key: Array) -> tuple[Array, dict[str, Array], list[Array]]:
         """Those of `both_passes`. The cotangents are zero except in the part that is checked."""
@@ -127,12 +77,12 @@ class Case:
         return itertools.chain([f"BT{head}"], itertools.repeat(f"B{head}"))
 
     def _checked(self, axes: str) -> tuple[slice, ...]:
-        """The last rows and heads, and those heads' groups. Each warp of the convolution has rows of its own."""
+        """The last rows and heads, and those heads' groups."""
         heads = self.sizes.get("H", 1)
         in_group = heads // self.sizes.get("G", heads)
         groups = max(1, CHECKED_HEADS // in_group)
-        rows = 8 if self.operation == "short_conv" else CHECKED_ROWS
-        kept = {"B": rows, "G": groups, "H": min(CHECKED_HEADS, groups * in_group)} if "B" in self.sizes else {}
+        kept = {"B": self._op.checked_rows, "G": groups, "H": min(CHECKED_HEADS, groups * in_group)}
+        kept = kept if "B" in self.sizes else {}
         return tuple(slice(-kept.get(axis, 0), None) for axis in axes)
 
     @functools.cached_property
@@ -153,7 +103,7 @@ class Case:
         return self._results(self.program("reference", ids[self._checked("B")], arrays, cotangents))
 
     def _results(self, results: tuple[dict[str, Array], dict[str, Array]]) -> dict[str, np.ndarray]:
-        (outputs, gradients), axes = results, dict(zip(("output", "final_state"), self._output_axes(), strict=False))
+        (outputs, gradients), axes = results, dict(zip(self._op.outputs, self._output_axes(), strict=False))
         named = {name: x[self._checked(axes[name])] for name, x in outputs.items()}
         named |= {f"d_{name}": x[self._checked(self.axes[name])] for name, x in gradients.items()}
         return {name: np.asarray(x).astype(np.float64) for name, x in named.items()}

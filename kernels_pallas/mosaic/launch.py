@@ -10,7 +10,6 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from kernels_pallas.dispatch import OLDEST_JAX
 from kernels_pallas.mosaic import copies, interpreter, target
 from kernels_pallas.mosaic.tiles import bytes_of
 
@@ -18,9 +17,7 @@ _GRID_LIMIT = 65535  # CUDA's, on every axis of the grid but the last.
 
 
 def check_operands(kernel: str, interpret: bool, **operands: Array) -> None:
-    """Raises ValueError unless this JAX can run the kernels and the tensor cores can multiply the operands."""
-    if jax.__version_info__ < OLDEST_JAX:
-        raise ValueError(f"The Pallas {kernel} kernel needs jax 0.11.2 or later (Python 3.12), not {jax.__version__}")
+    """Raises ValueError unless the tensor cores can multiply the operands."""
     allowed = ("bfloat16", "float16", "float32") if interpret else ("bfloat16", "float16")
     dtypes = {jnp.dtype(x.dtype).name for x in operands.values()}
     if len(dtypes) > 1 or not dtypes <= set(allowed):

@@ -8,6 +8,8 @@ from typing import Literal
 
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
+from kernels_pallas.gpus import shared_bytes
+
 
 @dataclass(frozen=True)
 class Target:
@@ -24,9 +26,8 @@ def of_gpu() -> Target:
     major, minor = mosaic_utils.get_arch().major, mosaic_utils.get_arch().minor
     if major < 8:
         raise ValueError(f"The Pallas kernels need compute capability 8.0 or later, not {major}.{minor}")
-    kibibytes = 227 if major in (9, 10, 11) else 163 if (major, minor) in ((8, 0), (8, 7)) else 99
     # Mosaic takes 2 KiB for sums across warps, and a little for barriers.
-    return Target("wgmma" if major == 9 else "mma", major >= 9, (kibibytes - 3) << 10)
+    return Target("wgmma" if major == 9 else "mma", major >= 9, shared_bytes((major, minor)) - (3 << 10))
 
 
 def current() -> Target:

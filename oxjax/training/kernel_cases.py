@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from kernels_pallas.cases import ARGUMENTS, Case
+from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation, per_device
+from kernels_pallas.operations import OPERATIONS
 from oxjax.layers import conv, moe, residual
 from oxjax.layers.mixers import MIXERS
 from oxjax.model import Model
@@ -39,7 +40,7 @@ def tracer(model: Model, kind: str, choice: Implementation, mesh: Mesh, shape: t
 def cases_of(model: Model, kind: str, mesh: Mesh, shape: tuple[int, int]) -> list[Case]:
     """Watches the layer call its operation, so that no mixer's arithmetic is repeated here."""
     module = CALLERS[kind]
-    (operation,) = ARGUMENTS.keys() & vars(module)
+    (operation,) = OPERATIONS.keys() & vars(module)
     function, cases = getattr(module, operation), {}
 
     def watched(*args: Any, **settings: Any) -> Any:
@@ -54,7 +55,7 @@ def cases_of(model: Model, kind: str, mesh: Mesh, shape: tuple[int, int]) -> lis
 
 
 def _case(operation: str, args: tuple[Any, ...], settings: dict[str, Any]) -> Case:
-    layouts = [layout for name, layout in ARGUMENTS[operation].items() if name != "state"]
+    layouts = [argument.axes for name, argument in OPERATIONS[operation].usual.items() if name != "state"]
     arrays = args[: len(layouts)]
     sizes: dict[str, int] = {}
     options = {name: value for name, value in settings.items() if name not in ("implementation", "axes", "sizes")}

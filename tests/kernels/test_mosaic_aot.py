@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kernels_pallas import aot
-from kernels_pallas.cases import ARGUMENTS
+from kernels_pallas.operations import OPERATIONS
 from tests.kernels.mosaic_helpers import needs_mosaic, run_module
 
 pytestmark = [
@@ -26,7 +26,7 @@ def resources(*flags):
 
 def test_every_kernel_keeps_its_budgets_on_an_h100():
     rows = resources("--gpu", "h100")
-    assert {row["case"].partition(",")[0] for row in rows} == ARGUMENTS.keys() - {"mamba3"}  # Which runs SSD's.
+    assert {row["case"].partition(",")[0] for row in rows} == OPERATIONS.keys() - {"mamba3"}  # Which runs SSD's.
     for row in rows:
         assert row["architecture"] == "sm_90a", row
         assert row["spill_bytes"] <= (0 if "forward" in row["kernel"] else 256), row
@@ -39,7 +39,7 @@ def test_every_kernel_keeps_its_budgets_on_an_h100():
 )
 def test_every_kernel_fits_in_the_shared_memory_of_other_gpus(gpu, architecture, dtype):
     rows = resources("--gpu", gpu, "--dtype", dtype, "--only", *PRESETS)
-    assert {row["case"].partition(",")[0] for row in rows} == ARGUMENTS.keys() - {"mamba3"}
+    assert {row["case"].partition(",")[0] for row in rows} == OPERATIONS.keys() - {"mamba3"}
     for row in rows:
         assert row["architecture"] == architecture, row
         assert row["shared_bytes"] + 1024 <= aot.GPUS[gpu].shared_bytes, row

@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.attention import mosaic, mosaic_forward
+from kernels_pallas.dispatch import select
 from kernels_pallas.mosaic import target
 from kernels_pallas.ssd import mosaic_forward as ssd_forward
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, run_module
@@ -64,5 +65,5 @@ def test_in_a_sharded_program():
 
 def test_an_older_jax_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
-    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
-        mosaic.attention(X, X, X, IDS, 0.125, interpret=True)
+    with pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
+        select("attention", "pallas_interpret")
