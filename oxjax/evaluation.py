@@ -22,7 +22,7 @@ from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.trained import TrainedModel
 
-Path = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
 
@@ -36,7 +36,7 @@ class Evaluation:
 
 def evaluate(
     model: TrainedModel,
-    data: Path | Sequence[Path],
+    data: PathLike | Sequence[PathLike],
     *,
     seq_len: int | None = None,
     batch_size: int = 4,

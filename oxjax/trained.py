@@ -43,15 +43,18 @@ class TrainedModel:
         if self.context and seq_len > self.context:
             log.warning("Rows of %d tokens go beyond the %d that the model is declared for", seq_len, self.context)
 
-    def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
-        """A chat template spells its special tokens, any begin token included. In other text they stay text."""
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError("the model has no tokenizer: give the --tokenizer that made its token ids")
+        return self.tokenizer
+
+    def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
+        """A chat template spells its special tokens, any begin token included. In other text they stay text."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError("the prompt is not valid UTF-8") from None
-        return [*(() if templated else self.start_ids), *self.tokenizer.encode(text, special=templated)]
+        return [*(() if templated else self.start_ids), *self.require_tokenizer().encode(text, special=templated)]
 
     @property
     def separator(self) -> int | None:

@@ -58,8 +58,7 @@ def render(tokenizer: Tokenizer, messages: Messages) -> str:
 def chat_ids(model: TrainedModel, messages: Messages) -> list[int]:
     """Only the template can spell a special token. In a message, the same letters are text."""
     _check(messages)
-    start, tokenizer = model.prompt_ids(""), model.tokenizer
-    assert tokenizer, "prompt_ids requires one"
+    tokenizer = model.require_tokenizer()
     special = tokenizer.codec.special
     pattern, disguises = _disguises(tuple(special))
     text = render(
@@ -71,7 +70,7 @@ def chat_ids(model: TrainedModel, messages: Messages) -> list[int]:
     # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
     whole, marks = model.prompt_ids("".join(parts), templated=True), set(special.values())
     ids = whole if [x for x in whole if x in marks] == [x for x in safe if x in marks] else safe
-    return ids if tokenizer.chat_template else start + ids
+    return ids if tokenizer.chat_template else [*model.start_ids, *ids]
 
 
 def _check(messages: Any) -> None:

@@ -42,9 +42,9 @@ class Request:
         top: int | None = None,  # Score each new token, along with this many of the likeliest.
         score_prompt: bool = False,
     ) -> None:
-        assert model.tokenizer, "a prompt came from it"
+        tokenizer = model.require_tokenizer()
         self.prompt, self.sampler, self.bias, self.top = list(prompt), sampler, bias or {}, top
-        self.score_prompt, self.vocab_size = score_prompt, model.tokenizer.vocab_size
+        self.score_prompt, self.vocab_size = score_prompt, tokenizer.vocab_size
         if not prompt:
             raise UserError("the prompt is empty: the model needs at least one token to continue from")
         if model.context and len(prompt) + sampler.max_tokens > model.context:
@@ -53,10 +53,10 @@ class Request:
                 f"{model.context} tokens: shorten one of them"
             )
         require_known([*prompt, *self.bias], self.vocab_size)
-        special = model.tokenizer.codec.special  # These leave no text to find a stop string in.
+        special = tokenizer.codec.special  # These leave no text to find a stop string in.
         self._ends = model.stop_ids | {special[stop] for stop in sampler.stop if stop in special}
         self._rng = np.random.default_rng(np.random.SeedSequence(sampler.seed, spawn_key=(choice,)))
-        self._transcript, self._scores = Transcript(model.tokenizer, sampler.stop), [Scored(prompt[0])] * score_prompt
+        self._transcript, self._scores = Transcript(tokenizer, sampler.stop), [Scored(prompt[0])] * score_prompt
         self.answer: list[int] = []  # With the token that ended it, if one did.
         self.position = 0  # Tokens that the model has read.
 

@@ -12,8 +12,11 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
+from oxjax.config.values import build
 from oxjax.errors import UserError
-from oxjax.generation import generate
+from oxjax.generation.engine import alone
+from oxjax.generation.request import Request
+from oxjax.generation.sampling import Sampler
 from oxjax.harness.likelihood import likelihoods
 from oxjax.trained import TrainedModel
 
@@ -24,12 +27,11 @@ log = logging.getLogger(__name__)
 class Adapter(TemplateLM):
     def __init__(self, model: TrainedModel, max_length: int, batch_size: int | None = None) -> None:
         super().__init__()
-        if model.tokenizer is None:
-            raise UserError("tasks are text, and the model has no tokenizer: give the --tokenizer that made its ids")
-        self._model, self._tokenizer = model, model.tokenizer
+        # `max_length` takes the place of the declared context.
+        self._model, self._tokenizer = dataclasses.replace(model, context=None), model.require_tokenizer()
         self.max_length, self.batch_size = max_length, batch_size
         # Whether transformers reads the name of a special token as that token. oxjax's tokenizers tell it not to.
-        self._special = model.foreign or model.tokenizer.chat_template is not None
+        self._special = model.foreign or self._tokenizer.chat_template is not None
 
     @property
     def eot_token_id(self) -> int:
@@ -95,9 +97,8 @@ class Adapter(TemplateLM):
         whole = self.tok_encode(prompt) or [self.prefix_token_id]
         ids = whole[max_tokens - self.max_length :]
         sampling |= {"temperature": temperature, "seed": random.getrandbits(32)}  # lm-eval has seeded `random`.
-        # The ids go in as the start of an empty prompt: once cut, their text might not give them back.
-        model = dataclasses.replace(self._model, start_ids=tuple(ids), context=None)
-        text = "".join(generate(model, "", max_tokens=max_tokens, stop=until, **sampling))
+        request = Request(self._model, ids, build(Sampler, sampling | {"max_tokens": max_tokens, "stop": until}))
+        text = "".join(update.text for update in alone(self._model, request))
         text = text.removeprefix(" ") if self._tokenizer.adds_space else text
         return postprocess_generated_text(text, until, None), len(ids) < len(whole)
 

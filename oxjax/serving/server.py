@@ -21,8 +21,7 @@ GRACE_SECONDS = 5  # For clients to take their last answer.
 
 class Server(uvicorn.Server):
     def __init__(self, model: TrainedModel, name: str, settings: Settings) -> None:
-        model.prompt_ids("")  # Requires a tokenizer.
-        assert model.tokenizer
+        tokenizer = model.require_tokenizer()
         context = settings.context or min(model.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
         if model.context and context > model.context:
             raise UserError(f"--context {context} is beyond the {model.context} tokens that the model is made for")
@@ -33,7 +32,7 @@ class Server(uvicorn.Server):
         except RuntimeError as error:
             raise UserError(f"the engine cannot start ({first_line(error)}): lower --slots or --context") from None
         limited, worker = dataclasses.replace(model, context=context), Worker(engine, settings.queue)
-        self.service = Service(name, limited, model.tokenizer, worker, settings.max_body, settings.api_key)
+        self.service = Service(name, limited, tokenizer, worker, settings.max_body, settings.api_key)
         config = uvicorn.Config(
             self.service.app(),
             lifespan="off",
