@@ -1,6 +1,7 @@
-"""Where caches live, and writing files so that a crash leaves the old version or the new one."""
+"""Caches, versioned JSON, telling folders apart, and writing so that a crash leaves the old version or the new one."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -51,23 +52,45 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` once the block has succeeded."""
-    draft, old = _beside(path), _beside(path)
-    draft.mkdir(parents=True)
+    """Yields an empty folder, which takes the place of `path` once the block has succeeded.
+
+    What an earlier attempt left beside `path` is cleared first. If that one is still at work, it fails.
+    """
+    for left in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with contextlib.suppress(OSError):
+            _clear(left.rename(_beside(path)), path)
+    scratch = _beside(path)
+    draft, old = scratch / "new", scratch / "old" / path.name
     try:
+        draft.mkdir(parents=True)
+        old.parent.mkdir()
         yield draft
+        old.parent.stat()  # Raises if another attempt has cleared this one.
         if path.exists():
             path.rename(old)
         draft.rename(path)
     finally:
-        if old.exists() and not path.exists():  # Interrupted between the two.
-            old.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
-        shutil.rmtree(draft, ignore_errors=True)
+        _clear(scratch, path)
+
+
+def _clear(scratch: Path, path: Path) -> None:
+    if (old := scratch / "old" / path.name).exists() and not path.exists():  # Stopped between the two renamings.
+        old.rename(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def as_json(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()
 
 
 def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
-    write_bytes(path, (json.dumps({"format_version": version, **fields}, indent=2) + "\n").encode())
+    write_bytes(path, as_json({"format_version": version, **fields}))
+
+
+def json_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """A file that may be anyone's. One that is missing has no fields."""
+    path = folder / name
+    return parse_json(path, path.read_bytes()) if path.is_file() else {}
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:

@@ -35,22 +35,21 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
         raise UserError(f"{name} is a model, and --output writes a config: give the config.json of a run")
     if args.gpu is not None:
         raise UserError(f"{name} is a model, and --gpu plans a training run: give the config.json of a run")
-    from oxjax.exports.loading import assumptions, describe_model
+    from oxjax.exports.loading import describe_model
     from oxjax.model import Model
     from oxjax.training import summary
 
     record = describe_model(name)
-    cfg = record["model"]
-    facts = summary.model_facts(Model(cfg), record["seq_len"])
-    if (
-        more := record.get("parameters", facts["parameters"]) - facts["parameters"]
-    ):  # In the file than in oxjax's layers.
+    cfg = record.model
+    facts = summary.model_facts(Model(cfg), record.seq_len)
+    if record.parameters:
+        more = record.parameters - facts["parameters"]  # In the file than in oxjax's layers.
         sizes = {"parameters": more, "active_parameters": more, "weight_bytes": 4 * more}
         facts |= {key: facts[key] + size for key, size in sizes.items()}
-    facts |= {key: record.get(key) for key in ("context", "vocabulary", "refusal")} | {
+    facts |= {key: getattr(record, key) for key in ("context", "vocabulary", "refusal")} | {
         "num_layers": cfg.num_layers,
         "layer_types": [LAYER_TYPES.get(layer) or LAYER_TYPES[layer.partition("+")[0]] for layer in facts["layers"]],
-        "assumptions": assumptions(record),
+        "assumptions": record.assumptions,
         "config": {"model": dataclasses.asdict(cfg)},
     }
     notes = {

@@ -139,7 +139,7 @@ def push(args: argparse.Namespace) -> None:
     from oxjax.exports.upload import Repository, published_files, upload_export
     from oxjax.store import require_token
 
-    step, history, place = describe(folder)["step"], read_history(folder), folder.absolute()
+    step, history, place = describe(folder).step, read_history(folder), folder.absolute()
     Tensors(folder)  # Refuses weights that are missing or cut short.
     token = require_token(args.token or asking.hub_setting("HF_TOKEN"))
     packed = place.parent.parent.resolve() == PACKED.resolve() and not files.is_run(place.parent)

@@ -1,18 +1,15 @@
 """Weights with no transformers config beside them: oxidizr's, and any whose config.json is missing."""
 
-import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from oxjax.errors import UserError
 from oxjax.exports import oxidizr
 from oxjax.exports.detection import detect
-from oxjax.exports.reading import LONGEST_ROW, read_params, stop_ids, tokenizer_in
+from oxjax.exports.reading import Description, assembled, read_params, tokenizer_in
 from oxjax.exports.tensors import Tensors, folder_of
 from oxjax.model import Model
-from oxjax.tokenizer.loading import start_ids
 from oxjax.trained import TrainedModel
 
 RENAMING = {  # To oxjax's names, in this order.
@@ -28,8 +25,7 @@ RENAMING = {  # To oxjax's names, in this order.
 }
 
 
-def describe_bare(path: Path) -> dict[str, Any]:
-    """As `describe`, and also "tensors" by oxjax's names, "assumptions", and a "refusal" if they cannot be run."""
+def describe_bare(path: Path) -> Description:
     tensors = Tensors(path)
     stored, flaw = dict(tensors.shapes), oxidizr.flawed_kind(tensors.shapes)
     ours = "layers.0.mixer_norm.weight" in stored
@@ -48,16 +44,17 @@ def describe_bare(path: Path) -> dict[str, Any]:
     assumptions = [f"model.{field}={value!r}" for field, value in assumed.items()]
     if "gqa" in cfg.kinds and "gqa.heads" not in given:
         assumptions.append("that attention has no window, and turns whole heads without rotary scaling")
-    return {
-        "model": oxidizr.as_mamba3(cfg, tensors.shapes) if flaw == "mamba3" else cfg,
-        "seq_len": min(context or LONGEST_ROW, LONGEST_ROW),
-        "context": context,
-        "vocabulary": vocabulary,
-        "tensors": tensors,
-        "parameters": sum(map(math.prod, stored.values())),
-        "assumptions": assumptions,
-        "refusal": flaw and f"{path} has oxidizr's {oxidizr.FLAWS[flaw]}. Train its YAML config afresh with oxjax",
-    }
+    return Description.of_foreign(
+        context,
+        path=path,
+        model=oxidizr.as_mamba3(cfg, tensors.shapes) if flaw == "mamba3" else cfg,
+        origin="weights",
+        vocabulary=vocabulary,
+        tensors=tensors,
+        parameters=sum(map(math.prod, stored.values())),
+        assumed=tuple(assumptions),
+        refusal=flaw and f"{path} has oxidizr's {oxidizr.FLAWS[flaw]}. Train its YAML config afresh with oxjax",
+    )
 
 
 def _renamed(name: str) -> str:
@@ -66,13 +63,10 @@ def _renamed(name: str) -> str:
     return name
 
 
-def read_bare(record: dict[str, Any], dtype: str) -> TrainedModel:
-    if record["refusal"]:
-        raise UserError(record["refusal"])
-    model, folder = Model(record["model"], dtype), folder_of(record["tensors"].path)
-    params = read_params(record["tensors"], model, None, "its config.json or its other weights")
-    tokenizer = tokenizer_in(folder, model.cfg)
-    start = start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else ()
-    seq_len, context, doc_masking = record["seq_len"], record["context"], tokenizer is not None
-    trained = TrainedModel(model, params, tokenizer, seq_len, doc_masking, 0, foreign=True, context=context)
-    return dataclasses.replace(trained, start_ids=start, stop_ids=stop_ids(folder))
+def read_bare(record: Description, dtype: str) -> TrainedModel:
+    if record.refusal:
+        raise UserError(record.refusal)
+    assert record.tensors, "`describe_bare` gives them"
+    model = Model(record.model, dtype)
+    params = read_params(record.tensors, model, None, "its config.json or its other weights")
+    return assembled(record, model, params, tokenizer_in(folder_of(record.path), model.cfg))

@@ -1,7 +1,6 @@
 """Writes an export: a folder in the layout of transformers, with oxjax's own record under a key of its config."""
 
 import dataclasses
-import json
 import logging
 import os
 import re
@@ -19,9 +18,10 @@ from oxjax.config.schema import DTYPES
 from oxjax.errors import UserError
 from oxjax.exports import card, curve, modelling, tokenizer_files
 from oxjax.exports.history import META, History, history_of
-from oxjax.exports.reading import CONFIG, FORMAT_VERSION, GENERATION_CONFIG, json_in
-from oxjax.exports.stock import stock_config, to_stock
+from oxjax.exports.reading import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
+from oxjax.exports.stock import Fields, stock_config, to_stock
 from oxjax.exports.tensors import INDEX, WEIGHTS
+from oxjax.files import as_json, json_in
 from oxjax.params import Params
 from oxjax.trained import TrainedModel
 
@@ -47,39 +47,46 @@ def require_replaceable(folder: Path) -> None:
 
 
 def write_export(model: TrainedModel, folder: Path, history: History) -> None:
-    path, settings = folder.expanduser().resolve(), history.settings
+    path, cfg = folder.expanduser().resolve(), model.model.cfg
     require_replaceable(folder.expanduser())
-    stock = stock_config(model.model.cfg, model.context or model.seq_len)
-    if stock and settings.arch_name:
-        log.warning("export.arch_name has no effect, since %s holds this model", stock["architectures"][0])
-    tokenizer, whole = tokenizer_files.contents(model, settings)
-    config = (stock or modelling.config(model, settings)) | _common_config(model, settings, whole)
-
-    contents = {CONFIG: _json(config), **tokenizer}
-    if not stock and settings.write_modeling_files:
-        contents |= modelling.contents(settings)
-    if settings.write_generation_config:
-        contents[GENERATION_CONFIG] = _json(_generation_config(model, json_in(path, GENERATION_CONFIG)))
-    if settings.write_training_meta:
-        contents[META] = _json(history.stored(model.step))
-    contents |= tokenizer_files.added_template(path)
-    edited = (path / card.FILE).is_file() and card.is_edited((path / card.FILE).read_bytes())
-    if settings.write_readme:
-        contents |= card.contents(model, history, config, has_tokenizer=whole)
-        if edited:
-            log.warning("%s has been edited, and is kept: delete it to get a new card", folder / card.FILE)
-            del contents[card.FILE]
-
-    def replaced(at: str, names: list[str]) -> list[str]:
-        ours = (*OTHER_FILES, *(() if edited else (card.FILE,)))
-        return [name for name in names if Path(at) == path and (name in ours or WEIGHT_FILE.fullmatch(name))]
-
+    stock = stock_config(cfg, model.context or model.seq_len)
     with files.new_folder(path) as draft:
+        contents, ours = _small_files(model, history, stock, path), {*OTHER_FILES, card.FILE}
+        if (path / card.FILE).is_file() and card.is_edited((path / card.FILE).read_bytes()):
+            ours.remove(card.FILE)
+            if contents.pop(card.FILE, None):
+                log.warning("%s has been edited, and is kept: delete it to get a new card", folder / card.FILE)
+
+        def replaced(at: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(at) == path and (name in ours or WEIGHT_FILE.fullmatch(name))]
+
         if path.exists():
             shutil.copytree(path, draft, symlinks=True, ignore=replaced, dirs_exist_ok=True)
         for name, content in contents.items():
             files.write_bytes(draft / name, content)
-        _write_weights(to_stock(model.model.cfg, model.params) if stock else model.params, draft, settings)
+        try:
+            _write_weights(to_stock(cfg, model.params) if stock else model.params, draft, history.settings)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"the weights cannot be written in {path.parent}: {error}") from None
+
+
+def _small_files(model: TrainedModel, history: History, stock: Fields | None, earlier: Path) -> dict[str, bytes]:
+    """All but the weights. `earlier` is where an export to be replaced would be."""
+    settings = history.settings
+    if stock and settings.arch_name:
+        log.warning("export.arch_name has no effect, since %s holds this model", stock["architectures"][0])
+    tokenizer, whole = tokenizer_files.contents(model, settings)
+    config = (stock or modelling.config(model, settings)) | _common_config(model, settings, whole)
+    contents = {CONFIG: as_json(config), **tokenizer, **tokenizer_files.added_template(earlier)}
+    if not stock and settings.write_modeling_files:
+        contents |= modelling.contents(settings)
+    if settings.write_generation_config:
+        contents[GENERATION_CONFIG] = as_json(_generation_config(model, json_in(earlier, GENERATION_CONFIG)))
+    if settings.write_training_meta:
+        contents[META] = as_json(history.stored(model.step))
+    if settings.write_readme:
+        contents |= card.contents(model, history, config, has_tokenizer=whole)
+    return contents
 
 
 def _common_config(model: TrainedModel, settings: ExportConfig, whole_tokenizer: bool) -> dict[str, Any]:
@@ -137,17 +144,10 @@ def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None
     places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS)
-        try:
-            safetensors.numpy.save_file({name: stored(name) for name in names}, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise UserError(f"the weights cannot be written in {folder.parent}: {error}") from None
+        safetensors.numpy.save_file({name: stored(name) for name in names}, path, metadata={"format": "pt"})
         shutil.copymode(folder / CONFIG, path)  # safetensors lets only the owner read it.
         files.sync(path)
         places |= dict.fromkeys(names, path.name)
     if shards[1:]:
         size = dtype.itemsize * sum(w.size for w in params.values())
-        files.write_bytes(folder / INDEX, _json({"metadata": {"total_size": size}, "weight_map": places}))
-
-
-def _json(fields: dict[str, Any]) -> bytes:
-    return (json.dumps(fields, indent=2) + "\n").encode()
+        files.write_bytes(folder / INDEX, as_json({"metadata": {"total_size": size}, "weight_map": places}))

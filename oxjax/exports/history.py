@@ -75,7 +75,7 @@ def history_of(model: TrainedModel) -> History:
 def read_history(export: Path) -> History:
     """Other trainers use the same file name, and theirs have no `oxjax_version`."""
     path = export / META
-    if not path.is_file() or "oxjax_version" not in files.parse_json(path, path.read_bytes()):
+    if "oxjax_version" not in files.json_in(export, META):
         return History()
     fields = files.read_json(path, FORMAT_VERSION)
     try:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,10 @@ from oxjax.errors import UserError
 from oxjax.exports.bare import describe_bare, read_bare
 from oxjax.exports.download import download_settings, download_weights
 from oxjax.exports.locating import is_weights_file, meant_model
-from oxjax.exports.reading import describe, has_tokenizer, json_in, read_export
+from oxjax.exports.reading import Description, describe, has_tokenizer, read_export
 from oxjax.exports.tensors import folder_of
 from oxjax.exports.vocabularies import fitted, likely_vocabulary
-from oxjax.files import is_export, is_run, saved_steps
+from oxjax.files import is_export, is_run, json_in, saved_steps
 from oxjax.model import Model
 from oxjax.names import is_hub_model
 from oxjax.run_folder import RunFolder, load_tokenizer
@@ -47,71 +47,56 @@ def load_model(
     name = meant_model(os.fspath(path))
     record = describe_model(name)
     runtime.start()
-    place, compute = record["path"], runtime.compute_dtype(dtype, jax.devices()[0])
-    if record["run"]:
-        model = _read_run(RunFolder(place), checkpoint, compute)
+    compute = runtime.compute_dtype(dtype, jax.devices()[0])
+    if record.origin == "run":
+        model = _read_run(RunFolder(record.path), checkpoint, compute)
     elif checkpoint is not None:
         raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
-    elif "tensors" in record:
+    elif record.origin == "weights":
         model = read_bare(record, compute)
     else:
         if is_hub_model(name):
-            download_weights(name, place)
-        model = read_export(place, compute)
-    for assumption in assumptions(record, vocabulary=tokenizer is None):
+            download_weights(name, record.path)
+        model = read_export(record, compute)
+    for assumption in record.assumptions if tokenizer is None else record.assumed:
         log.warning("Assuming %s", assumption)
-    tokenizer = record["vocabulary"] if tokenizer is None else tokenizer
+    tokenizer = record.vocabulary if tokenizer is None else tokenizer
     return model if tokenizer is None else _with_tokenizer(model, Tokenizer.load(tokenizer))
 
 
-def describe_model(name: str) -> dict[str, Any]:
-    """A model's "path" on disk, whether that is a "run", its "model" config, its "seq_len", and what else is known.
-
-    No weights are read. "vocabulary" names a tokenizer for a model from elsewhere that carries none.
-    """
+def describe_model(name: str) -> Description:
     path = download_settings(name) if is_hub_model(name) else Path(name).expanduser()
     if not path.exists():
         raise UserError(f"the model {name} does not exist")
     if not path.is_dir() and not is_weights_file(path):
         raise UserError(f"{name} is neither a config nor a .safetensors file. Pickles can run code, and are not loaded")
     folder, run = folder_of(path), RunFolder(path)
-    known: dict[str, Any] = {"path": path, "run": False, "vocabulary": None}
     if is_run(path) or (saved_steps(run.checkpoints) and not is_export(path)):
         config = run.config()
-        return known | {"run": True, "model": config.model, "seq_len": config.train.seq_len}
+        return Description(path=path, model=config.model, seq_len=config.train.seq_len, origin="run")
     if "model_type" in json_in(folder):
-        record = known | describe(folder)
+        record = dataclasses.replace(describe(folder), path=path)
     elif is_export(run.export):
-        return known | describe(run.export) | {"path": run.export}
+        record = describe(run.export)
     elif is_hub_model(name) or is_weights_file(path) or any(any(path.glob(x)) for x in WEIGHT_FILES):
         if is_hub_model(name):
             download_weights(name, path)
-        record = known | describe_bare(path)
+        record = describe_bare(path)
     else:
         raise UserError(f"the model {name} is neither a run with a checkpoint nor a folder with model.safetensors")
-    if "tokenizer_sha256" in record or has_tokenizer(folder):
-        return record | {"vocabulary": None}
-    guess = None if record["vocabulary"] else likely_vocabulary(record["model"].vocab_size)
-    return record | {"vocabulary": record["vocabulary"] or guess, "guessed": guess}
-
-
-def assumptions(record: dict[str, Any], vocabulary: bool = True) -> list[str]:
-    guess = vocabulary and record.get("guessed")
-    last = [f"the tokenizer {guess}, by the size of the embedding: --tokenizer names another"] if guess else []
-    return record.get("assumptions", []) + last
+    if record.origin == "export" or has_tokenizer(folder):
+        return dataclasses.replace(record, vocabulary=None)
+    guess = None if record.vocabulary else likely_vocabulary(record.model.vocab_size)
+    return dataclasses.replace(record, vocabulary=record.vocabulary or guess, guessed=bool(guess))
 
 
 def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str) -> TrainedModel:
-    steps = saved_steps(run.checkpoints)
-    if checkpoint is None and is_export(run.export) and (not steps or _is_whole(run.export, steps[-1])):
-        return dataclasses.replace(read_export(run.export, dtype), run=run.path)
+    """An export that holds just what the latest checkpoint does is quicker to open."""
+    if checkpoint is None and is_export(run.export):
+        steps, record = saved_steps(run.checkpoints), describe(run.export)
+        if not steps or (record.step == steps[-1] and record.dtype == "float32" and record.tokenizer_sha256):
+            return dataclasses.replace(read_export(record, dtype), run=run.path)
     return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype)
-
-
-def _is_whole(export: Path, step: int) -> bool:
-    """Whether an export holds just what the checkpoint of `step` does. It is quicker to open."""
-    fields = describe(export)
-    return (fields["step"], fields.get("dtype")) == (step, "float32") and bool(fields["tokenizer_sha256"])
 
 
 def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:

@@ -14,9 +14,9 @@ import numpy as np
 from oxjax.config.model import Mamba3Config, ModelConfig
 from oxjax.config.values import Count, Positive, convert
 from oxjax.errors import UserError
-from oxjax.exports.reading import json_in
 from oxjax.exports.stock import Fields, rotary_settings
 from oxjax.exports.tensors import Shapes, Tensors
+from oxjax.files import json_in
 
 TRAINING_CONFIG = "training_config.json"
 KEYS = {  # With blazr's additions. Each sets these fields.

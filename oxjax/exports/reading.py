@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +13,10 @@ from oxjax import files
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import Count, Natural, build, convert
 from oxjax.errors import UserError
-from oxjax.exports.stock import CLASSES, Stock, essence, from_stock, stock_name
+from oxjax.exports.stock import essence, from_stock
+from oxjax.exports.stock_classes import CLASSES, Stock
 from oxjax.exports.tensors import Tensors, folder_of
+from oxjax.files import json_in
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.run_folder import load_tokenizer
@@ -37,33 +40,56 @@ RECORD = {
 log = logging.getLogger(__name__)
 
 
-def json_in(folder: Path, name: str = CONFIG) -> dict[str, Any]:
-    path = folder / name
-    return files.parse_json(path, path.read_bytes()) if path.is_file() else {}
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What is known of a stored model before its weights are read."""
+
+    path: Path
+    model: ModelConfig
+    seq_len: int
+    context: int | None = None
+    doc_masking: bool = True
+    step: int = 0
+    origin: Literal["run", "export", "transformers", "weights"]  # The last has no config of transformers.
+    tokenizer_sha256: str | None = None  # Of an export, as is `dtype`.
+    dtype: str | None = None
+    vocabulary: str | None = None  # Names a tokenizer for a model from elsewhere that carries none.
+    guessed: bool = False  # That name.
+    tensors: Tensors | None = None  # Of bare weights, by oxjax's names, as are all below.
+    parameters: int | None = None  # In the file, which may have more than oxjax's layers.
+    assumed: tuple[str, ...] = ()
+    refusal: str | None = None  # Why they cannot be run.
+
+    @classmethod
+    def of_foreign(cls, context: int | None, **fields: Any) -> Self:
+        return cls(seq_len=min(context or LONGEST_ROW, LONGEST_ROW), context=context, **fields)
+
+    @property
+    def assumptions(self) -> list[str]:
+        guess = f"the tokenizer {self.vocabulary}, by the size of the embedding: --tokenizer names another"
+        return [*self.assumed, *[guess] * self.guessed]
 
 
-def describe(folder: Path) -> dict[str, Any]:
-    """An export's record, with "model" as a `ModelConfig`. For a model from elsewhere, what stands in for one."""
+def describe(folder: Path) -> Description:
     fields = json_in(folder)
     try:
-        return _record(fields, folder / CONFIG)
+        return _described(fields, folder)
     except UserError as error:
         raise UserError(f"{folder / CONFIG}: {str(error).removeprefix(f'{folder / CONFIG} ')}") from None
 
 
-def _record(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+def _described(fields: dict[str, Any], folder: Path) -> Description:
     own = fields.get("model_type") == "oxjax"
     if "oxjax" not in fields and not own:
         cfg = from_stock(fields)
         context = fields.get("max_position_embeddings") if "gqa" in cfg.kinds else None
         context = convert(Count | None, context, "max_position_embeddings")
-        seq_len = min(context or LONGEST_ROW, LONGEST_ROW)
-        return {"model": cfg, "seq_len": seq_len, "context": context, "doc_masking": True, "step": 0}
+        return Description.of_foreign(context, path=folder, model=cfg, origin="transformers")
 
     record = fields.get("oxjax")
     if not isinstance(record, dict):
         raise UserError("its key oxjax must hold a JSON object")
-    files.require_version(path, record.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    files.require_version(folder / CONFIG, record.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if missing := {"model", "seq_len", "doc_masking", "step", "tokenizer_sha256"} - set(record):
         raise UserError(f"oxjax's record lacks {', '.join(sorted(missing))}")
     # transformers keeps the record as it is, and changes its own keys: when the vocabulary is resized, say.
@@ -74,44 +100,44 @@ def _record(fields: dict[str, Any], path: Path) -> dict[str, Any]:
         )
     elif essence(theirs := from_stock(fields)) != essence(cfg):
         cfg = theirs
-    return {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()} | {"model": cfg}
+    recorded = {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()}
+    return Description(path=folder, model=cfg, origin="export", **recorded)
 
 
-def read_export(path: Path, dtype: str) -> TrainedModel:
-    folder = folder_of(path)
-    fields, record = json_in(folder), describe(folder)
-    model = Model(record["model"], dtype)
-    params = read_params(Tensors(path), model, CLASSES.get(fields["model_type"]), CONFIG)
-    ours = "tokenizer_sha256" in record
-    if "auto_map" in fields and not ours:
+def read_export(record: Description, dtype: str) -> TrainedModel:
+    folder = folder_of(record.path)
+    fields, model = json_in(folder), Model(record.model, dtype)
+    params = read_params(Tensors(record.path), model, CLASSES.get(fields["model_type"]), CONFIG)
+    if "auto_map" in fields and record.origin != "export":
         log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, fields["model_type"])
-    if record.get("tokenizer_sha256") and "transformers_version" not in fields:
-        tokenizer = load_tokenizer(folder, record["tokenizer_sha256"])
+    if record.tokenizer_sha256 and "transformers_version" not in fields:
+        tokenizer = load_tokenizer(folder, record.tokenizer_sha256)
     else:  # transformers writes a tokenizer's files anew, so a hash could not tell whether it is the same.
         tokenizer = tokenizer_in(folder, model.cfg)
+    return dataclasses.replace(assembled(record, model, params, tokenizer), source=folder)
+
+
+def assembled(record: Description, model: Model, params: Params, tokenizer: Tokenizer | None) -> TrainedModel:
+    """With the tokens that begin and end its texts, as the files beside its weights have them."""
+    folder, foreign = folder_of(record.path), record.origin != "export"
+    ends = (json_in(folder) | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
     return TrainedModel(
         model,
         params,
         tokenizer,
-        record["seq_len"],
-        record["doc_masking"] and (ours or tokenizer is not None),
-        record["step"],
-        foreign=not ours,
-        context=record.get("context"),
+        record.seq_len,
+        tokenizer is not None if foreign else record.doc_masking,
+        record.step,
+        foreign=foreign,
+        context=record.context,
         start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
-        stop_ids=stop_ids(folder),
-        source=folder,
+        stop_ids=frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id")),
     )
-
-
-def stop_ids(folder: Path) -> frozenset[int]:
-    ends = (json_in(folder) | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
-    return frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id"))
 
 
 def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str) -> Params:
     """The tensors have the names of `stock`, or else oxjax's. `by` says where the model's shapes come from."""
-    names = {name: stock_name(stock, name) if stock else name for name in model.weights}
+    names = {name: stock.name_of(name) if stock else name for name in model.weights}
     if stock and not any(name.startswith(stock.prefix) for name in tensors.shapes):  # Saved without its head class.
         names = {name: theirs.removeprefix(stock.prefix) for name, theirs in names.items()}
     # Older checkpoints also hold the rotary frequencies, which transformers too works out anew.

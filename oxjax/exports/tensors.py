@@ -28,7 +28,7 @@ def weight_files(folder: Path) -> list[str]:
     index = folder / INDEX
     if (folder / WEIGHTS).is_file() or not index.is_file():
         return [WEIGHTS]
-    places = files.parse_json(index, index.read_bytes()).get("weight_map")
+    places = files.json_in(folder, INDEX).get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []
     if not names or not all(isinstance(x, str) and x == Path(x).name and x.endswith(".safetensors") for x in names):
         raise UserError(f"{index} must have a weight_map that names .safetensors files beside it")

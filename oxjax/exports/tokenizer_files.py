@@ -1,12 +1,11 @@
 """An export's tokenizer: its own files, and those that older tools look for."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any, get_args
 
 from oxjax.config.export import ExportConfig, TokenizerFile
-from oxjax.exports.reading import json_in
+from oxjax.files import json_in
 from oxjax.tokenizer import Tokenizer
 from oxjax.tokenizer.codec import JSON_FILE, SETTINGS_FILE
 from oxjax.tokenizer.loading import ROLES_FILE, TEMPLATE_FILE
@@ -19,9 +18,7 @@ def contents(model: TrainedModel, settings: ExportConfig) -> tuple[dict[str, byt
     """The files that the settings ask for, and whether they hold the whole tokenizer."""
     if not model.tokenizer or not settings.write_tokenizer_files:
         return {}, False
-    with tempfile.TemporaryDirectory() as scratch:
-        model.tokenizer.save(Path(scratch))
-        own = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    own = model.tokenizer.contents()
     if model.start_ids:
         spec = json.loads(own[JSON_FILE])
         own[JSON_FILE] = _json(spec | {"post_processor": _beginning(model.tokenizer, model.start_ids)})

@@ -12,8 +12,8 @@ import numpy as np
 from oxjax.config.export import ExportConfig
 from oxjax.errors import UserError, first_line, import_extra
 from oxjax.exports import modelling
-from oxjax.exports.reading import json_in
 from oxjax.exports.stock import stock_config
+from oxjax.files import json_in
 from oxjax.model import Model
 from oxjax.params import Params
 from oxjax.tokenizer.codec import JSON_FILE

@@ -38,17 +38,10 @@ class Tokenizer:
         train = SentencePiece.train if cfg.kind == "sentencepiece" else JsonModel.train
         return cls(train(texts, cfg.vocab_size, cfg.special_tokens, cfg.nfkc), {"eos_token": cfg.special_tokens[0]})
 
-    def save(self, folder: Path) -> None:
-        """In the layout that `AutoTokenizer` loads."""
-        contents = self.codec.files()
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in contents.items():
-            files.write_bytes(folder / name, content)
-        if MODEL_FILE not in contents:
-            (folder / MODEL_FILE).unlink(missing_ok=True)
-        if self.chat_template and (folder / loading.TEMPLATE_FILE).exists():
-            files.write_bytes(folder / loading.TEMPLATE_FILE, self.chat_template.encode())
+    def contents(self) -> dict[str, bytes]:
+        """Its files, in the layout that `AutoTokenizer` loads."""
         settings = {
+            "format_version": loading.FORMAT_VERSION,
             "tokenizer_class": "PreTrainedTokenizerFast",
             "pad_token": self.roles["eos_token"],
             **self.roles,
@@ -56,7 +49,18 @@ class Tokenizer:
             "split_special_tokens": self.chat_template is None,  # transformers would split a template's tokens too.
             "chat_template": self.chat_template,
         }
-        files.write_json(folder / SETTINGS_FILE, loading.FORMAT_VERSION, settings)
+        return self.codec.files() | {SETTINGS_FILE: files.as_json(settings)}
+
+    def save(self, folder: Path) -> None:
+        """The settings are written last, so a folder that has them has the rest."""
+        contents = self.contents()
+        folder.mkdir(parents=True, exist_ok=True)
+        if MODEL_FILE not in contents:
+            (folder / MODEL_FILE).unlink(missing_ok=True)
+        if self.chat_template and (folder / loading.TEMPLATE_FILE).exists():
+            files.write_bytes(folder / loading.TEMPLATE_FILE, self.chat_template.encode())
+        for name, content in contents.items():
+            files.write_bytes(folder / name, content)
 
     @property
     def vocab_size(self) -> int:

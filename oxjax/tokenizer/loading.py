@@ -70,10 +70,8 @@ def start_ids(folder: Path, codec: Codec, roles: dict[str, str]) -> tuple[int, .
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for path in (folder / ROLES_FILE, folder / SETTINGS_FILE):
-        if path.is_file():
-            settings |= {key: x for key, x in files.parse_json(path, path.read_bytes()).items() if x is not None}
+    found = (files.json_in(folder, name) for name in (ROLES_FILE, SETTINGS_FILE))
+    settings = {key: x for fields in found for key, x in fields.items() if x is not None}
     files.require_version(folder / SETTINGS_FILE, settings.get("format_version", 1), FORMAT_VERSION)
     if (folder / TEMPLATE_FILE).is_file():  # It wins, as in transformers.
         settings["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8-sig")

@@ -21,7 +21,7 @@ def complete(run: RunFolder, progress: Progress, uploads: Uploads) -> None:
     """What a finished run may have been killed before."""
     # An export of another step that is newer than the final checkpoint is one that the user packed.
     finished = (run.checkpoints / str(progress.step)).stat().st_mtime
-    packed = describe(run.export)["step"] if is_export(run.export) else None
+    packed = describe(run.export).step if is_export(run.export) else None
     if packed is None or (packed != progress.step and run.export.stat().st_mtime < finished):
         log.info("Exporting the final model, which was missing from %s", run.export)
         export(load_model(run.path, checkpoint="final"), run.export)

@@ -64,9 +64,9 @@ def as_it_would_start(config: Config) -> Config:
     if config.init.path is None:
         return config
     record = describe_model(meant_model(config.init.path))
-    folder = folder_of(record["path"])
-    name = str(folder) if has_tokenizer(folder) else record["vocabulary"]
-    config = adopted(config, record["model"], bool(name))
+    folder = folder_of(record.path)
+    name = str(folder) if has_tokenizer(folder) else record.vocabulary
+    config = adopted(config, record.model, bool(name))
     return dataclasses.replace(
         config, tokenizer=dataclasses.replace(config.tokenizer, path=name or config.tokenizer.path)
     )

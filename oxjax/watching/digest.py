@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oxjax import files
+from oxjax.config.loading import FORMAT_VERSION
 from oxjax.config.values import flatten
 from oxjax.errors import UserError
 from oxjax.watching import records
@@ -42,9 +43,7 @@ def digest(folder: Path, name: str) -> Digest:
     if not files.is_run(folder):
         why = "is not a run" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {why}: give the --workdir of a run that has begun to train")
-    config = folder / "config.json"
-    run = Digest(name, dict(flatten(files.parse_json(config, config.read_bytes()))))
-    del run.settings["format_version"]
+    run = Digest(name, dict(flatten(files.read_json(folder / "config.json", FORMAT_VERSION))))
     series: dict[str, tuple[array, array]] = defaultdict(lambda: (array("q"), array("d")))
     spans: dict[str, list[list[int]]] = defaultdict(list)
     before = None
