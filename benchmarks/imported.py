@@ -68,7 +68,7 @@ class Comparison:
         prompt = self.tokenizer(text := self.piece(40), return_tensors="pt")
         new = self.theirs.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt.input_ids.shape[1] :]
         want = self.tokenizer.decode(new, skip_special_tokens=True)
-        got = "".join(oxjax.generate(self.ours, text, max_tokens=64, temperature=0))
+        got = oxjax.generate(self.ours, text, max_tokens=64, temperature=0)
         return [("characters of greedy text, which must be the same", len(got), len(want), got == want)]
 
     def perplexity(self) -> Iterator[Row]:

@@ -57,7 +57,7 @@ def main() -> None:
             return args.tokens / result["seconds"]
 
         def in_process() -> str:
-            return "".join(oxjax.generate(model, PROMPT, max_tokens=args.tokens, temperature=0))
+            return oxjax.generate(model, PROMPT, max_tokens=args.tokens, temperature=0)
 
         def over_http() -> str:
             _, raw = server.post("/v1/completions", {"prompt": PROMPT, "max_tokens": args.tokens, "temperature": 0})

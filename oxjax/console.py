@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -81,16 +81,31 @@ def muted(mute: bool) -> Iterator[None]:
         logger.setLevel(level)
 
 
+def shows_bars() -> bool:
+    """On a terminal or in a notebook, unless the caller has silenced the log, taken it over or asked for JSON."""
+    logger = logging.getLogger("oxjax")
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    ours = any(isinstance(handler, _Handler) and not handler.as_json for handler in logger.handlers)
+    return ours and logger.isEnabledFor(logging.INFO) and (sys.stderr.isatty() or hasattr(shell, "kernel"))
+
+
+def move_bar(bar: Any, done: int, total: int) -> None:
+    """A time limit moves the total, which a notebook's widget would not follow."""
+    if total != bar.total and hasattr(bar, "container"):
+        bar.container.children[1].max = total
+    bar.total = total
+    bar.update(done - bar.n)
+
+
 class Meter:
-    """Shows how many bytes of text have been read: on one line of a terminal, and otherwise now and then in the log."""
+    """Shows how many bytes of text have been read: as a progress bar, or else now and then in the log."""
 
     def __init__(self, label: str) -> None:
-        from tqdm import tqdm
+        from tqdm.auto import tqdm
 
         self._log, self._label, self._size, self._shown = logging.getLogger("oxjax"), label, 0, 0
         self._start = self._last_line = time.monotonic()
-        wanted = sys.stderr.isatty() and any(isinstance(h, _Handler) and not h.as_json for h in self._log.handlers)
-        self._bar = tqdm(desc=label, unit="B", unit_scale=True, leave=False, delay=0.5, disable=not wanted)
+        self._bar = tqdm(desc=label, unit="B", unit_scale=True, leave=False, delay=0.5, disable=not shows_bars())
 
     def add(self, size: int) -> None:
         self._size += size

@@ -18,6 +18,10 @@ class Stopped(KeyboardInterrupt):
         super().__init__(f"stopped, and the run will continue from step {step}")
         self.step = step
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback: nothing has gone wrong."""
+        return [f"Stopped. The same call will continue from step {self.step:,}"]
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""

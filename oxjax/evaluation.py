@@ -20,7 +20,7 @@ from oxjax.errors import UserError
 from oxjax.loss import cross_entropy
 from oxjax.model import Model
 from oxjax.params import Params
-from oxjax.trained import TrainedModel
+from oxjax.trained import TrainedModel, require_model
 
 PathLike = str | os.PathLike[str]
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ def evaluate(
 
     Nothing is filtered. `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
     """
+    require_model(model)
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     if seq_len is None and model.foreign:  # Perplexity depends on it, and the user has not chosen it anywhere.
         log.info("Scoring in rows of %s tokens (--seq-len)", f"{model.seq_len:,}")

@@ -60,3 +60,9 @@ class TrainedModel:
     def separator(self) -> int | None:
         """The token after which a row starts afresh, as it did in training."""
         return self.tokenizer.eos_id if self.tokenizer and self.doc_masking else None
+
+
+def require_model(model: object) -> None:
+    """A path, or the result of training, is easily passed in its place."""
+    if not isinstance(model, TrainedModel):
+        raise UserError(f"model is a {type(model).__name__}: give what oxjax.load_model(FOLDER) returns")

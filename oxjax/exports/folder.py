@@ -23,7 +23,7 @@ from oxjax.exports.stock import Fields, stock_config, to_stock
 from oxjax.exports.tensors import INDEX, WEIGHTS
 from oxjax.files import as_json, json_in
 from oxjax.params import Params
-from oxjax.trained import TrainedModel
+from oxjax.trained import TrainedModel, require_model
 
 WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 OTHER_FILES = (CONFIG, GENERATION_CONFIG, META, curve.FILE, *modelling.FILES, *tokenizer_files.FILES)
@@ -35,10 +35,11 @@ def export(model: TrainedModel, folder: str | os.PathLike[str], *, dtype: str | 
 
     The settings, `dtype` included, are those of the run or the export that the model came from.
     """
+    require_model(model)
     if dtype not in (None, *DTYPES):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(DTYPES)}")
     write_export(model, Path(folder), history_of(model).with_settings({"dtype": dtype} if dtype else {}))
-    return Path(folder)
+    return Path(folder).expanduser()
 
 
 def require_replaceable(folder: Path) -> None:

@@ -1,13 +1,14 @@
 """Text from a model. One engine serves `generate`, the command line, training's samples and the server."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from oxjax.config.values import build
 from oxjax.generation.chat import Messages, chat_ids
 from oxjax.generation.engine import alone
 from oxjax.generation.request import Request
 from oxjax.generation.sampling import Sampler
-from oxjax.trained import TrainedModel
+from oxjax.trained import TrainedModel, require_model
 
 
 def generate(
@@ -24,10 +25,10 @@ def generate(
     presence_penalty: float = Sampler.presence_penalty,
     stop: str | Sequence[str] | None = None,
     seed: int | None = None,
-) -> Iterator[str]:
-    """Streams the continuation of a text, or the answer to a list of messages, each with a "role" and a "content".
+) -> str:
+    """The continuation of a text, or the answer to a list of messages, each with a "role" and a "content".
 
-    It ends before the end-of-text token or the first of `stop`. `"".join(...)` gives all of it.
+    It ends before the end-of-text token or the first of `stop`.
     """
     settings = {
         "max_tokens": max_tokens,
@@ -38,9 +39,17 @@ def generate(
         "repetition_penalty": repetition_penalty,
         "frequency_penalty": frequency_penalty,
         "presence_penalty": presence_penalty,
-        "stop": [stop] if isinstance(stop, str) else stop or (),
+        "stop": stop,
         "seed": seed,
     }
+    return "".join(stream(model, prompt, **settings))
+
+
+def stream(model: TrainedModel, prompt: str | Messages, **settings: Any) -> Iterator[str]:
+    """What `generate` gives for the same arguments, in pieces as it is written."""
+    require_model(model)
+    stop = settings.get("stop")
+    settings["stop"] = [stop] if isinstance(stop, str) else stop or ()
     request = Request(model, ids_of(model, prompt), build(Sampler, settings))
     return (update.text for update in alone(model, request) if update.text)
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from oxjax.config.values import Count, Natural, convert
 from oxjax.errors import UserError, first_line, import_extra, suggest
-from oxjax.trained import TrainedModel
+from oxjax.trained import TrainedModel, require_model
 
 KEPT = ("results", "group_subtasks", "versions", "n-shot", "n-samples", "higher_is_better")
 RESAMPLES = 1000  # For the standard error of what is no mean. lm-eval's 100,000 need a fork, which JAX forbids.
@@ -35,6 +35,7 @@ def evaluate_tasks(
     `tasks` are names, patterns or YAML files, and `include_path` is a folder with more. `limit` is for each task.
     `seq_len` is the most tokens that the model sees: by default its declared context, or else its training rows.
     """
+    require_model(model)
     limit, num_fewshot = convert(Count | None, limit, "limit"), convert(Natural | None, num_fewshot, "num_fewshot")
     seq_len, batch_size = convert(Count | None, seq_len, "seq_len"), convert(Count | None, batch_size, "batch_size")
     lm_eval = import_extra("lm_eval", "eval", "evaluating on tasks")

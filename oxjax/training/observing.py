@@ -58,4 +58,4 @@ def sample(config: Config, model: TrainedModel) -> str:
     model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
     cfg = config.sample
     settings: dict = {"max_tokens": cfg.max_tokens, "temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": 1}
-    return "".join(generate(model, cfg.prompt, seed=config.train.seed, **settings))
+    return generate(model, cfg.prompt, seed=config.train.seed, **settings)

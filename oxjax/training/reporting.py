@@ -4,12 +4,11 @@ import json
 import logging
 import math
 import os
-import sys
 import textwrap
 import time
 from pathlib import Path
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from oxjax import console, files
 from oxjax.console import PLAIN_SECONDS
@@ -42,12 +41,11 @@ class Reporter:
         status += f", {tqdm.format_interval((total - step) * self._pace)} left"
         if self._headless or not self._file or total == UNKNOWN_LENGTH:
             return
-        if sys.stderr.isatty():
+        if console.shows_bars():
             if self._bar is None:
                 self._bar = tqdm(total=total, initial=step, bar_format=BAR, postfix=status, dynamic_ncols=True)
-            self._bar.total = total
             self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update(step - self._bar.n)
+            console.move_bar(self._bar, step, total)
         elif step == total or time.monotonic() - self._last_line >= PLAIN_SECONDS:
             self._last_line = time.monotonic()
             log.info("Step %d/%d: %s", step, total, status)

@@ -48,6 +48,8 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
 
     After Ctrl-C or SIGTERM it saves the next step, and raises `KeyboardInterrupt`.
     """
+    if not isinstance(config, Config):
+        raise UserError(f"config is a {type(config).__name__}: give what oxjax.load_config(PRESET_OR_FILE) returns")
     clock, config = Clock(), build(Config, asdict(config))  # Checks a config that was put together in Python.
     resume = convert(RESUMING, resume, "resume")
     if not config.workdir:

@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from oxjax import files
+from oxjax.errors import UserError
 
 Record = dict[str, Any]
 FILE = "metrics.jsonl"
@@ -18,6 +20,14 @@ class Stretch(NamedTuple):
     mean: float
     low: float
     high: float
+
+
+def load_metrics(workdir: str | os.PathLike[str]) -> list[Record]:
+    """The records of a run so far, in order: one for each logged step, validation and sample. Each has a "step"."""
+    path = Path(workdir).expanduser() / FILE
+    if not path.is_file():
+        raise UserError(f"{workdir} has no {FILE}: give the folder of a run that has started")
+    return list(read_records(path))
 
 
 def read_records(path: Path) -> Iterator[Record]:

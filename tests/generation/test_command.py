@@ -36,7 +36,7 @@ def cli(model, tmp_path, capsys, monkeypatch):
 
 
 def answer(model, prompt):
-    return "".join(oxjax.generate(model, prompt, **SETTINGS))
+    return oxjax.generate(model, prompt, **SETTINGS)
 
 
 def test_the_loop_is_a_chat_that_remembers(model, cli):

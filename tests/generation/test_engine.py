@@ -131,10 +131,10 @@ def test_new_weights_compile_nothing_and_are_left_alone(kind, compiled):
         params = random_params(model.model.weights, seed)
         given = jax.device_put(params, shardings) if kind == "sharded" else params
         compiled.clear()
-        texts.append("".join(oxjax.generate(dataclasses.replace(model, params=given), "ab" * (1 + seed), seed=1)))
+        texts.append(oxjax.generate(dataclasses.replace(model, params=given), "ab" * (1 + seed), seed=1))
         assert len(compiled) <= (0 if seed else 2)
         assert_close(given, random_params(model.model.weights, seed), 0)
-    assert texts[1] != texts[0] == "".join(oxjax.generate(model, "ab", seed=1))
+    assert texts[1] != texts[0] == oxjax.generate(model, "ab", seed=1)
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_a_completion_is_what_generate_writes(complete):
     settings = {"max_tokens": 30, "seed": 5, "temperature": 1.2, "frequency_penalty": 0.5}
     more = {"min_p": 0.1, "top_k": 20, "repetition_penalty": 1.3}
     reply = complete(**settings, extra_body=more)
-    assert reply.choices[0].text == "".join(oxjax.generate(hybrid(), "The cat", **settings, **more))
+    assert reply.choices[0].text == oxjax.generate(hybrid(), "The cat", **settings, **more)
     assert (reply.object, reply.model, reply.id[:5]) == ("text_completion", "tiny", "cmpl-")
     assert (reply.choices[0].finish_reason, reply.choices[0].logprobs) == ("length", None)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (7, 30, 37)

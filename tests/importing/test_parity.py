@@ -114,4 +114,4 @@ def test_smollm2(tmp_path):
 
     prompt = tokenizer(prose(1), return_tensors="pt")
     greedy = theirs.generate(**prompt, max_new_tokens=12, do_sample=False)[0, -12:]
-    assert "".join(oxjax.generate(ours, prose(1), max_tokens=12, temperature=0)) == tokenizer.decode(greedy)
+    assert oxjax.generate(ours, prose(1), max_tokens=12, temperature=0) == tokenizer.decode(greedy)

@@ -1,0 +1,56 @@
+"""The public names. Programs are written against these: a release may add to them, and change or remove none."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+import oxjax
+from tests.helpers import ROOT
+
+SIGNATURES = {
+    "load_config": "(source, overrides=None)",
+    "default_config": "(preset=None)",
+    "train": "(config, *, resume='auto', headless=False)",
+    "load_metrics": "(workdir)",
+    "load_model": "(path, *, checkpoint=None, dtype='auto', tokenizer=None)",
+    "generate": "(model, prompt, *, max_tokens=100, temperature=0.7, top_k=40, top_p=0.9, min_p=0.0, "
+    "repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0, stop=None, seed=None)",
+    "stream": "(model, prompt, **settings)",
+    "evaluate": "(model, data, *, seq_len=None, batch_size=4, split=None, column=None, separator=None)",
+    "evaluate_tasks": "(model, tasks, *, limit=None, num_fewshot=None, include_path=None, seq_len=None, "
+    "batch_size=None)",
+    "export": "(model, folder, *, dtype=None)",
+}
+FIELDS = {
+    "TrainResult": ["workdir", "step", "steps_taken", "validation"],
+    "Evaluation": ["loss", "perplexity", "bits_per_byte", "tokens"],
+}
+
+
+def test_the_names():
+    assert dir(oxjax) == sorted([*SIGNATURES, *FIELDS, "Config", "TrainedModel", "UserError", "__version__"])
+    assert all(getattr(oxjax, name) for name in oxjax.__all__) and issubclass(oxjax.UserError, ValueError)
+    assert {name: [field.name for field in dataclasses.fields(getattr(oxjax, name))] for name in FIELDS} == FIELDS
+    assert re.findall(r"^\| `(\w+)\(", (ROOT / "docs/using.md").read_text(), re.MULTILINE) == list(SIGNATURES)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures(name):
+    parameters = inspect.signature(getattr(oxjax, name)).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", ["generate", "stream", "evaluate", "evaluate_tasks", "export"])
+def test_a_path_in_place_of_a_model_is_explained(name):
+    with pytest.raises(oxjax.UserError, match=r"model is a str: .*load_model"):
+        getattr(oxjax, name)("runs/nano", "x")
+
+
+def test_other_slips_are_explained(tmp_path):
+    for config in ("nano", oxjax.default_config()):
+        with pytest.raises(oxjax.UserError, match="load_config"):
+            oxjax.train(config)
+    with pytest.raises(oxjax.UserError, match=r"has no metrics\.jsonl"):
+        oxjax.load_metrics(tmp_path)
