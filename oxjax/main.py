@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = make_parser().parse_args(words)
         if overrides and "takes_config" not in args:
             raise UserError(f"{words[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
-        args.overrides, args.words = overrides, given
+        args.overrides, args.words, args.whole_process = overrides, given, argv is None
         with console.messages(as_json=vars(args).get("headless", False)):
             return args.run(args) or 0
     except UserError as error:

@@ -77,7 +77,7 @@ OXIDIZR_DEFAULT, XTRAIN_PRESET = "models/nano.yaml", "tiny"
 
 def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG", acts: Callable[[str], bool] = bool) -> None:
     """One command line serves every command, but `--help` lists only the flags of the fields on which it `acts`."""
-    text = "a preset's name, or a config file: .py, .json, or oxidizr's, krill's or Oleander's"
+    text = "a preset's name, a run folder, or a config file: .py, .json, or oxidizr's, krill's or Oleander's"
     text += {"DATA": "; or the data, as for --data", "MODEL": "; or a model"}.get(metavar.partition("|")[2], "")
     parser.add_argument("first", nargs="?", metavar=metavar, help=text)
     parser.add_argument("-f", "--config", help="CONFIG, as a flag")

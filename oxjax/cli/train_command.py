@@ -22,7 +22,6 @@ from oxjax.errors import Stopped, UserError
 from oxjax.launching import Place, run_locally
 
 Status = Annotated[int, Rule(lambda n: 0 <= n < 256, "between 0 and 255")]
-LEAVING_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
@@ -71,16 +70,22 @@ def train(args: argparse.Namespace) -> int:
     except Stopped as stop:
         status, lines = stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
     except BaseException as error:
-        if place:  # On its way out a process waits for the others, which may be waiting for it in a step.
-            leaving = threading.Timer(LEAVING_SECONDS, os._exit, [2 if isinstance(error, UserError) else 1])
-            leaving.daemon = True
-            leaving.start()
+        if place or args.whole_process:
+            _leave_soon(error)
         raise
     else:
         status, lines = 0, _closing_lines(result, config, source, args)
     if not (place and place.rank):
         (log.info if args.headless else output)(printable("\n".join(lines)))
     return status
+
+
+def _leave_soon(error: BaseException) -> None:
+    """On its way out a process waits for the compiler's thread, and for other processes that may be waiting for it."""
+    seconds, status = (1, 130) if isinstance(error, KeyboardInterrupt) else (5, 2 if isinstance(error, UserError) else 1)
+    leaving = threading.Timer(seconds, os._exit, [status])
+    leaving.daemon = True
+    leaving.start()
 
 
 def _import_training() -> None:

@@ -76,6 +76,10 @@ class Source:
         if source is None:
             return
         self.path = path = presets().get(str(source), Path(source).expanduser())
+        if files.is_run(path):
+            self.path = path = path / "config.json"
+        if path.is_dir():
+            raise UserError(f"{source} is a folder, but no run: give a CONFIG such as nano, and any data with --data")
         if not path.is_file():
             raise UserError(f"{source} is neither a config file nor a preset: {suggest(path.stem, presets())}")
         self.document = read_document(path)
@@ -129,7 +133,7 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """`source` is a preset's name, or a native, oxidizr, krill or Oleander config file.
+    """`source` is a preset's name, a run folder, or a native, oxidizr, krill or Oleander config file.
 
     `overrides` name native fields, as in `{"train.max_steps": 100}`.
     """

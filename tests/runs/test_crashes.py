@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from oxjax.training import clock
 from oxjax.training.loop import Loop
 from oxjax.training.reporting import Reporter
 from tests.helpers import oxjax_cli, records
-from tests.runs.helpers import FLAGS, ODD_NAME, at_step, train
+from tests.runs.helpers import FLAGS, ODD_NAME, at_step, running, train
 
 pytestmark = pytest.mark.xdist_group("runs")
 
@@ -126,6 +127,26 @@ def test_a_signal_saves_that_step(calm, run, number, monkeypatch, capsys):
     assert "Steps, unfinished" in (run / "report.html").read_text(encoding="utf-8")
     assert train(run).steps_taken == 3
     assert outcome(run) == outcome(calm)
+
+
+def test_a_run_folder_is_a_config_that_continues_the_run(calm, run, cli):
+    cli("train", run)
+    assert outcome(run) == outcome(calm)
+    assert "is a folder, but no run" in cli("train", run / "checkpoints", status=2).err
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler(tmp_path):
+    script = """
+import os, signal, sys, threading
+from oxjax.main import main
+from oxjax.training.plan import Plan
+signal.signal(signal.SIGINT, signal.default_int_handler)
+Plan.compile_step = lambda _: (os.kill(os.getpid(), signal.SIGINT), threading.Event().wait())
+sys.exit(main())
+"""
+    with running(sys.executable, "-c", script, "train", *FLAGS, "--workdir", tmp_path) as process:
+        assert process.wait(300) == 130
+        assert process.stderr.read().endswith("oxjax: interrupted\n")
 
 
 def test_a_run_whose_reader_has_gone_saves_and_stops(run, monkeypatch):
