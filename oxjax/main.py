@@ -11,7 +11,8 @@ from oxjax.cli import (
     decode_command,
     evaluate_command,
     generate_command,
-    pack_commands,
+    pack_command,
+    push_command,
     report_command,
     serve_command,
     train_command,
@@ -34,7 +35,8 @@ def make_parser() -> Parser:
         generate_command,
         evaluate_command,
         report_command,
-        pack_commands,
+        pack_command,
+        push_command,
         serve_command,
     ):
         module.add_commands(commands)

@@ -6,6 +6,7 @@ from pathlib import Path
 RANDOM = "random"  # In place of the data paths: dummy tokens.
 BUILT_IN_TOKENIZERS = ("bytes", "cl100k_base", "o200k_base", "llama3", "deepseek_v3")
 HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2"}
+CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
 FILE_NAME = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|bin|gz|zst|model)$", re.IGNORECASE)
 MODEL_PATH = re.compile(r"^(runs|checkpoints|configs)/|:|\.(py|ya?ml|safetensors|gguf|pth?)$", re.IGNORECASE)

@@ -13,6 +13,7 @@ from oxjax.config import Config, load_config
 from oxjax.errors import UserError
 from oxjax.files import saved_steps
 from oxjax.tokenizer import FILE_NAMES, Tokenizer
+from oxjax.watching import records
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class RunFolder:
 
     @property
     def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / records.FILE
 
     @property
     def checkpoints(self) -> Path:

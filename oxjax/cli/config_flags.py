@@ -84,9 +84,8 @@ def add_config(parser: argparse.ArgumentParser, metavar: str = "CONFIG", acts: C
     add_flags(parser, SHORT_FORMS, acts)
     add_flags(parser.add_argument_group("oxidizr's flags"), OXIDIZR, acts)
     parser.add_argument("--sync-backend", type=str.lower, choices=SYNC_BACKENDS, help=argparse.SUPPRESS)
-    add_flags(
-        parser.add_argument_group(f"xtrain's flags (with no CONFIG, for the preset {XTRAIN_PRESET})"), XTRAIN, acts
-    )
+    title = f"xtrain's flags (with no CONFIG, for the preset {XTRAIN_PRESET})"
+    add_flags(parser.add_argument_group(title), XTRAIN, acts)
     parser.epilog = "Any field can be set with --config.a.b=value, such as --config.train.seq_len=1024."
     parser.set_defaults(takes_config=True)
 

@@ -15,10 +15,10 @@ from oxjax.config.loading import Loaded, Source, presets
 from oxjax.config.values import RepoId, convert
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.names import HUB_ID, is_hub_id, is_tokenizer_name
+from oxjax.files import is_run
+from oxjax.names import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_tokenizer_name
 from oxjax.store import HubStore, require_token
 
-CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size", "init.path", "init.architecture")
 SHOWN_TOKENS = 128  # Of a row.
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _about_data(field: str) -> bool:
 def _load(args: argparse.Namespace, **more: str) -> Loaded:
     """With no CONFIG, every field has its default. The first argument may then be the data."""
     overrides, name, first = overrides_of(args), args.config, args.first
-    if first and first not in presets() and Path(first).suffix.lower() not in CONFIG_SUFFIXES and _is_data(first):
+    if first and _is_data(first):
         if "data.paths" in overrides:
             raise UserError(f"{first} is data, and so is --data: give each path as --data")
         overrides["data.paths"] = [first]
@@ -74,7 +74,10 @@ def _load(args: argparse.Namespace, **more: str) -> Loaded:
 
 
 def _is_data(name: str) -> bool:
-    return Path(name).expanduser().exists() or not re.fullmatch(r"[\w-]+", name)  # Otherwise a misspelt preset.
+    path = Path(name).expanduser()
+    if name in presets() or path.suffix.lower() in CONFIG_SUFFIXES or is_run(path):
+        return False
+    return path.exists() or not re.fullmatch(r"[\w-]+", name)  # Otherwise a misspelt preset.
 
 
 def train_tokenizer(args: argparse.Namespace) -> None:

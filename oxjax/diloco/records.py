@@ -17,6 +17,8 @@ T = TypeVar("T")
 VERSION = 1
 RUN, LEASE = "run.json", "lease.json"
 LARGEST = 1 << 20  # Bytes.
+WeightsFile = Annotated[str, Rule(re.compile(rf"rounds/\d{{1,12}}/weights/{FILE}").fullmatch, "a file of weights")]
+MomentumFile = Annotated[str, Rule(re.compile(rf"outer/\d{{1,12}}/{FILE}").fullmatch, "a file of momentum")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +28,8 @@ class Round:
     number: Natural
     step: Natural
     bag_size: Count  # That θ is made for. While it is above 1, the switch to single tokens is still to come.
-    weights: Annotated[str, Rule(re.compile(rf"rounds/\d{{1,12}}/weights/{FILE}").fullmatch, "a file of weights")]
-    momentum: Annotated[str, Rule(re.compile(rf"outer/\d{{1,12}}/{FILE}").fullmatch, "a file of momentum")] | None = (
-        None
-    )
+    weights: WeightsFile
+    momentum: MomentumFile | None = None
     leader: Natural  # The worker that published it.
     workers: tuple[Natural, ...] = ()  # Whose deltas made it.
     settings: tuple[tuple[Text, Text], ...]  # That all workers must share, as names and JSON values.

@@ -5,8 +5,7 @@ from pathlib import Path
 from oxjax.config.loading import Source, presets
 from oxjax.errors import UserError
 from oxjax.files import is_export, saved_steps
-
-CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+from oxjax.names import CONFIG_SUFFIXES
 
 
 def is_weights_file(path: Path) -> bool:

@@ -16,7 +16,7 @@ from oxjax.store.attempts import Passing, attempt
 from oxjax.store.base import Cancelled, Changed, Contents, Entry, Missing, Store, Unreachable, View
 
 T = TypeVar("T")
-log = logging.getLogger("oxjax")
+log = logging.getLogger(__name__)
 LOG_IN = "set HF_TOKEN to a token with write access, or run `hf auth login`"
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # Seconds between tries, doubling from one to the other.
 

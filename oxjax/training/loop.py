@@ -77,9 +77,8 @@ class Loop:
         config, progress = self.plan.config, self.progress
 
         def bag_size() -> int | None:
-            return (
-                phases(config.tst, progress)[0].bag_size if progress.step < min(until, progress.total_steps) else None
-            )
+            done = progress.step >= min(until, progress.total_steps)
+            return None if done else phases(config.tst, progress)[0].bag_size
 
         while size := bag_size():
             # Checkpoints record the bag size together with the state, so this happens once across any resume.
@@ -212,10 +211,8 @@ class Loop:
 
     def validate(self) -> None:
         progress, rows = self.progress, self.corpus.held_out
-        result = observing.validation(
-            self.plan, self.trained(), rows, observing.validation_rows(self.plan.config, rows)
-        )
-        if result is None:
+        count = observing.validation_rows(self.plan.config, rows)
+        if (result := observing.validation(self.plan, self.trained(), rows, count)) is None:
             return
         progress.validation = dataclasses.asdict(result)
         if result.loss < (math.inf if progress.best_loss is None else progress.best_loss):

@@ -24,9 +24,7 @@ def phases(cfg: TSTConfig, progress: Progress) -> list[Phase]:
 
 
 def leave_bags(cfg: TSTConfig, state: TrainState, bag_size: int) -> TrainState:
-    if (
-        cfg.alog_shift_at_switch
-    ):  # A position stood for a bag and now stands for a token: keep the decay for each token.
+    if cfg.alog_shift_at_switch:  # A position stood for a bag, and now for a token: keep the decay for each token.
         shifted = {name: w - math.log(bag_size) for name, w in state.params.items() if name.endswith(".A_log")}
         state = state._replace(params=state.params | shifted)
     if cfg.reset_opt_at_switch:

@@ -41,8 +41,7 @@ def upload(store: Store, run: RunFolder, step: int) -> None:
     """In one commit, so that the repository always holds a whole checkpoint."""
     beside = [path for path in (run.config_file, *(run.path / name for name in FILE_NAMES)) if path.is_file()]
     add: dict[str, Path | bytes] = {f"{FOLDER}/{path.name}": path for path in beside}
-    add[f"{FOLDER}/{run.metrics_file.name}"] = first_records(
-        run.metrics_file, read_progress(run.checkpoints, step).records
-    )
+    count = read_progress(run.checkpoints, step).records
+    add[f"{FOLDER}/{run.metrics_file.name}"] = first_records(run.metrics_file, count)
     add |= files_in(run.checkpoints / str(step), f"{FOLDER}/checkpoints/{step}")
     store.commit(add, [FOLDER], message=f"Save the checkpoint of step {step}")

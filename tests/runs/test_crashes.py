@@ -132,6 +132,7 @@ def test_a_signal_saves_that_step(calm, run, number, monkeypatch, capsys):
 def test_a_run_folder_is_a_config_that_continues_the_run(calm, run, cli):
     cli("train", run)
     assert outcome(run) == outcome(calm)
+    assert cli("inspect-dataset", run, "--json").out == cli("inspect-dataset", *FLAGS, "--json").out
     assert "is a folder, but no run" in cli("train", run / "checkpoints", status=2).err
 
 
