@@ -37,7 +37,6 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=pack, takes_config=True)
 
 
-
 def pack(args: argparse.Namespace) -> None:
     changes, source = _export_settings(args), _source(args)
     user = args.username or (None if args.output else asking.hub_setting("HF_USERNAME"))
@@ -113,5 +112,3 @@ def slug(name: str) -> str:
     if not name.isascii() or not (slug := re.sub(r"[^\w.-]+|[.-]{2,}", "-", name)[:96].strip(".-")):
         raise UserError(f"{name!r} is no name for the Hub, which takes ASCII: use pack's --name or push's --repo")
     return slug
-
-

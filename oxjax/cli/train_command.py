@@ -82,8 +82,8 @@ def train(args: argparse.Namespace) -> int:
 
 def _leave_soon(error: BaseException) -> None:
     """On its way out a process waits for the compiler's thread, and for other processes that may be waiting for it."""
-    seconds, status = (1, 130) if isinstance(error, KeyboardInterrupt) else (5, 2 if isinstance(error, UserError) else 1)
-    leaving = threading.Timer(seconds, os._exit, [status])
+    status = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UserError | OSError) else 1
+    leaving = threading.Timer(1 if status == 130 else 5, os._exit, [status])
     leaving.daemon = True
     leaving.start()
 
