@@ -70,6 +70,12 @@ def test_mistakes(overrides, message):
         ("init.state", True, {}, {"init.path": "x"}),
         ("compile.precompile", False, {"compile.enabled": False}, {}),
         ("sample.prompt", "A", {"sample.max_tokens": 0}, {}),
+        ("sample.top_k", 5, {"sample.temperature": 0}, {}),
+        ("sample.temperature", 2, {"sample.top_k": 1}, {}),
+        ("model.mamba2.chunk_size", 8, {"kernels": "pallas"}, {}),
+        ("tokenizer.nfkc", True, {"init.path": "x", "init.architecture": True}, {}),
+        ("eval.max_tokens", 3, {"data.val_fraction": 0}, {}),
+        ("tst.reset_opt_at_switch", True, {"tst.bag_size": 2, "tst.phase_fraction": 1}, {"tst.bag_size": 2}),
     ],
 )
 def test_an_idle_override_is_named(name, value, idle, active):
