@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import json
 import os
@@ -91,3 +92,13 @@ def oxjax_cli(*args, status=0, stdin="", env=None):
 def records(run, key):
     lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
     return [record for record in map(json.loads, lines) if key in record]
+
+
+def runs_in_ci(test_id):
+    """Whether `folder/file.py::test`, under tests/, exists and is not left to `.ci/run --all`."""
+    file, _, name = test_id.partition("::")
+    body = ast.parse((ROOT / "tests" / file).read_bytes()).body
+    tests = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == name]
+    marks = [node for node in body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark"]
+    marks += [mark for test in tests for mark in test.decorator_list if isinstance(mark, ast.Attribute)]
+    return bool(tests) and not any("exhaustive" in ast.unparse(mark) for mark in marks)

@@ -18,6 +18,7 @@ from tests.runs.helpers import AWKWARD, FLAGS, ODD_NAME, PROGRAM, at_step, free_
 
 MIXED = {"data.paths": None, "data.weights": "1,2", "mesh.data": None, "tst.bag_size": 2, "tst.phase_fraction": 0.5}
 MIXED |= {"tst.reset_opt_at_switch": True, "sample.prompt": AWKWARD, "sample.max_tokens": 2}
+MIXED |= {"eval.max_tokens": 13 * 32}  # A prime number of rows.
 
 
 def free_address():
@@ -55,7 +56,7 @@ def test_from_one_process_to_two_and_back(tmp_path, text_file, monkeypatch):
     assert log.count("resuming at step 7") == log.count("Stopped") == 1
 
     assert 0 < train(run, settings | {"mesh.data": 4}).steps_taken < 20
-    for key in ("loss", "val_loss"):
+    for key in ("loss", "val_loss", "val_tokens"):
         assert_close(*([record[key] for record in records(folder, key)] for folder in (run, alone)), 1e-4)
     assert [record["prompt"] for record in records(run, "sample")] == [AWKWARD] * 3
 
