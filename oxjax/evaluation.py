@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from oxjax.config.schema import DataConfig, LossConfig
-from oxjax.config.values import build
+from oxjax.config.values import Count, build, convert
 from oxjax.data.batch import Batch, make_batch
 from oxjax.data.corpus import read_whole
 from oxjax.data.rows import Rows, RowSet
@@ -52,9 +52,10 @@ def evaluate(
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     if seq_len is None and model.foreign:  # Perplexity depends on it, and the user has not chosen it anywhere.
         log.info("Scoring in rows of %s tokens (--seq-len)", f"{model.seq_len:,}")
-    seq_len = model.seq_len if seq_len is None else seq_len
-    if not paths or seq_len < 1 or batch_size < 1:
-        raise UserError(f"evaluation needs data, and seq_len={seq_len} and batch_size={batch_size} at least 1")
+    seq_len = convert(Count | None, seq_len, "seq_len") or model.seq_len
+    batch_size = convert(Count, batch_size, "batch_size")
+    if not paths:
+        raise UserError("there is no data to evaluate on: give at least one path")
     model.warn_beyond_context(seq_len)
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
     cfg, vocab_size = build(DataConfig, reading | {"separator": separator}), len(model.model.head(model.params))

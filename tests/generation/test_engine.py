@@ -175,3 +175,12 @@ def test_logits_that_are_not_finite_end_one_request_and_spoil_no_other():
 def test_mistakes_are_reported_before_any_text_is_asked_for(prompt, settings, cause):
     with pytest.raises(oxjax.UserError, match=cause):
         oxjax.generate(dataclasses.replace(hybrid(), context=200), prompt, **settings)
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "cause"),
+    [([], {}, "no data"), ("random", {"seq_len": 0}, "seq_len=0"), ("random", {"batch_size": 2.5}, "batch_size=2.5")],
+)
+def test_mistakes_in_an_evaluation(data, settings, cause):
+    with pytest.raises(oxjax.UserError, match=cause):
+        oxjax.evaluate(hybrid(), data, **settings)
