@@ -39,7 +39,7 @@ def find(name: str, split: str | None, column: str | None) -> list[Item]:
     elif is_hub_id(name):
         return [Input(name, "dataset", column, split or "train")]
     elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        folders = {match for match in matches if match.is_dir()}  # `**` also matches what `_walk` leaves out of them.
+        folders = {match for match in matches if match.is_dir()}  # `**` also matches what `walk` leaves out of them.
         outer = (match for match in matches if folders.isdisjoint(match.parents))
         inside = (file for match in outer for file in (walk(match) if match in folders else [match]))
         items = _gather(f"the pattern {name}", list(inside), column)

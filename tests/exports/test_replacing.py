@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+import oxjax
 from oxjax.files import new_folder
+from tests.exports.twins import perturbed
 from tests.helpers import ROOT
 
 # Dies without unwinding, after so many renamings.
@@ -46,3 +48,8 @@ def test_of_two_attempts_at_once_the_earlier_fails(tmp_path):
             (later / "whole").touch()
         (earlier / "half").mkdir(parents=True)
     assert list(tmp_path.rglob("*")) == [path, path / "whole"]
+
+
+def test_an_export_gives_the_folder_that_it_wrote(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert oxjax.export(perturbed("MambaForCausalLM"), "~/model") == tmp_path / "model"
