@@ -9,6 +9,7 @@ from typing import Any
 from oxjax.cli.arguments import add_device, add_model, given, model_path
 from oxjax.cli.generate_command import decoding_model
 from oxjax.config.values import build
+from oxjax.files import is_run
 from oxjax.serving.settings import DEFAULT_CONTEXT, Settings
 
 
@@ -34,7 +35,16 @@ def serve(args: argparse.Namespace) -> None:
     key = os.environ.get("OXJAX_API_KEY") if args.api_key is None else args.api_key
     settings = dataclasses.replace(settings, api_key=key)  # `build` would read "none" as no key.
     with settings.listen() as listener:
-        model, path = decoding_model(args), model_path(args)
+        model = decoding_model(args)
         from oxjax.serving.server import Server
 
-        Server(model, Path(path).resolve().name if Path(path).exists() else path, settings).run([listener])
+        Server(model, served_name(model_path(args)), settings).run([listener])
+
+
+def served_name(model: str) -> str:
+    """Clients see it, so it tells nothing of where the model lies."""
+    path = Path(model).expanduser()
+    if not path.exists():  # A Hub id.
+        return model
+    path = path.resolve()
+    return path.parent.name if path.name == "export" and is_run(path.parent) else path.name

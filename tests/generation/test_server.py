@@ -16,6 +16,8 @@ import pytest
 import oxjax
 from benchmarks.serve_load import MALFORMED, load
 from benchmarks.served import Served, served
+from oxjax.cli.serve_command import served_name
+from oxjax.config.loading import save_config
 from oxjax.generation.engine import Engine
 from oxjax.main import main
 from oxjax.serving import routes
@@ -23,6 +25,7 @@ from oxjax.serving.server import Server
 from oxjax.serving.settings import Settings
 from tests.generation.models import EOS, hybrid
 from tests.generation.test_engine import full_pass
+from tests.helpers import tiny
 
 # The client deprecates plain completions.
 pytestmark = [pytest.mark.xdist_group("generation"), pytest.mark.filterwarnings("ignore:deprecated")]
@@ -293,6 +296,16 @@ def test_mistakes_in_the_flags(capsys, monkeypatch):
     assert "two words" not in complaint()
     with pytest.raises(oxjax.UserError, match="beyond the 100 tokens"):
         Server(dataclasses.replace(hybrid(), context=100), "tiny", Settings(context=101))
+
+
+def test_a_model_is_named_for_its_run_and_not_its_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    run = tmp_path / "story"
+    for folder in (run / "checkpoints", run / "export", tmp_path / "export"):
+        folder.mkdir(parents=True)
+    save_config(tiny(), run / "config.json")
+    names = map(served_name, ["~/story", str(run / "export"), "~/export", "owner/name@main"])
+    assert list(names) == ["story", "story", "export", "owner/name@main"]
 
 
 @pytest.mark.slow
