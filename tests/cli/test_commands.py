@@ -68,7 +68,7 @@ def test_headless_prints_only_json_and_the_model_learns(finished):
     assert steps[-1]["loss"] < 0.4 * steps[0]["loss"]
     assert [[line["step"] for line in records(run, key)] for key in ("val_bits_per_byte", "sample")] == [[20, 40]] * 2
     banner = "".join(json.loads(line)["message"] for line in done.stderr.splitlines())
-    assert all(words in banner for words in ("parameters", "ssd: chunked", "Memory", "6,400 tokens"))
+    assert all(words in banner for words in ("parameters", "Kernels  chunked", "Memory", "6,400 tokens"))
 
 
 def test_the_run_folder(run):
@@ -174,7 +174,8 @@ def test_evaluate_does_not_depend_on_the_batch_size(run, tmp_path, cli):
     model, content = oxjax.load_model(run), prose(200, 5)
     ids = model.tokenizer.encode(content)[: 32 * 12 + 7]  # Thirteen rows, the last one short.
     (path := tmp_path / "new.txt").write_text(model.tokenizer.decode(ids), encoding="utf-8")
-    first, second = (json.loads(cli("evaluate", run, "--data", path, "--json", "--batch-size", n).out) for n in (4, 3))
+    flags = ("evaluate", run, "--data", path, "--json", "--dtype=float32")  # bfloat16's rounding depends on the shapes.
+    first, second = (json.loads(cli(*flags, "--batch-size", n).out) for n in (4, 3))
     assert first == pytest.approx(second, rel=1e-5)
     assert first["tokens"] == len(ids)  # All but the first, and the end of the text.
     assert first["perplexity"] == pytest.approx(math.exp(first["loss"]))
