@@ -1,6 +1,7 @@
 """Matrix products with operands in the compute type and float32 sums, in the backward pass too."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,24 @@ FEW_ROWS = 32  # As in decoding.
 def additive_mask(visible: jax.Array) -> jax.Array:
     """0 or −inf, to add to an exponent. Fused into the `exp`, its comparisons would keep that from being vectorised."""
     return jax.lax.optimization_barrier(jnp.where(visible, jnp.float32(0), -jnp.inf))
+
+
+def unfused(x: jax.Array) -> jax.Array:
+    """Has a CPU store x. It does not vectorise a loop into which a padding or a concatenation has been fused."""
+    return jax.lax.optimization_barrier(x) if _platform() == "cpu" else x
+
+
+def split(x: jax.Array, ends: Sequence[int]) -> list[jax.Array]:
+    """Along the last axis. The parts' gradients are stored before they are concatenated."""
+    return [_unfused_gradient(part) for part in jnp.split(x, ends, axis=-1)]
+
+
+@jax.custom_vjp
+def _unfused_gradient(x: jax.Array) -> jax.Array:
+    return x
+
+
+_unfused_gradient.defvjp(lambda x: (x, None), lambda _, g: (unfused(g),))
 
 
 def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, result: DTypeLike = jnp.float32) -> jax.Array:

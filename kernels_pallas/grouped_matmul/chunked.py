@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.precision import matmul
+from kernels_pallas.precision import matmul, unfused
 
 
 @jax.custom_vjp
@@ -42,6 +42,8 @@ def _for_blocks(
 
 
 def _apply(spec: str, x: Array, w: Array, sizes: Array, width: int) -> Array:
+    w = unfused(w.astype(x.dtype))  # Once, not for each block.
+
     def body(group: Array, start: Array, mine: Array, y: Array) -> Array:
         rows, before = (jax.lax.dynamic_slice_in_dim(v, start, len(mine)) for v in (x, y))
         product = matmul(spec, rows, w[group], x.dtype).astype(x.dtype)

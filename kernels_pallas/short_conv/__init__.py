@@ -5,7 +5,6 @@ import functools
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device, select
-from kernels_pallas.short_conv import reference
 
 
 def short_conv(
@@ -19,7 +18,5 @@ def short_conv(
     axes: MeshAxes = UNSHARDED,
 ) -> Float[Array, "B T H K"]:
     """`positions` count from each document's start. Given a `length`, each head's output is scaled to have it."""
-    if implementation in ("reference", "chunked"):  # There is no recurrence, so the two are one.
-        return reference.short_conv(x, taps, bias, positions, length)
     fn = functools.partial(select("short_conv", implementation), length=length)
     return per_device(fn, "BTHK,WHK,HK,BT->BTHK", axes, x, taps, bias, positions)

@@ -42,6 +42,12 @@ class RMSNorm(nn.Module):
         return (w * y.reshape(x.shape)).astype(x.dtype)
 
 
+@jax.checkpoint
+def swiglu(gate: Float[Array, "... C"], up: Float[Array, "... C"]) -> Float[Array, "... C"]:
+    """silu(gate) ⊙ up, rounded once. The backward pass keeps only the two inputs."""
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
 class MLP(nn.Module):
     """down(silu(gate x) ⊙ up x)"""
 
@@ -52,4 +58,4 @@ class MLP(nn.Module):
     def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
         gate = Linear(self.width, ("mlp", "embed"), self.initialiser, name="gate_proj")(x)
         up = Linear(self.width, ("mlp", "embed"), self.initialiser, name="up_proj")(x)
-        return Linear(x.shape[-1], ("embed", "mlp"), self.initialiser, name="down_proj")(jax.nn.silu(gate) * up)
+        return Linear(x.shape[-1], ("embed", "mlp"), self.initialiser, name="down_proj")(swiglu(gate, up))

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from kernels_pallas.dispatch import Implementation
 from kernels_pallas.grouped_matmul import grouped_matmul
 from oxjax.config.model import MoEConfig
-from oxjax.layers.basic import MLP
+from oxjax.layers.basic import MLP, swiglu
 from oxjax.params import Initialiser, Role, param, zeros
 from oxjax.sharding import partition
 
@@ -115,7 +115,5 @@ def _run_experts(
     sizes = jnp.bincount(chosen.ravel(), length=len(gate))
     rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
     product = functools.partial(grouped_matmul, sizes=sizes, implementation=kernels)
-    y = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)[jnp.argsort(order)].reshape(
-        *chosen.shape, -1
-    )
+    y = product(swiglu(product(rows, gate), product(rows, up)), down)[jnp.argsort(order)].reshape(*chosen.shape, -1)
     return (gates[..., None] * y).sum(2).astype(x.dtype)

@@ -36,7 +36,7 @@ def rotate(
     """
     m = angle.shape[-1]
     # The gradient of a split is one concatenation. That of slices is a sum of padded copies, which is much slower.
-    pairs, rest = jnp.split(x, [2 * m], axis=-1)
+    pairs, rest = jnp.split(x.astype(jnp.float32), [2 * m], axis=-1)
     a, b = jnp.split(pairs, 2, -1) if pairing == "half" else jnp.unstack(pairs.reshape(*x.shape[:-1], m, 2), axis=-1)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)

@@ -53,36 +53,33 @@ def _direction(x: Float[Array, "N O I"], cfg: OptimConfig, dtype: DTypeLike) -> 
     x = constrain(jnp.pad(x, ((0, -count % ways("matrices")), (0, 0), (0, 0))), "matrices", None, None)
     if cfg.muon_variant == "muoneq_r":
         x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-8)
-    x = x.mT if fan_out > fan_in else x
     x /= jnp.sqrt(jnp.square(x).sum((-2, -1), keepdims=True)) + 1e-7
     x = _newton_schulz(x, cfg.muon_ns_steps, dtype)
-    x = x.mT if fan_out > fan_in else x
     scale = max(1, fan_out / fan_in) ** 0.5 if cfg.scale == "spectral" else 0.2 * max(fan_out, fan_in) ** 0.5
     return scale * x[:count]
 
 
-def _newton_schulz(x: Float[Array, "N S L"], steps: int, dtype: DTypeLike) -> Float[Array, "N S L"]:
-    short, long = x.shape[1:]
-    if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short:
-        for done in range(0, steps, 5):
-            x = _through_gram(x, min(5, steps - done))
-        return x
-    for _ in range(steps):
-        gram = matmul("NIL,NJL->NIJ", x, x, dtype)
-        x = A * x + matmul("NIJ,NJL->NIL", B * gram + C * matmul("NIJ,NJK->NIK", gram, gram, dtype), x, dtype)
+def _newton_schulz(x: Float[Array, "N O I"], steps: int, dtype: DTypeLike) -> Float[Array, "N O I"]:
+    """A tall X takes the transposed steps, A = Xᵀ X and X ← X (a + b A + c A²), so that A is the small one."""
+    short, long = sorted(x.shape[1:])
+    tall = x.shape[1] > short
+
+    def times(a: Array, b: Array) -> Array:
+        return matmul("NIJ,NJK->NIK", a, b, dtype)
+
+    def polynomial(gram: Array) -> Array:
+        return A * jnp.eye(short) + B * gram + C * times(gram, gram)
+
+    # For an oblong X, several steps can act on A alone, and their product meet X once, at up to half the cost.
+    # That squares the condition number, so it holds for five steps only, and only in true float32: not in TF32.
+    together = 5 if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short else 1
+    with jax.default_matmul_precision("highest" if together > 1 else jax.config.jax_default_matmul_precision):
+        for done in range(0, steps, together):
+            gram = matmul("NLI,NLJ->NIJ" if tall else "NIL,NJL->NIJ", x, x, dtype)
+            product = step = polynomial(gram)
+            for _ in range(min(together, steps - done) - 1):
+                gram = times(times(step, gram), step)
+                step = polynomial(gram)
+                product = times(step, product)
+            x = times(x, product.mT) if tall else times(product, x)
     return x
-
-
-def _through_gram(x: Float[Array, "N S L"], steps: int) -> Float[Array, "N S L"]:
-    """The same steps for a wide X, at up to half the cost: they act on the small X Xᵀ, and their product meets X once.
-
-    That squares the condition number, so it holds for five steps only, and only in true float32: not in TF32.
-    """
-    with jax.default_matmul_precision("highest"):
-        gram, identity = jnp.einsum("NIL,NJL->NIJ", x, x), jnp.eye(x.shape[1])
-        product = step = A * identity + B * gram + C * (gram @ gram)
-        for _ in range(steps - 1):
-            gram = step @ gram @ step
-            step = A * identity + B * gram + C * (gram @ gram)
-            product = step @ product
-        return product @ x

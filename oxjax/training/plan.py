@@ -27,6 +27,7 @@ from oxjax.training.state import TrainState, abstract_state
 from oxjax.training.step import make_step
 
 CPU_TOKENS = 512  # In a pass through the model. More are no faster on a CPU, and need more memory.
+EXPERT_TOKENS = 128  # For each expert in a pass. With fewer, the time goes into reading its weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +144,9 @@ def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = Non
 
     rows = train.batch_size
     if device.platform == "cpu":  # Accumulation is exact, so a micro-batch may be split further.
-        fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= CPU_TOKENS)
+        moe = config.model.moe
+        tokens = max(CPU_TOKENS, EXPERT_TOKENS * moe.experts // moe.top_k if "moe" in config.model.kinds else 0)
+        fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= tokens)
         rows = next(fits, rows)
     shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)
     model = Model(config.model, runtime.compute_dtype(train.dtype, device), remat=train.remat)

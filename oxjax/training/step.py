@@ -18,8 +18,11 @@ from oxjax.training.state import TrainState, abstract_state, shardings_of
 
 Metrics = dict[str, Any]
 
-# XLA would merge projections of one input, and then copy each result out again for the kernel that reads it.
-GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # Where there is AVX-512, exponentials are a third faster with it.
+    # XLA would merge projections of one input, and then copy each result out again for the kernel that reads it.
+    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
+}
 
 
 def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale: Any = 1.0) -> tuple[Params, Metrics]:
@@ -83,5 +86,5 @@ def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransforma
         in_shardings=(shardings, batch_sharding(mesh), whole),
         out_shardings=(shardings, whole),
         donate_argnums=0,
-        compiler_options=GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None,
+        compiler_options=COMPILER_OPTIONS.get(mesh.devices.flat[0].platform),
     )

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from kernels_pallas.precision import split
 from kernels_pallas.ssd import ssd
-from oxjax.layers.basic import Linear, RMSNorm
+from oxjax.layers.basic import Linear, RMSNorm, swiglu
 from oxjax.layers.context import Context
 from oxjax.layers.conv import CausalConv
 from oxjax.layers.mixers.base import Mixer
@@ -44,9 +45,9 @@ class Mamba2(Mixer):
         state, window = cache or (None, None)
 
         in_proj = Linear(2 * inner + 2 * bc + cfg.heads, ("heads", "embed"), uniform(width**-0.5), name="in_proj")
-        z, xbc, dt = jnp.split(in_proj(u), [inner, 2 * inner + 2 * bc], axis=-1)
+        z, xbc, dt = split(in_proj(u), [inner, 2 * inner + 2 * bc])
         xbc, window = CausalConv(cfg.conv_size, name="conv1d")(xbc, ctx, window)
-        x, b, c = jnp.split(xbc, [inner, inner + bc], axis=-1)
+        x, b, c = split(xbc, [inner, inner + bc])
         x = x.reshape(batch, length, cfg.heads, -1)
         b, c = b.reshape(batch, length, cfg.groups, -1), c.reshape(batch, length, cfg.groups, -1)
         dt = jax.nn.softplus(dt + dt_bias) * ctx.real[..., None]  # With Δ = 0, padding neither decays nor writes.
@@ -54,7 +55,7 @@ class Mamba2(Mixer):
         written, log_decay = (x * dt[..., None]).astype(u.dtype), -jnp.exp(a_log) * dt
         scan = functools.partial(ssd, implementation=ctx.kernels, axes=KERNEL_AXES, chunk_size=cfg.chunk_size)
         y, state = scan(written, log_decay, b, c, ctx.documents, ctx.resume(state))
-        y = (y + d[:, None] * x).reshape(z.shape) * jax.nn.silu(z)
+        y = swiglu(z, (y + d[:, None] * x).reshape(z.shape))
         y = RMSNorm(cfg.norm_eps, cfg.groups, name="norm")(y).astype(u.dtype)
 
         y = Linear(width, ("embed", "heads"), out_proj_init(self.model, inner), name="out_proj")(y)
