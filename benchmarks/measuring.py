@@ -1,10 +1,12 @@
 """Runs a command, and measures it from outside."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 OXJAX = (sys.executable, "-m", "oxjax.main")
@@ -12,9 +14,20 @@ OXJAX = (sys.executable, "-m", "oxjax.main")
 
 class Measured(NamedTuple):
     seconds: float
-    first_line_seconds: float  # Until it wrote a line to standard output.
     peak_megabytes: float  # Resident, of its largest process.
-    output: str
+    lines: list[tuple[float, str]]  # Of standard output, each with the seconds at which it came.
+
+    @property
+    def first_line_seconds(self) -> float:
+        return self.lines[0][0]
+
+    @property
+    def output(self) -> str:
+        return "".join(line for _, line in self.lines)
+
+    def records(self, key: str) -> list[dict]:
+        """The lines of JSON that have `key`, each with its "seconds" added."""
+        return [record | {"seconds": at} for at, line in self.lines if key in (record := json.loads(line))]
 
 
 def measure(*command: object, **environment: object) -> Measured:
@@ -23,11 +36,19 @@ def measure(*command: object, **environment: object) -> Measured:
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, text=True, env=env) as process,
     ):
-        first = process.stdout.readline()
-        first_seconds, rest = time.perf_counter() - start, process.stdout.read()
+        lines = [(time.perf_counter() - start, line) for line in process.stdout]
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             errors.seek(0)
             sys.exit(errors.read())
     unit = 1 if sys.platform == "darwin" else 1024
-    return Measured(time.perf_counter() - start, first_seconds, usage.ru_maxrss * unit / 1e6, first + rest)
+    return Measured(time.perf_counter() - start, usage.ru_maxrss * unit / 1e6, lines)
+
+
+def train(preset: str | None, settings: dict, workdir: Path, **environment: object) -> Measured:
+    """A real `oxjax train` on the CPU, of a preset or else of the defaults."""
+    defaults = workdir.parent / "defaults.py"
+    defaults.write_text("from oxjax import default_config as get_config\n")
+    flags = [f"--config.{name}={value}" for name, value in settings.items()]
+    command = (*OXJAX, "train", preset or defaults, *flags, "--workdir", workdir, "--headless")
+    return measure(*command, JAX_PLATFORMS="cpu", **environment)

@@ -1,82 +1,86 @@
-"""`oxjax train` beside transformers on the CPU, in turn, on a dense and a Mamba-2 model of the same sizes.
+"""`oxjax train` beside compiled PyTorch on the CPU, in turn: tokens per second and peak memory.
 
     python -m benchmarks.train_speed [--peer-python PYTHON]
 
-The peer needs torch and transformers. oxjax gets the shape and AdamW, and defaults for all that affects speed.
+The peer needs torch and transformers. For the dense and the Mamba-2 shape it is transformers' own model, and oxjax gets
+the shape and AdamW, with defaults for all that affects speed. `oleander_nano` runs as it is, beside its export.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-COMMON = {
-    "model": {"vocab_size": 8192, "hidden_size": 384, "num_layers": 8},
-    "train": {"batch_size": 4, "seq_len": 512},
-    "optim": {"name": "adamw", "adamw_lr": 1e-3},
-    "data": {"paths": ["random"], "val_tokens": 0},
-}
-SHAPES = {
-    "dense": {"pattern": ["gqa+mlp"], "gqa": {"heads": 6, "kv_heads": 2, "head_dim": 64}, "mlp": {"width": 1024}},
-    "mamba2": {"pattern": ["mamba2"], "mamba2": {"heads": 12, "head_dim": 64, "state_size": 64}},
-}
-PEERS = ("bfloat16", "float32")  # Without bfloat16 instructions, float32 is PyTorch's faster type.
-SETTLED = 10  # A peer this many times slower is run only once: it takes minutes for each step, and noise cannot matter.
+import jax
+
+from benchmarks.measuring import measure, train
+from oxjax import runtime
+from oxjax.run_folder import RunFolder
+from oxjax.training.bench import matmul_ceiling
+from oxjax.training.plan import lay_out
+from oxjax.training.summary import plan_facts
+
+COMMON = {"model.vocab_size": 8192, "model.hidden_size": 384, "model.num_layers": 8, "optim.name": "adamw"}
+COMMON |= {"train.batch_size": 4, "train.seq_len": 512, "data.paths": "random", "data.val_tokens": 0}
+DENSE = {"model.pattern": "gqa+mlp", "model.gqa.heads": 6, "model.gqa.kv_heads": 2, "model.mlp.width": 1024}
+MAMBA2 = {"model.pattern": "mamba2", "model.mamba2.heads": 12, "model.mamba2.state_size": 64}
+MODELS = {"dense": (None, COMMON | DENSE), "mamba2": (None, COMMON | MAMBA2), "oleander_nano": ("oleander_nano", {})}
 
 
-def json_lines(*command: object) -> list[dict]:
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
+def one_round(name: str, args: argparse.Namespace, run: RunFolder) -> dict[str, float]:
+    preset, settings = MODELS[name]
+    steps = args.steps * (4 if preset else 1)  # Its steps are short.
+    ours = train(preset, settings | {"train.max_steps": steps + 1}, run.path)
+    # A step of bags reads several times the tokens, and the peer has none.
+    timed = [record for record in ours.records("tokens_per_second")[1:] if record.get("bag_size", 1) == 1]
+    speed, config = statistics.median(record["tokens_per_second"] for record in timed), run.config()
+    facts = plan_facts(lay_out(config, config.model.vocab_size))
+
+    shape = ("--rows", config.train.batch_size, "--seq-len", config.train.seq_len, "--steps", len(timed))
+    peer = measure(
+        args.peer_python, Path(__file__).with_name("peer.py"), run.export if preset else name, args.dtype, *shape
     )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return [json.loads(line) for line in done.stdout.splitlines()]
-
-
-def run_oxjax(shape: str, steps: int) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        config, oxjax = Path(folder, "config.json"), (sys.executable, "-m", "oxjax.main")
-        config.write_text(json.dumps(COMMON | {"model": COMMON["model"] | SHAPES[shape]}))
-        records = json_lines(
-            *oxjax, "train", config, "--workdir", Path(folder, "run"), "--max-steps", steps + 1, "--headless"
-        )
-        speed = statistics.median(record["tokens_per_second"] for record in records[1:] if "loss" in record)
-        return {"tokens_per_second": speed, "parameters": json_lines(*oxjax, "info", config, "--json")[0]["parameters"]}
+    (theirs,) = peer.records("tokens_per_second")
+    if theirs["parameters"] != facts["parameters"]:
+        sys.exit(f"The {name} models differ: {facts['parameters']:,} and {theirs['parameters']:,} parameters")
+    return {
+        "speed": speed,
+        "peer_speed": theirs["tokens_per_second"],
+        "memory": ours.peak_megabytes,
+        "peer_memory": peer.peak_megabytes,
+        "flops": facts["training_flops_per_token"],
+    }
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    dtype = runtime.compute_dtype("auto", jax.devices()[0])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float32"), default=dtype, help="the peer's; by default oxjax's"
+    )
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8, help="timed steps in each run")
     args = parser.parse_args()
 
-    rows = []
-    for shape in SHAPES:
-        speeds: dict[str, list[float]] = {side: [] for side in ("oxjax", *args.peers)}
+    runtime.start()
+    ceiling = matmul_ceiling(dtype, True)
+    print(f"The matrix ceiling is {ceiling / 1e9:.0f} GFLOP/s in {dtype}. The peer computes in {args.dtype}.\n")
+    print("| Model | tokens/s | Of the ceiling | Peer's | Of it | Ratio | By round | Peak MB | Peer's | Ratio |")
+    print("|---" * 10 + "|")
+    for name in args.only:
+        rounds = []
         for _ in range(args.rounds):
-            ours = run_oxjax(shape, args.steps)
-            speeds["oxjax"].append(ours["tokens_per_second"])
-            for dtype in args.peers:
-                if speeds[dtype] and ours["tokens_per_second"] > SETTLED * speeds[dtype][0]:
-                    continue
-                peer = json_lines(
-                    args.peer_python, Path(__file__).with_name("peer.py"), shape, dtype, "--steps", args.steps
-                )[-1]
-                if peer["parameters"] != ours["parameters"]:
-                    sys.exit(f"The {shape} models differ: {ours['parameters']:,} and {peer['parameters']:,} parameters")
-                speeds[dtype].append(peer["tokens_per_second"])
-            print(shape, {side: round(runs[-1]) for side, runs in speeds.items()}, file=sys.stderr, flush=True)
-        median = {side: statistics.median(runs) for side, runs in speeds.items()}
-        peers = (f"{median[dtype]:,.0f} | {median['oxjax'] / median[dtype]:.2f}" for dtype in args.peers)
-        rows.append(f"| {shape} | {median['oxjax']:,.0f} | {' | '.join(peers)} |")
-    print("| tokens/s | oxjax |" + "".join(f" transformers, {dtype} | ratio |" for dtype in args.peers))
-    print("|---" * (2 + 2 * len(args.peers)) + "|", *rows, sep="\n")
+            with tempfile.TemporaryDirectory() as folder:
+                rounds.append(one_round(name, args, RunFolder(Path(folder, "run"))))
+        ours, theirs, memory, peer_memory, flops = (statistics.median(r[key] for r in rounds) for key in rounds[0])
+        cells = [name, *(f"{speed:,.0f} | {speed * flops / ceiling:.0%}" for speed in (ours, theirs))]
+        cells += [f"{ours / theirs:.2f}", ", ".join(f"{r['speed'] / r['peer_speed']:.2f}" for r in rounds)]
+        cells += [f"{memory:,.0f}", f"{peer_memory:,.0f}", f"{memory / peer_memory:.2f}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import logging
 import re
 import statistics
 import time
-from collections.abc import Iterable
+import timeit
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def bench(plan: Plan) -> dict[str, Any]:
     listed = data_sheet_flops(facts["device"]) if facts["dtype"] != "float32" else None
     on_cpu = plan.device.platform == "cpu"
     sharing = 1 if on_cpu else plan.mesh.size  # Host devices share the same cores.
-    peak = sharing * (listed or matmul_ceiling(facts["dtype"], 2048 if on_cpu else 8192))
+    peak = sharing * (listed or matmul_ceiling(facts["dtype"], on_cpu))
     return facts | {
         "tokens_per_second": speed,
         "mfu": speed * facts["training_flops_per_token"] / peak,
@@ -121,13 +122,13 @@ def data_sheet_flops(device_kind: str) -> float | None:
 
 
 @functools.cache
-def matmul_ceiling(dtype: str, size: int) -> float:
+def matmul_ceiling(dtype: str, on_cpu: bool) -> float:
     """FLOP/s of the best of a few large square products. Of random numbers: a GPU multiplies constants faster."""
-    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    product = jax.jit(lambda x: matmul("IJ,JK->IK", x, x, dtype))
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        product(x).block_until_ready()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+
+    def speed(product: Callable[[Any], Any], x: Any) -> float:
+        return 2 * len(x) ** 3 / min(timeit.repeat(lambda: jax.block_until_ready(product(x)), number=1, repeat=5))
+
+    squares = [jax.random.normal(jax.random.key(0), (n, n), dtype) for n in ((1024, 2048) if on_cpu else (8192,))]
+    speeds = [speed(jax.jit(lambda x: matmul("IJ,JK->IK", x, x, dtype)), x) for x in squares]
+    # On some CPUs, XLA's products of this size are slower than a model's own, and NumPy's are not.
+    return max(*speeds, speed(lambda x: x @ x, np.asarray(squares[-1], np.float32)) if on_cpu else 0)

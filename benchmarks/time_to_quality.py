@@ -1,0 +1,91 @@
+"""oxjax's defaults for a third of the time, beside a transformers Llama of the same size with its rate swept.
+
+    python -m benchmarks.time_to_quality TEXT [--peer-python PYTHON]
+
+Both get the same tokenizer, rows, batch and held-out rows. oxjax's time is on the wall, with its start and compilation.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import oxjax
+from benchmarks.measuring import measure, train
+from oxjax import runtime
+from oxjax.config.schema import LossConfig
+from oxjax.data.corpus import Corpus, prepare_corpus
+from oxjax.evaluation import score
+from oxjax.run_folder import RunFolder
+
+# In five minutes on two cores, a model of about this size gets further than a larger one.
+DENSE = {"model.hidden_size": 192, "model.num_layers": 4, "model.gqa.heads": 3, "model.gqa.kv_heads": 1}
+DENSE |= {"model.mlp.width": 512, "tokenizer.vocab_size": 4096}
+LLAMA = {"hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 1}
+LLAMA |= {"intermediate_size": 512, "vocab_size": 4096, "tie_word_embeddings": True}
+
+
+def corpus_of(run: Path) -> Corpus:
+    return prepare_corpus(RunFolder(run).config(), oxjax.load_model(run).tokenizer)
+
+
+def full_rows(corpus: Corpus) -> range:
+    """Of the held-out split, whose last row is short."""
+    return range(len(corpus.held_out) - 1)
+
+
+def bits_per_byte(run: Path, corpus: Corpus) -> float:
+    """Of the final weights, in float32."""
+    model = oxjax.load_model(run, checkpoint="final", dtype="float32")
+    return score(model, corpus.held_out, full_rows(corpus), 4, LossConfig()).bits_per_byte
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text")
+    parser.add_argument("--peer-python", default=sys.executable)
+    parser.add_argument("--rates", nargs="+", type=float, default=(1e-3, 2e-3, 4e-3), help="the peer's")
+    parser.add_argument("--minutes", type=float, default=5, help="the peer's, for each rate")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    runtime.start()
+    dtype, settings = runtime.compute_dtype("auto", jax.devices()[0]), DENSE | {"data.paths": args.text}
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        train(None, settings | {"train.max_steps": 1}, first := folder / "first")  # Tokenizes the text.
+        corpus, config = corpus_of(first), RunFolder(first).config()
+        parameters = sum(weight.size for weight in oxjax.load_model(first).model.weights.values())
+        chosen = {"train": (corpus.train, range(len(corpus.train))), "held_out": (corpus.held_out, full_rows(corpus))}
+        arrays = {name: np.stack([rows[i] for i in which]).astype(np.int64) for name, (rows, which) in chosen.items()}
+        np.savez(folder / "rows.npz", byte_counts=corpus.tokenizer.byte_counts.astype(np.int64), **arrays)
+        print(f"{parameters:,} parameters, {corpus.train.tokens:,} tokens, {corpus.held_out.tokens:,} held out\n")
+        print("| Trainer | Seconds | Steps | Bits per byte |\n|---|---|---|---|")
+
+        for seed, rate in enumerate(args.rates):
+            own = {"train.max_minutes": args.minutes / 3, "train.seed": seed, "data.seed": seed}
+            run = folder / f"run{seed}"
+            ours = train(None, settings | own, run, JAX_COMPILATION_CACHE_DIR=folder / f"nothing compiled {seed}")
+            last = ours.records("tokens_per_second")[-1]
+            print(f"| oxjax, seed {seed} | {last['seconds']:.0f} | {last['step']} | {bits_per_byte(run, corpus):.4f} |")
+
+            peer = (
+                args.peer_python,
+                Path(__file__).with_name("quality_peer.py"),
+                folder / "rows.npz",
+                json.dumps(LLAMA),
+            )
+            flags = ("--rate", rate, "--seconds", 60 * args.minutes, "--batch-size", config.train.batch_size)
+            (theirs,) = measure(*peer, dtype, *flags).records("bits_per_byte")
+            if theirs["parameters"] != parameters:
+                sys.exit(f"The models differ: {parameters:,} and {theirs['parameters']:,} parameters")
+            cells = f"{60 * args.minutes:.0f} | {theirs['steps']} | {theirs['bits_per_byte']:.4f}"
+            print(f"| transformers, rate {rate:g} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
