@@ -1,9 +1,9 @@
 """Causal attention within documents, with grouped heads and any sizes of key and value."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device, select
+from kernels_pallas.rows import starts
 
 
 def attention(
@@ -20,6 +20,6 @@ def attention(
 
     A document is a run of equal segment ids.
     """
-    segment_ids = (jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0).cumsum(1)
+    segment_ids = starts(segment_ids).cumsum(1)
     fn, scale = select("attention", implementation), q.shape[-1] ** -0.5
     return per_device(lambda *x: fn(*x, scale, window), "BTHK,BTGK,BTGV,BT->BTHV", axes, q, k, v, segment_ids)

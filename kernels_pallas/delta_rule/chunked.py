@@ -25,6 +25,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.delta_rule.reference import log_decay
 from kernels_pallas.precision import matmul
+from kernels_pallas.rows import in_chunks
 
 KEPT = "chunk_matrices"
 _exact = functools.partial(jnp.einsum, precision="highest")
@@ -47,8 +48,7 @@ def delta_rule(
 
     def chunks(x: Array, **padding: Any) -> Array:
         # Tokens that neither decay nor write, in the last document, leave the state as it is.
-        x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2), **padding)
-        return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+        return in_chunks(x, size, **padding).swapaxes(0, 1)
 
     def step(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
         q, k, v, g, b, w, seg, seg_before = chunk

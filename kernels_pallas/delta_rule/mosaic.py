@@ -15,6 +15,7 @@ from kernels_pallas.delta_rule.mosaic_chunks import prepare
 from kernels_pallas.delta_rule.mosaic_decay import WIPE, Decay
 from kernels_pallas.mosaic.launch import check_operands, check_shapes
 from kernels_pallas.mosaic.tiles import BLOCK, pad
+from kernels_pallas.rows import starts
 
 MAX_HEAD_SIZE = 128  # The state stays in registers, and a chunk's values in shared memory.
 
@@ -50,7 +51,7 @@ def delta_rule(
 
     # The state passes unchanged through tokens that neither decay nor write.
     q, k, x, z = (pad(x.astype(v.dtype), 1, 3) for x in (q, k, b * k, w * v))
-    wipes = pad(WIPE * (jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0).astype(jnp.float32), 1)
+    wipes = pad(WIPE * starts(segment_ids).astype(jnp.float32), 1)
     if gate:
         rate, bias = jnp.broadcast_arrays(-jnp.exp(gate[0])[:, None], gate[1])
         vectors = jnp.stack([pad(x.astype(jnp.float32), 1).reshape(-1, BLOCK) for x in (rate, bias)], axis=1)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.rows import starts
+
 
 def log_decay(f: Float[Array, "... H K"], a_log: Float[Array, " H"], dt_bias: Float[Array, "H K"]) -> Array:
     """g = −exp(A_log) softplus(f + dt_bias), in float32. It is 0 where f is −inf."""
@@ -32,7 +34,7 @@ def delta_rule(
         state += k[..., None] * u[..., None, :]
         return state, (q[..., None] * state).sum(-2)
 
-    continues = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) == 0
+    continues = ~starts(segment_ids)
     decay = jnp.exp(log_decay(g, *gate) if gate else g) * continues[..., None, None]
     state, o = jax.lax.scan(step, state, tuple(x.astype(jnp.float32).swapaxes(0, 1) for x in (q, k, v, decay, b, w)))
     return o.swapaxes(0, 1).astype(v.dtype), state

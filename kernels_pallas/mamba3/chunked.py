@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import matmul
+from kernels_pallas.rows import in_chunks
 
 
 def mamba3(
@@ -34,8 +35,7 @@ def mamba3(
 
     def chunks(v: Array, mode: str = "constant") -> Array:
         # Zeros in the last document leave the state as it is.
-        v = jnp.pad(v, [(0, 0), (0, -length % size)] + [(0, 0)] * (v.ndim - 2), mode)
-        return v.reshape(batch, -1, size, *v.shape[2:]).swapaxes(0, 1)
+        return in_chunks(v, size, mode=mode).swapaxes(0, 1)
 
     def by_head(v: Array) -> Array:
         return v.swapaxes(1, 2).reshape(batch * heads, -1, *v.shape[4:])

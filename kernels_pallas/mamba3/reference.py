@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.rows import starts
+
 
 class State(NamedTuple):
     """S, and the last token's x and b, from which its Z follows."""
@@ -38,7 +40,7 @@ def mamba3(
         matrix = decay * (matrix + rho * before) + gamma * now
         return (matrix, now), jnp.einsum("BHPN,BHRN->BHRP", matrix, c, precision="highest")
 
-    continues = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) == 0
+    continues = ~starts(segment_ids)
     scalars = (v[..., None, None] for v in (jnp.exp(log_decay) * continues[..., None], gamma, rho))
     tokens = tuple(v.astype(jnp.float32).swapaxes(0, 1) for v in (x, b, c, *scalars))
     (matrix, _), y = jax.lax.scan(step, (state.matrix, outer(state.x, state.b)), tokens)

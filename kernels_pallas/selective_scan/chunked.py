@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.rows import in_chunks, starts
+
 Tokens = tuple[Array, ...]  # Time first: x, Δ, b, c, and whether each token continues a document.
 
 
@@ -27,15 +29,14 @@ def selective_scan(
 
     def chunks(v: Array, padding: int = 0) -> Array:
         # With Δ = 0, the last document's padding leaves the state as it is.
-        v = jnp.pad(v.swapaxes(0, 1), ((0, -length % size), (0, 0), (0, 0)), constant_values=padding)
-        return v.reshape(-1, size, *v.shape[1:])
+        return jnp.moveaxis(in_chunks(v, size, constant_values=padding), 0, 2)
 
     def step(state: Array, chunk: Tokens) -> tuple[Array, Array]:
         # A CPU is several times faster with the least arithmetic; an accelerator needs the fewest steps.
         state, y = jax.lax.platform_dependent(a, state, chunk, cpu=in_turn, default=at_once)
         return state, y.astype(x.dtype)
 
-    continues = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1])[..., None] == 0
+    continues = ~starts(segment_ids)[..., None]
     inputs = (chunks(x), chunks(dt), chunks(b), chunks(c), chunks(continues, 1))
     state, y = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state.mT, inputs)
     return y.reshape(-1, *y.shape[2:])[:length].swapaxes(0, 1), state.mT

@@ -29,6 +29,7 @@ from kernels_pallas.mosaic.tiles import (
     per_row,
     zeros,
 )
+from kernels_pallas.rows import starts
 
 WIDTH, RUN = 16, 8  # A run's states and decays fit in registers.
 
@@ -67,7 +68,7 @@ def selective_scan(
         sizes, dt=(dt, "BTE"), a=(a, "EN"), b=(b, "BTN"), c=(c, "BTN"), ids=(segment_ids, "BT"), state=(state, "BEN")
     )
     # With Δ = 0, the added tokens leave the state as it is.
-    wipe = pad(jnp.where(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]), -jnp.inf, 0), 1, to=RUN)
+    wipe = pad(jnp.where(starts(segment_ids), -jnp.inf, 0), 1, to=RUN)
     x, dt = (pad(pad(v, 2), 1, to=RUN) for v in (x, dt))
     b, c, a, state = pad(b, 1, to=RUN), pad(c, 1, to=RUN), pad(a, 0), pad(state, 1)
 

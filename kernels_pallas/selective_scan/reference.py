@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.rows import starts
+
 
 def selective_scan(
     x: Float[Array, "B T E"],
@@ -24,6 +26,6 @@ def selective_scan(
         state = decay * state + (dt * x)[..., None] * b[:, None]
         return state, (state * c[:, None]).sum(-1)
 
-    continues = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) == 0
+    continues = ~starts(segment_ids)
     state, y = jax.lax.scan(step, state, tuple(v.astype(jnp.float32).swapaxes(0, 1) for v in (x, dt, b, c, continues)))
     return y.swapaxes(0, 1).astype(x.dtype), state

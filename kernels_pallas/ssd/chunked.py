@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import additive_mask, matmul
+from kernels_pallas.rows import in_chunks
 
 
 def ssd(
@@ -27,15 +28,11 @@ def ssd(
     (batch, length, heads, width), groups, dtype = x.shape, b.shape[2], x.dtype
     size = min(chunk_size, length)
 
-    def chunks(v: Array, *shape: int, mode: str = "constant") -> Array:
-        # Zeros in the last document leave the state as it is.
-        v = jnp.pad(v, [(0, 0), (0, -length % size)] + [(0, 0)] * (v.ndim - 2), mode)
-        return v.reshape(batch, -1, size, *shape)
-
-    x = chunks(x, groups, heads // groups, width)  # [B C J G R P]
-    b, c = chunks(b, *b.shape[2:]), chunks(c, *c.shape[2:])  # [B C J G N]
-    log_decay = chunks(log_decay, groups, heads // groups)  # [B C J G R]
-    seg = chunks(segment_ids, mode="edge")  # [B C J]
+    # Zeros in the last document leave the state as it is.
+    x = in_chunks(x.reshape(batch, length, groups, -1, width), size)  # [B C J G R P]
+    b, c = in_chunks(b, size), in_chunks(c, size)  # [B C J G N]
+    log_decay = in_chunks(log_decay.reshape(batch, length, groups, -1), size)  # [B C J G R]
+    seg = in_chunks(segment_ids, size, mode="edge")  # [B C J]
     seg_before = jnp.concatenate([seg[:, :1, :1], seg[:, :-1, -1:]], axis=1)
 
     # Exponents are masked before exp: above the diagonal they overflow, and inf · 0 is NaN in the gradient.

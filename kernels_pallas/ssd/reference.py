@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.rows import starts
+
 
 def ssd(
     x: Float[Array, "B T H P"],
@@ -21,7 +23,7 @@ def ssd(
         state = decay[..., None, None] * state + x[..., :, None] * b[..., None, :]
         return state, (state * c[..., None, :]).sum(-1)
 
-    continues = jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) == 0
+    continues = ~starts(segment_ids)
     decay = jnp.exp(log_decay) * continues[..., None]
     b, c = (jnp.repeat(v, x.shape[2] // v.shape[2], axis=2) for v in (b, c))
     state, y = jax.lax.scan(step, state, tuple(v.astype(jnp.float32).swapaxes(0, 1) for v in (x, decay, b, c)))

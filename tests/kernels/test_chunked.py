@@ -8,6 +8,7 @@ import pytest
 from kernels_pallas.attention import attention
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.precision import matmul
+from kernels_pallas.short_conv import short_conv
 from kernels_pallas.ssd import ssd
 from tests.helpers import Vectors, assert_close, segments
 
@@ -55,6 +56,20 @@ def test_ssd(groups, dtype, tolerance):
     got, want = (
         with_gradients(
             lambda x, a, b, c, s, i=i: ssd(x, a, b, c, EDGES, s, implementation=i), x, -0.1 * abs(a), b, c, state
+        )
+        for i in ("chunked", "reference")
+    )
+    assert_close(got, want, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize(("tokens", "taps", "length"), [(148, 4, None), (67, 3, 0.5), (2, 4, None), (6, 1, None)])
+def test_short_conv(tokens, taps, length, dtype, tolerance):
+    x, *weights = normal(8, (2, tokens, 2, 8), (taps, 2, 8), (2, 8))
+    positions = np.array([[np.sum(row[:t] == row[t]) for t in range(tokens)] for row in EDGES], np.int32)
+    got, want = (
+        with_gradients(
+            lambda *v, i=i: short_conv(*v, positions, length=length, implementation=i), jnp.asarray(x, dtype), *weights
         )
         for i in ("chunked", "reference")
     )

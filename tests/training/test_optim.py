@@ -11,7 +11,7 @@ from oxjax.config.loading import presets
 from oxjax.config.schema import OptimConfig, ScheduleConfig
 from oxjax.model import Model
 from oxjax.optim import make_optimizer, optimizer_of
-from oxjax.optim.muon import _through_gram
+from oxjax.optim.muon import _newton_schulz
 from oxjax.optim.schedule import rate_factor
 from oxjax.params import Role, Weight, ones
 from tests.helpers import Vectors, assert_close
@@ -109,7 +109,7 @@ def test_stacked_and_ill_conditioned_matrices_equal_a_per_matrix_reference(steps
 
 
 def test_the_iteration_through_the_gram_matrix_never_runs_in_tf32():
-    text = jax.jit(_through_gram, static_argnums=1).lower(np.ones((1, 2, 8), np.float32), 5).as_text()
+    text = jax.jit(lambda x: _newton_schulz(x, 5, "float32")).lower(np.ones((1, 2, 8), np.float32)).as_text()
     assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
 
 

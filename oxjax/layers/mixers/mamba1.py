@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kernels_pallas.selective_scan import selective_scan
-from oxjax.layers.basic import Linear
+from oxjax.layers.basic import Linear, swiglu
 from oxjax.layers.context import Context
 from oxjax.layers.conv import CausalConv
 from oxjax.layers.mixers.base import Mixer
@@ -57,7 +57,7 @@ class Mamba1(Mixer):
 
         scan = functools.partial(selective_scan, implementation=ctx.kernels, axes=KERNEL_AXES)
         y, state = scan(x, dt, -jnp.exp(a_log), b, c, ctx.documents, ctx.resume(state))
-        y = ((y + d * x) * jax.nn.silu(z)).astype(u.dtype)
+        y = swiglu(z, y + d * x).astype(u.dtype)
         y = Linear(width, ("embed", "heads"), out_proj_init(self.model, inner), name="out_proj")(y)
         return y, ctx, None if window is None else Mamba1Cache(state, window)
 
