@@ -45,6 +45,6 @@ def get_config() -> ConfigDict:
 
     # Validation scores text that the model never trains on. Lower is better.
     config.eval.update(every=50, max_tokens=8192)
-    config.sample.update(every=75, prompt="def ")
+    config.sample.update(every=75, prompt="The")
     config.checkpoint.every = 50
     return config

@@ -54,7 +54,7 @@ def unseen_gpu() -> str | None:
     if extra == "cuda12" and "jax-cuda12-plugin" not in plugins:
         return f"driver {found['driver']} is too old for CUDA 13: remove jax-cuda13-plugin and {fix}"
     if all(found[name] != found["jaxlib"] for name in plugins):
-        return f"{plugins[-1]} {found[plugins[-1]]} does not match jaxlib {found['jaxlib']}: {fix} --upgrade"
+        return f"{plugins[-1]} {found[plugins[-1]]} does not match jaxlib {found['jaxlib']}: {fix}"
     return f"JAX's CUDA plugin did not start, for the reason that it logs above: {fix} brings its libraries"
 
 
