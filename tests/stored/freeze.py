@@ -1,0 +1,84 @@
+"""Writes a tiny sample of each stored format into a new folder: `python -m tests.stored.freeze tests/stored/NAME`.
+
+A release that changes a format adds a folder. Those of earlier releases are never made again.
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import oxjax
+from oxjax.config.export import ExportConfig
+from oxjax.exports.folder import write_export
+from oxjax.exports.history import History
+from oxjax.exports.stock import model_config
+from oxjax.exports.verify import exact_logits
+from oxjax.generation.chat import chat_ids
+from oxjax.main import main
+from oxjax.model import Model
+from oxjax.tokenizer import Tokenizer
+from oxjax.trained import TrainedModel
+from tests.exports.twins import OWN, SMALL
+from tests.helpers import prose, random_params
+
+PROMPT = "The café greets the 東京 comet.\nThe"
+MESSAGES = [{"role": "user", "content": "The cat <|end|>"}]
+TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}<|end|>{% endfor %}<|turn|>"
+RUN = {"workdir": "run", "data.paths": ["text.txt"], "data.separator": "blank-lines", "data.prepared": "shards"}
+RUN |= {"model.hidden_size": 16, "model.num_layers": 1, "model.pattern": ["gqa+mlp"]}
+RUN |= {"model.gqa.heads": 2, "model.gqa.kv_heads": 1, "model.gqa.head_dim": 8, "model.mlp.width": 24}
+RUN |= {"train.seq_len": 32, "train.batch_size": 4, "train.max_steps": 16, "train.dtype": "float32", "mesh.data": 1}
+RUN |= {"optim.adamw_lr": 0.05, "schedule.warmup_steps": 2, "data.val_tokens": 200, "eval.every": 8, "log.every": 1}
+RUN |= {"sample.every": 8, "sample.max_tokens": 4, "checkpoint.every": 8}
+HYBRID = OWN["attention"] | OWN["recurrent"] | {"residual_dtype": "float32", "moe.router": "sigmoid"}
+HYBRID |= {"pattern": ["gqa+moe", "mamba1", "mamba2", "mamba3", "gdn2+mlp", "mla", "gqa"], "num_layers": 7}
+HYBRID |= {"moe.shared_experts": 1, "hidden_size": 16, "vocab_size": 384}
+
+
+def behaviour(folder):
+    """What a model must go on doing."""
+    model = oxjax.load_model(folder, dtype="float32")
+    ids = model.prompt_ids(PROMPT)
+    return {
+        "ids": ids,
+        "logits": [round(x, 5) for x in exact_logits(model, np.array([ids]))[0, -1].tolist()],
+        "text": "".join(oxjax.generate(model, PROMPT, max_tokens=8, temperature=0)),
+        "chat_ids": chat_ids(model, MESSAGES),
+    }
+
+
+def freeze():
+    """Into the current folder."""
+    text = "\n".join(prose(1 + seed % 9, seed) for seed in range(60))
+    Path("text.txt").write_text(text, encoding="utf-8", newline="\n")
+
+    # As a kill after the last step leaves it, with the records of the steps that a resume will make again.
+    oxjax.train(oxjax.load_config(Path(__file__).parents[1] / "tiny.py", RUN))
+    Path("run/export").rename("export")
+    shutil.rmtree("run/checkpoints/16")
+    for name in ("report.html", ".lock"):
+        Path("run", name).unlink(missing_ok=True)
+    for path in (Path("run/config.json"), *Path("run").rglob("commit_success.txt")):
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+
+    settings = {"kind": "byte_bpe", "special_tokens": "<|end|>,<|turn|>", "chat_template": TEMPLATE}
+    flags = [f"--config.tokenizer.{name}={value}" for name, value in settings.items()]
+    assert main(["train-tokenizer", "text.txt", "--vocab-size=512", "-o", "tokenizer", *flags]) == 0
+
+    model = Model(model_config(SMALL | HYBRID))
+    hybrid = TrainedModel(model, random_params(model.weights), Tokenizer.load("tokenizer"), 32, True, 7)
+    packing = ExportConfig(dtype="bfloat16", max_shard_bytes=50_000, write_modeling_files=False, write_readme=False)
+    write_export(hybrid, Path("hybrid"), History(settings=packing))
+    Path("expected.json").write_text(json.dumps({name: behaviour(name) for name in ("run", "export", "hybrid")}) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        with contextlib.chdir(scratch):
+            freeze()
+        shutil.copytree(scratch, sys.argv[1])

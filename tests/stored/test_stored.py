@@ -1,0 +1,75 @@
+"""What each release has stored must open in every later one. The samples are from `freeze.py`, and never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import oxjax
+from oxjax.tokenizer import Tokenizer
+from tests.helpers import assert_close, records
+from tests.stored.freeze import PROMPT, behaviour
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    """The tests work in a copy."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return read("expected.json")
+
+
+def read(name):
+    return json.loads(Path(name).read_bytes())
+
+
+def test_the_first_release_is_among_them():
+    assert "v1" in [path.name for path in RELEASES]
+
+
+@pytest.mark.parametrize("folder", ["run", "export", pytest.param("hybrid", marks=pytest.mark.slow)])
+def test_a_model_gives_the_same_ids_logits_and_text(folder, expected):
+    found = behaviour(folder)
+    assert_close(found.pop("logits"), expected[folder].pop("logits"), 1e-4)
+    assert found == expected[folder]
+
+
+@pytest.mark.older_jax
+def test_the_run_resumes_to_the_same_losses(expected):
+    def losses():
+        return [record[key] for key in ("loss", "val_loss") for record in records("run", key)]
+
+    before = losses()
+    result = oxjax.train(oxjax.load_config("run/config.json"))
+    assert (result.step, result.steps_taken) == (16, 8)
+    assert losses()[8] == pytest.approx(before[8], abs=1e-4)  # The weights, and the place in the data.
+    assert losses() == pytest.approx(before, abs=0.01)  # The optimiser's state too, with room for Muon's rounding.
+    meta, stored = read("run/export/training_meta.json"), read("export/training_meta.json")
+    assert meta["results"]["tokens"] == stored["results"]["tokens"]
+
+
+def test_the_run_is_reported(expected, cli):
+    cli("report", "run")
+    assert "Validation bits per byte" in Path("run/report.html").read_text("utf-8")
+
+
+def test_an_export_packed_again_keeps_its_history(expected):
+    stored = read("export/training_meta.json")
+    again = read(oxjax.export(oxjax.load_model("export"), "again") / "training_meta.json")
+    assert again["results"] | stored["results"] == again["results"] and again["recipe"]["train"]["max_steps"] == 16
+
+
+def test_the_shards_give_back_their_text_and_are_what_it_gives(expected, cli):
+    words = Path("text.txt").read_text("utf-8").split()
+    assert cli("decode", "-d", "shards").out.replace("<|endoftext|>", " ").split() == words
+    cli("preprocess", "text.txt", "--separator", "blank-lines", "--tokenizer", "shards", "-o", "again")
+    assert read("again/manifest.json")["shards"] == read("shards/manifest.json")["shards"]
+
+
+def test_the_tokenizer_gives_the_same_ids(expected):
+    tokenizer = Tokenizer.load("tokenizer")
+    assert tokenizer.encode(PROMPT) == expected["hybrid"]["ids"]
+    assert tokenizer.decode(expected["hybrid"]["ids"]) == PROMPT
+    assert tokenizer.sha256 == read("hybrid/config.json")["oxjax"]["tokenizer_sha256"]
