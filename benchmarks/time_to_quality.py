@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--rates", nargs="+", type=float, default=(1e-3, 2e-3, 4e-3), help="the peer's")
+    parser.add_argument("--rates", nargs="+", type=float, default=(7e-4, 1.4e-3, 2.8e-3), help="the peer's")
     parser.add_argument("--minutes", type=float, default=5, help="the peer's, for each rate")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")

@@ -13,8 +13,8 @@ def get_config() -> ConfigDict:
     config.model.mlp.width = 2048
 
     config.train.update(seq_len=1024, batch_size=32, grad_accum=16, max_tokens=10_000_000_000)
-    config.optim.update(muon_lr=0.02, adamw_lr=0.003)
-    config.schedule.update(warmup_steps=100, stable_until=0.8)
+    config.optim.update(muon_lr=0.02, muon_momentum=0.95, adamw_lr=0.003)
+    config.schedule.update(warmup_steps=100, stable_until=0.8, decay_shape="1-sqrt")
     config.loss.chunk_tokens = 8192
     config.eval.every = config.sample.every = config.checkpoint.every = 500
     return config

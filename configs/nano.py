@@ -20,11 +20,12 @@ def get_config() -> ConfigDict:
     model.mla.update(heads=6, q_latent_dim=192, kv_latent_dim=192, head_dim=64, rotary_dim=16, value_dim=64)
     model.moe.update(experts=4, top_k=2, shared_experts=1, width=384)
 
-    config.train.update(seq_len=256, batch_size=8, max_steps=80)
-    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, adamw_lr=0.006)
-    config.schedule.update(warmup_steps=5, stable_until=0.4, decay_shape="linear")
+    config.train.update(seq_len=256, batch_size=8, max_steps=120)
+    # With so few tokens in a step, five iterations would take a third of its time, which more steps put to better use.
+    config.optim.update(muon_variant="muoneq_r", muon_ns_steps=3)
+    config.schedule.warmup_steps = 5
 
     config.eval.update(every=40, max_tokens=16_384)
-    config.sample.update(every=40, prompt="def ")
+    config.sample.every = 40
     config.checkpoint.every = 40
     return config

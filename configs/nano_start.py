@@ -41,7 +41,7 @@ def get_config() -> ConfigDict:
     config.optim.update(muon_lr=0.02, adamw_lr=0.01)
 
     # The rates rise for a few steps, hold, and then fall to zero, which lets the weights settle.
-    config.schedule.update(warmup_steps=5, stable_until=0.5, decay_shape="linear")
+    config.schedule.update(warmup_steps=5, stable_until=0.6, decay_shape="linear")
 
     # Validation scores text that the model never trains on. Lower is better.
     config.eval.update(every=50, max_tokens=8192)

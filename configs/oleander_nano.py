@@ -17,8 +17,8 @@ def get_config() -> ConfigDict:
 
     config.train.update(seq_len=256, batch_size=4, grad_accum=1, max_steps=200)
     config.tst.bag_size = 4
-    config.optim.adamw_lr = 0.006
-    config.schedule.warmup_steps = 10
+    config.optim.update(muon_momentum=0.85, adamw_lr=0.01)  # For a short run of small batches.
+    config.schedule.update(warmup_steps=10, stable_until=0.6, decay_shape="linear")
     config.loss.chunk_tokens = None
 
     config.log.every = 1

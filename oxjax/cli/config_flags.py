@@ -150,7 +150,7 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any]) ->
         loaded = dataclasses.replace(loaded, config=as_it_would_start(config))
     if "--gpus" in given and config.mesh.platform == "cpu":
         raise UserError(f"--gpus {given['--gpus']} cannot apply to a run on the CPU: give --target-device gpu")
-    if "--max-lr" in given and config.optim.name == "muon" and config.optim.muon_rate != config.optim.adamw_lr:
+    if "--max-lr" in given and config.optim.name == "muon" and config.optim.muon_rate != config.optim.adamw_rate:
         log.warning("--max-lr sets AdamW's rate; Muon's stays %s (%soptim.muon_lr)", config.optim.muon_rate, PREFIX)
     return loaded
 

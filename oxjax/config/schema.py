@@ -105,12 +105,12 @@ class OptimConfig:
     muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muon"  # "muoneq_r" normalises each row first.
     muon_scale: Literal["spectral", "rms"] | None = None  # None: "rms" for Moonlight, otherwise "spectral".
     muon_lr: Positive | None = None  # None: 0.02 with the spectral scale, adamw_lr with the rms scale.
-    muon_momentum: Momentum = 0.95  # The decay of the running sum of gradients.
+    muon_momentum: Momentum = 0.85  # The decay of the running sum of gradients. Long runs of large batches take 0.95.
     muon_nesterov: bool = True  # Look ahead along the momentum.
     muon_ns_steps: Count = 5  # Newton–Schulz iterations.
     muon_wd: NonNegative = 0.01  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = False  # Give AdamW the matrices with one side at least 8 times the other.
-    adamw_lr: Positive = 0.003  # AdamW's peak rate.
+    adamw_lr: Positive | None = None  # None: 0.01 beside Muon with the spectral scale, and otherwise 0.003.
     adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)  # The decays of the first and second moments.
     adamw_eps: Positive = 1e-8  # Added to the root of the second moment.
     adamw_wd: NonNegative = 0.0  # On embeddings, routers and any matrices that AdamW takes.
@@ -122,7 +122,12 @@ class OptimConfig:
 
     @property
     def muon_rate(self) -> float:
-        return self.muon_lr or (0.02 if self.scale == "spectral" else self.adamw_lr)
+        return self.muon_lr or (0.02 if self.scale == "spectral" else self.adamw_rate)
+
+    @property
+    def adamw_rate(self) -> float:
+        """Embeddings and vectors bear a higher rate than matrices do."""
+        return self.adamw_lr or (0.01 if self.name == "muon" and self.scale == "spectral" else 0.003)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +135,8 @@ class ScheduleConfig:
     name: Literal["wsd", "constant"] = "wsd"  # Warm-up, stable, decay; or warm-up and then the peak rate throughout.
     warmup_steps: Natural = 10  # Over which the rate rises linearly to its peak.
     warmup_fraction: Share | None = None  # The warm-up as a share of all steps, in place of warmup_steps.
-    stable_until: Share = 0.8  # The share of all steps at which the decay starts.
-    decay_shape: Literal["1-sqrt", "linear", "cosine"] = "1-sqrt"  # How the rate falls from its peak.
+    stable_until: Share = 0.6  # The share of all steps at which the decay starts.
+    decay_shape: Literal["1-sqrt", "linear", "cosine"] = "linear"  # How the rate falls from its peak.
     min_lr_ratio: Share = 0.0  # The final rate as a share of the peak.
 
 

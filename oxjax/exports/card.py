@@ -122,7 +122,7 @@ def _training(recipe: Config, results: Results, step: int) -> Rows:
         "Started from": recipe.init.path and _escaped(recipe.init.path),
         "Steps": f"{step:,}, of {train.batch_size * train.grad_accum:,} rows of {train.seq_len:,} tokens",
         "Tokens": f"{results.tokens:,}{logged}" if results.tokens else None,
-        "Optimiser": f"{muon}AdamW at {optim.adamw_lr:g}, on the `{recipe.schedule.name}` schedule",
+        "Optimiser": f"{muon}AdamW at {optim.adamw_rate:g}, on the `{recipe.schedule.name}` schedule",
         "Token superposition": f"Bags of {tst.bag_size} for {tst.phase_fraction:.0%} of the steps" * (tst.bag_size > 1),
     }
 

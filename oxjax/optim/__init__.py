@@ -35,7 +35,7 @@ def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLik
 
     decays = {name: cfg.decay_everything or weight.role in DECAYED for name, weight in weights.items()}
     optimizers = {
-        "adamw": optax.adamw(cfg.adamw_lr, *cfg.adamw_betas, cfg.adamw_eps, weight_decay=cfg.adamw_wd, mask=decays),
+        "adamw": optax.adamw(cfg.adamw_rate, *cfg.adamw_betas, cfg.adamw_eps, weight_decay=cfg.adamw_wd, mask=decays),
         "muon": muon(cfg, dtype),
         "none": optax.set_to_zero(),
     }

@@ -81,5 +81,5 @@ def _newton_schulz(x: Float[Array, "N O I"], steps: int, dtype: DTypeLike) -> Fl
                 gram = times(times(step, gram), step)
                 step = polynomial(gram)
                 product = times(step, product)
-            x = times(x, product.mT) if tall else times(product, x)
+            x = times(x, product) if tall else times(product, x)
     return x

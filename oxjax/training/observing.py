@@ -21,7 +21,7 @@ Load = dict[str, list[float]]  # By layer, each expert's tokens as a multiple of
 def step_figures(plan: Plan, progress: Progress, epoch_rows: int, factor: float, seconds: float, load: Load) -> Record:
     """Of the step that has just been counted in `progress`, beyond the metrics that it gave itself."""
     config, rows = plan.config, plan.rows_per_step * progress.bag_size
-    record: Record = {"learning_rate": factor * config.optim.adamw_lr}
+    record: Record = {"learning_rate": factor * config.optim.adamw_rate}
     if config.optim.name == "muon":
         record["muon_learning_rate"] = factor * config.optim.muon_rate
     record["epoch"] = progress.rows * config.diloco.workers / epoch_rows

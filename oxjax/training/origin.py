@@ -87,7 +87,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
     if changes:
         log.warning("%s was trained with %s", where, words)
     optim = plan.config.optim
-    if theirs.foreign and (rate := max(optim.adamw_lr, optim.muon_rate * (optim.name == "muon"))) > GENTLE_RATE:
+    if theirs.foreign and (rate := max(optim.adamw_rate, optim.muon_rate * (optim.name == "muon"))) > GENTLE_RATE:
         advice = "--config.optim.name=adamw --config.optim.adamw_lr=1e-4"
         log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", rate, advice)
     fresh.inherited = theirs.conventions(plan.config.train.seq_len)

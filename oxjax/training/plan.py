@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from kernels_pallas.dispatch import Implementation
 from oxjax import costs, runtime
 from oxjax.checkpoint import Progress
+from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config
 from oxjax.data.batch import make_batch
 from oxjax.errors import UserError
@@ -26,7 +27,7 @@ from oxjax.training.kernel_choice import Purpose, choose
 from oxjax.training.state import TrainState, abstract_state
 from oxjax.training.step import make_step
 
-CPU_TOKENS = 512  # In a pass through the model. More are no faster on a CPU, and need more memory.
+CPU_TOKENS = 512  # In a pass through a model 384 or more wide. More are no faster on a CPU, and need more memory.
 EXPERT_TOKENS = 128  # For each expert in a pass. With fewer, the time goes into reading its weights.
 
 
@@ -113,6 +114,12 @@ def _bytes_on_a_device(tree: Any) -> int:
     return sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
 
 
+def _tokens_in_a_pass(cfg: ModelConfig) -> int:
+    """On a CPU. A narrow model takes more, so that its operations are long enough to pay for their calls."""
+    routed = EXPERT_TOKENS * cfg.moe.experts // cfg.moe.top_k if "moe" in cfg.kinds else 0
+    return max(CPU_TOKENS * min(4, max(1, 384 // cfg.hidden_size)), routed)
+
+
 def with_global_batch(config: Config, row_shards: int) -> Config:
     train = config.train
     size = train.batch_size * (row_shards if train.batch_per_device else 1)
@@ -144,8 +151,7 @@ def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = Non
 
     rows = train.batch_size
     if device.platform == "cpu":  # Accumulation is exact, so a micro-batch may be split further.
-        moe = config.model.moe
-        tokens = max(CPU_TOKENS, EXPERT_TOKENS * moe.experts // moe.top_k if "moe" in config.model.kinds else 0)
+        tokens = _tokens_in_a_pass(config.model)
         fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= tokens)
         rows = next(fits, rows)
     shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)

@@ -38,6 +38,7 @@ FIXED = {
     "data.doc_masking": False,
     "train.batch_per_device": True,
     "optim.decay_everything": True,
+    "optim.muon_momentum": 0.95,
     "schedule.warmup_fraction": 0.05,
     "schedule.stable_until": 0.05,
     "schedule.decay_shape": "cosine",
