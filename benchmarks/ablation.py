@@ -95,7 +95,9 @@ def main() -> None:
     for name, seeds in results.items():
         bits, steps, tokens = (statistics.mean(values) for values in zip(*(r[:3] for r in seeds), strict=True))
         each = ", ".join(f"{result.bits_per_byte:.3f}" for result in seeds)
-        print(f"| {name} | {seeds[0].parameters / 1e6:.1f} M | {steps:.0f} | {tokens / 1e3:,.0f} k | {bits:.3f} | {each} |")
+        print(
+            f"| {name} | {seeds[0].parameters / 1e6:.1f} M | {steps:.0f} | {tokens / 1e3:,.0f} k | {bits:.3f} | {each} |"
+        )
     plot(results, args.output)
 
 
