@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("-o", "--output", type=Path, default=Path("ablation.svg"))
-    parser.add_argument("--minutes", type=float, default=1.25, help="for each run")
+    parser.add_argument("--minutes", type=float, default=1, help="for each run")
     parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")

@@ -144,7 +144,7 @@ def test_passing_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
     remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
     assert contents(remote) == {"w.safetensors": WEIGHTS}
     assert not hub.faults and len(hub.repos["me/work"].commits) == 2
-    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax"}
+    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.store.hub"}
     assert SIGNATURE not in caplog.text and TOKEN not in caplog.text and capfd.readouterr().err == ""
     assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*"))
 
