@@ -27,10 +27,14 @@ COMMON |= {"tst.bag_size": 1, "eval.every": 40, "eval.max_tokens": 8192, "sample
 NANO = {"model.hidden_size": 160, "model.mamba2.heads": 5, "model.mla.heads": 3, "model.moe.width": 160}
 NANO |= {"model.mla.q_latent_dim": 80, "model.mla.kv_latent_dim": 80}  # At the size of the other two.
 RUNS = {
-    "Dense, AdamW": (None, DENSE | {"optim.name": "adamw", "optim.adamw_lr": 0.002}),
+    "Dense, AdamW": (None, DENSE | {"optim.name": "adamw", "optim.adamw_lr": 0.0014}),
     "Dense, Muon": (None, DENSE),
-    "Dense, Moonlight": (None, DENSE | {"optim.muon_variant": "moonlight", "optim.muon_lr": 0.005}),
+    "Dense, Moonlight": (
+        None,
+        DENSE | {"optim.muon_variant": "moonlight", "optim.muon_lr": 0.007},
+    ),  # Steps of Muon's size.
     "Dense, MuonEq-R": (None, DENSE | {"optim.muon_variant": "muoneq_r"}),
+    "Dense, MuonEq-R, 3 iterations": (None, DENSE | {"optim.muon_variant": "muoneq_r", "optim.muon_ns_steps": 3}),
     "Dense, Muon, bags of 4": (None, DENSE | {"tst.bag_size": 4}),
     "nano at width 160, Muon": ("nano", NANO),
     "Oleander, Muon": ("oleander_nano", {}),
@@ -95,9 +99,8 @@ def main() -> None:
     for name, seeds in results.items():
         bits, steps, tokens = (statistics.mean(values) for values in zip(*(r[:3] for r in seeds), strict=True))
         each = ", ".join(f"{result.bits_per_byte:.3f}" for result in seeds)
-        print(
-            f"| {name} | {seeds[0].parameters / 1e6:.1f} M | {steps:.0f} | {tokens / 1e3:,.0f} k | {bits:.3f} | {each} |"
-        )
+        sizes = f"{seeds[0].parameters / 1e6:.1f} M | {steps:.0f} | {tokens / 1e3:,.0f} k"
+        print(f"| {name} | {sizes} | {bits:.3f} | {each} |")
     plot(results, args.output)
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.train_speed import json_lines
+from benchmarks.measuring import OXJAX, measure
 from oxjax.config.loading import presets
 
 LARGE = ("small", "small_qwen3", "llama_124m", "oleander_150m")
@@ -28,8 +28,8 @@ def main() -> None:
 
     def falls(preset: str) -> bool:
         with tempfile.TemporaryDirectory() as run:
-            command = sys.executable, "-m", "oxjax.main", "train", preset, "-d", args.text, "--workdir", run
-            losses = [record["val_loss"] for record in json_lines(*command, *flags.split()) if "val_loss" in record]
+            measured = measure(*OXJAX, "train", preset, "-d", args.text, "--workdir", run, *flags.split())
+        losses = [record["val_loss"] for record in measured.records("val_loss")]
         print(f"| {preset} | {losses[0]:.3f} | {losses[-1]:.3f} |", flush=True)
         return losses[-1] < losses[0]
 
