@@ -17,7 +17,7 @@ def additive_mask(visible: jax.Array) -> jax.Array:
 
 def unfused(x: jax.Array) -> jax.Array:
     """Has a CPU store x. It does not vectorise a loop into which a padding or a concatenation has been fused."""
-    return jax.lax.optimization_barrier(x) if _platform() == "cpu" else x
+    return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
 
 
 def split(x: jax.Array, ends: Sequence[int]) -> list[jax.Array]:
@@ -66,7 +66,7 @@ def _product(spec: str, a: jax.Array, b: jax.Array, result: DTypeLike) -> jax.Ar
         product = jnp.einsum("OI,MI->OM", b, a.reshape(-1, b.shape[1]))
         return jax.lax.optimization_barrier(product).T.reshape(shape).astype(result)
     # cuBLAS sums in float32 whatever it returns, and a rounding that came after it would be a pass over memory.
-    wide = result if _platform() == "gpu" and result == a.dtype else jnp.float32
+    wide = result if platform() == "gpu" and result == a.dtype else jnp.float32
     return jnp.einsum("{},{}->{}".format(*layouts), a, b, preferred_element_type=wide).reshape(shape).astype(result)
 
 
@@ -74,10 +74,11 @@ def _few_rows_on_cpu(spec: str, a: jax.Array, b: jax.Array) -> bool:
     """Whether this is x Wᵀ for a few float32 rows x. With 16-bit operands, W on the left is the slower way."""
     left, right, out = spec.replace("->", ",").split(",")
     linear = b.ndim == len(right) == 2 and left[-1] == right[1] and out == left[:-1] + right[0]
-    return linear and a.size <= FEW_ROWS * b.shape[1] and a.dtype == jnp.float32 and _platform() == "cpu"
+    return linear and a.size <= FEW_ROWS * b.shape[1] and a.dtype == jnp.float32 and platform() == "cpu"
 
 
-def _platform() -> str:
+def platform() -> str:
+    """That the program being traced is for, which need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
 

@@ -1,8 +1,7 @@
 """Causal attention in blocks of queries, each of which meets only the keys from its window's start to its own end.
 
-The backward pass is FlashAttention's (arXiv 2205.14135): it recomputes a block's weights, so that nothing of size T × T
-is kept. Only the first blocks keep theirs, which are no larger than a layer's other activations. The R heads of a group
-are stacked as extra query rows and share one matrix product.
+The backward pass is FlashAttention's (arXiv 2205.14135): it recomputes a block's weights from their log-sum-exp, so
+nothing of size T × T is kept. The R heads of a group are stacked as extra query rows and share one matrix product.
 Axes: N is rows × groups, I a block's queries × R, and J its keys.
 """
 
@@ -13,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.precision import additive_mask, matmul
+from kernels_pallas.precision import additive_mask, matmul, platform
 
 BLOCK = 128
 MAX_BLOCKS = 16  # The loop is unrolled, since each block has its own shape; this bounds the time to compile it.
-KEPT = 512  # The weights of the queries before this position are kept for the backward pass.
+KEPT = 512  # A CPU has more memory than arithmetic to spare, so it keeps the weights of a row's first queries.
 
 
 def attention(
@@ -68,9 +67,12 @@ def _forward(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, win
         scores = _scores(q, k, segment_ids, scale, window, rows, keys)
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
-        total, weights = weights.sum(-1, keepdims=True), weights.astype(q.dtype)
-        ys.append(matmul("NIJ,NJV->NIV", weights, v[:, keys], q.dtype) / total)
-        softmaxes.append((weights if keys.stop <= KEPT else None, top, total))
+        total = weights.sum(-1, keepdims=True)
+        keep = keys.stop <= KEPT and platform() == "cpu"
+        if keep:
+            weights = (weights * (1 / total)).astype(q.dtype)
+        ys.append(matmul("NIJ,NJV->NIV", weights, v[:, keys], q.dtype) / (1 if keep else total))
+        softmaxes.append((weights if keep else None, top + jnp.log(total)))
     y = jnp.concatenate(ys, axis=1).astype(q.dtype)
     return y, (q, k, v, segment_ids, y, softmaxes)
 
@@ -79,15 +81,15 @@ def _backward(scale: float, window: int, saved: tuple, dy: Array) -> tuple[Array
     q, k, v, segment_ids, y, softmaxes = saved
     mean = (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
     dq, dk, dv = [], jnp.zeros(k.shape), jnp.zeros(v.shape)
-    for (rows, keys), (weights, top, total) in zip(_blocks(q, k, window), softmaxes, strict=True):
+    for (rows, keys), (weights, lse) in zip(_blocks(q, k, window), softmaxes, strict=True):
         if weights is None:
-            weights = jnp.exp(_scores(q, k, segment_ids, scale, window, rows, keys) - top)
+            weights = jnp.exp(_scores(q, k, segment_ids, scale, window, rows, keys) - lse)
         d_weights = matmul("NIV,NJV->NIJ", dy[:, rows], v[:, keys], q.dtype)
-        d_scores = scale / total * weights * (d_weights - mean[:, rows])
+        d_scores = weights * (scale * (d_weights - mean[:, rows]))
         dq.append(matmul("NIJ,NJK->NIK", d_scores, k[:, keys], q.dtype))
         others = ((0, 0), (keys.start, k.shape[1] - keys.stop), (0, 0))
         dk += jnp.pad(matmul("NIJ,NIK->NJK", d_scores, q[:, rows], q.dtype), others)
-        dv += jnp.pad(matmul("NIJ,NIV->NJV", weights, dy[:, rows] / total, q.dtype), others)
+        dv += jnp.pad(matmul("NIJ,NIV->NJV", weights, dy[:, rows], q.dtype), others)
     return jnp.concatenate(dq, axis=1).astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 

@@ -110,7 +110,7 @@ class OptimConfig:
     muon_ns_steps: Count = 5  # Newton–Schulz iterations.
     muon_wd: NonNegative = 0.01  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = False  # Give AdamW the matrices with one side at least 8 times the other.
-    adamw_lr: Positive | None = None  # None: 0.01 beside Muon with the spectral scale, and otherwise 0.003.
+    adamw_lr: Positive | None = None  # AdamW's peak rate. None: 0.01 beside Muon's spectral scale, or else 0.003.
     adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)  # The decays of the first and second moments.
     adamw_eps: Positive = 1e-8  # Added to the root of the second moment.
     adamw_wd: NonNegative = 0.0  # On embeddings, routers and any matrices that AdamW takes.

@@ -113,6 +113,21 @@ def test_the_iteration_through_the_gram_matrix_never_runs_in_tf32():
     assert text.count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]") > 0
 
 
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, (0.02, 0.01)),
+        ({"muon_variant": "muoneq_r"}, (0.02, 0.01)),
+        ({"muon_variant": "moonlight"}, (0.003, 0.003)),
+        ({"name": "adamw"}, (0.02, 0.003)),
+        ({"muon_variant": "moonlight", "adamw_lr": 0.5}, (0.5, 0.5)),
+    ],
+)
+def test_the_rates_that_unset_ones_stand_for(settings, rates):
+    cfg = OptimConfig(**settings)
+    assert (cfg.muon_rate, cfg.adamw_rate) == rates
+
+
 def test_clipping_is_by_the_global_norm():
     params, cfg = {"a": np.zeros(1, np.float32), "b": np.zeros(1, np.float32)}, {"adamw_lr": 1, "adamw_eps": 1}
     got = changes(
