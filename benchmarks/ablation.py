@@ -21,7 +21,7 @@ from benchmarks.time_to_quality import DENSE, bits_per_byte, corpus_of
 from oxjax import costs, runtime
 
 COMMON = {"tokenizer.vocab_size": 4096, "train.seq_len": 256, "train.batch_size": 8}
-COMMON |= {"optim.muon_variant": "muon", "optim.muon_momentum": 0.85, "optim.muon_ns_steps": 5, "optim.adamw_lr": 0.01}
+COMMON |= {"optim.muon_variant": "muon", "optim.muon_momentum": 0.8, "optim.muon_ns_steps": 5, "optim.adamw_lr": 0.02}
 COMMON |= {"schedule.warmup_steps": 10, "schedule.stable_until": 0.6, "schedule.decay_shape": "linear"}
 COMMON |= {"tst.bag_size": 1, "eval.every": 40, "eval.max_tokens": 8192, "sample.max_tokens": 0, "checkpoint.every": 0}
 NANO = {"model.hidden_size": 160, "model.mamba2.heads": 5, "model.mla.heads": 3, "model.moe.width": 160}

@@ -75,7 +75,7 @@ def one_layer(plan: Plan) -> Callable:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     runtime.start()

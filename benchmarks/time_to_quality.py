@@ -2,10 +2,12 @@
 
     python -m benchmarks.time_to_quality TEXT [--peer-python PYTHON]
 
-Both get the same tokenizer, rows, batch and held-out rows. oxjax's time is on the wall, with its start and compilation.
+Both get the same tokenizer, rows, batch and held-out rows. Neither's time holds compilation or validation, and oxjax's
+holds its start.
 """
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -27,6 +29,7 @@ DENSE = {"model.hidden_size": 192, "model.num_layers": 4, "model.gqa.heads": 3, 
 DENSE |= {"model.mlp.width": 512, "tokenizer.vocab_size": 4096}
 LLAMA = {"hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 1}
 LLAMA |= {"intermediate_size": 512, "vocab_size": 4096, "tie_word_embeddings": True}
+UNWATCHED = {"eval.every": 0, "eval.max_tokens": 1, "sample.max_tokens": 0}
 
 
 def corpus_of(run: Path) -> Corpus:
@@ -48,16 +51,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--rates", nargs="+", type=float, default=(7e-4, 1.4e-3, 2.8e-3), help="the peer's")
+    parser.add_argument("--rates", nargs="*", type=float, default=(7e-4, 1.4e-3, 2.8e-3), help="the peer's")
     parser.add_argument("--minutes", type=float, default=5, help="the peer's, for each rate")
+    parser.add_argument("--seeds", type=int, default=3, help="oxjax's")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     runtime.start()
-    dtype, settings = runtime.compute_dtype("auto", jax.devices()[0]), DENSE | {"data.paths": args.text}
+    dtype, settings = runtime.compute_dtype("auto", jax.devices()[0]), DENSE | UNWATCHED | {"data.paths": args.text}
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        train(None, settings | {"train.max_steps": 1}, first := folder / "first")  # Tokenizes the text.
+        train(None, settings | {"train.max_steps": 1}, first := folder / "first")  # Tokenizes and compiles.
         corpus, config = corpus_of(first), RunFolder(first).config()
         parameters = sum(weight.size for weight in oxjax.load_model(first).model.weights.values())
         chosen = {"train": (corpus.train, range(len(corpus.train))), "held_out": (corpus.held_out, full_rows(corpus))}
@@ -66,25 +70,27 @@ def main() -> None:
         print(f"{parameters:,} parameters, {corpus.train.tokens:,} tokens, {corpus.held_out.tokens:,} held out\n")
         print("| Trainer | Seconds | Steps | Bits per byte |\n|---|---|---|---|")
 
-        for seed, rate in enumerate(args.rates):
-            own = {"train.max_minutes": args.minutes / 3, "train.seed": seed, "data.seed": seed}
-            run = folder / f"run{seed}"
-            ours = train(None, settings | own, run, JAX_COMPILATION_CACHE_DIR=folder / f"nothing compiled {seed}")
-            last = ours.records("tokens_per_second")[-1]
-            print(f"| oxjax, seed {seed} | {last['seconds']:.0f} | {last['step']} | {bits_per_byte(run, corpus):.4f} |")
-
-            peer = (
-                args.peer_python,
-                Path(__file__).with_name("quality_peer.py"),
-                folder / "rows.npz",
-                json.dumps(LLAMA),
+        def ours(seed: int) -> str:
+            own, run = (
+                {"train.max_minutes": args.minutes / 3, "train.seed": seed, "data.seed": seed},
+                folder / str(seed),
             )
+            last = train(None, settings | own, run).records("tokens_per_second")[-1]
+            return f"| oxjax, seed {seed} | {last['seconds']:.0f} | {last['step']} | {bits_per_byte(run, corpus):.3f} |"
+
+        def theirs(rate: float) -> str:
+            script = Path(__file__).with_name("quality_peer.py")
             flags = ("--rate", rate, "--seconds", 60 * args.minutes, "--batch-size", config.train.batch_size)
-            (theirs,) = measure(*peer, dtype, *flags).records("bits_per_byte")
-            if theirs["parameters"] != parameters:
-                sys.exit(f"The models differ: {parameters:,} and {theirs['parameters']:,} parameters")
-            cells = f"{60 * args.minutes:.0f} | {theirs['steps']} | {theirs['bits_per_byte']:.4f}"
-            print(f"| transformers, rate {rate:g} | {cells} |", flush=True)
+            measured = measure(args.peer_python, script, folder / "rows.npz", json.dumps(LLAMA), dtype, *flags)
+            (last,) = measured.records("bits_per_byte")
+            if last["parameters"] != parameters:
+                sys.exit(f"The models differ: {parameters:,} and {last['parameters']:,} parameters")
+            return (
+                f"| transformers, {rate:g} | {60 * args.minutes:.0f} | {last['steps']} | {last['bits_per_byte']:.3f} |"
+            )
+
+        for rows in itertools.zip_longest(map(ours, range(args.seeds)), map(theirs, args.rates)):
+            print(*filter(None, rows), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

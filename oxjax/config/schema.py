@@ -105,12 +105,12 @@ class OptimConfig:
     muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muon"  # "muoneq_r" normalises each row first.
     muon_scale: Literal["spectral", "rms"] | None = None  # None: "rms" for Moonlight, otherwise "spectral".
     muon_lr: Positive | None = None  # None: 0.02 with the spectral scale, adamw_lr with the rms scale.
-    muon_momentum: Momentum = 0.85  # The decay of the running sum of gradients. Long runs of large batches take 0.95.
+    muon_momentum: Momentum = 0.8  # The decay of the running sum of gradients. Long runs of large batches take 0.95.
     muon_nesterov: bool = True  # Look ahead along the momentum.
     muon_ns_steps: Count = 5  # Newton–Schulz iterations.
     muon_wd: NonNegative = 0.01  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = False  # Give AdamW the matrices with one side at least 8 times the other.
-    adamw_lr: Positive | None = None  # AdamW's peak rate. None: 0.01 beside Muon's spectral scale, or else 0.003.
+    adamw_lr: Positive | None = None  # AdamW's peak rate. None: 0.02 beside Muon's spectral scale, or else 0.003.
     adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)  # The decays of the first and second moments.
     adamw_eps: Positive = 1e-8  # Added to the root of the second moment.
     adamw_wd: NonNegative = 0.0  # On embeddings, routers and any matrices that AdamW takes.
@@ -127,7 +127,7 @@ class OptimConfig:
     @property
     def adamw_rate(self) -> float:
         """Embeddings and vectors bear a higher rate than matrices do."""
-        return self.adamw_lr or (0.01 if self.name == "muon" and self.scale == "spectral" else 0.003)
+        return self.adamw_lr or (0.02 if self.name == "muon" and self.scale == "spectral" else 0.003)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -116,8 +116,8 @@ def test_the_iteration_through_the_gram_matrix_never_runs_in_tf32():
 @pytest.mark.parametrize(
     ("settings", "rates"),
     [
-        ({}, (0.02, 0.01)),
-        ({"muon_variant": "muoneq_r"}, (0.02, 0.01)),
+        ({}, (0.02, 0.02)),
+        ({"muon_variant": "muoneq_r"}, (0.02, 0.02)),
         ({"muon_variant": "moonlight"}, (0.003, 0.003)),
         ({"name": "adamw"}, (0.02, 0.003)),
         ({"muon_variant": "moonlight", "adamw_lr": 0.5}, (0.5, 0.5)),
