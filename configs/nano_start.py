@@ -38,7 +38,7 @@ def get_config() -> ConfigDict:
     config.train.update(seq_len=128, batch_size=8, max_steps=150)
 
     # How far a step moves them. Muon trains the matrices and AdamW the rest.
-    config.optim.update(muon_lr=0.02, adamw_lr=0.01)
+    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, adamw_lr=0.02)
 
     # The rates rise for a few steps, hold, and then fall to zero, which lets the weights settle.
     config.schedule.update(warmup_steps=5, stable_until=0.6, decay_shape="linear")
