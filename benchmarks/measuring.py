@@ -45,10 +45,15 @@ def measure(*command: object, **environment: object) -> Measured:
     return Measured(time.perf_counter() - start, usage.ru_maxrss * unit / 1e6, lines)
 
 
+def defaults_in(folder: Path) -> Path:
+    """Writes a config file that changes nothing."""
+    path = folder / "defaults.py"
+    path.write_text("from oxjax import default_config as get_config\n")
+    return path
+
+
 def train(preset: str | None, settings: dict, workdir: Path, **environment: object) -> Measured:
     """A real `oxjax train` on the CPU, of a preset or else of the defaults."""
-    defaults = workdir.parent / "defaults.py"
-    defaults.write_text("from oxjax import default_config as get_config\n")
     flags = [f"--config.{name}={value}" for name, value in settings.items()]
-    command = (*OXJAX, "train", preset or defaults, *flags, "--workdir", workdir, "--headless")
+    command = (*OXJAX, "train", preset or defaults_in(workdir.parent), *flags, "--workdir", workdir, "--headless")
     return measure(*command, JAX_PLATFORMS="cpu", **environment)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import oxjax
+from benchmarks.measuring import defaults_in
 from benchmarks.train_speed import MODELS
 from oxjax.data.batch import make_batch
 from oxjax.training.plan import make_plan
@@ -37,8 +38,7 @@ def kind_of(name: str, line: str) -> str:
 
 
 def profile(preset: str | None, settings: dict, folder: Path) -> collections.Counter:
-    (folder / "defaults.py").write_text("from oxjax import default_config as get_config\n")
-    config = oxjax.load_config(preset or folder / "defaults.py", settings)
+    config = oxjax.load_config(preset or defaults_in(folder), settings)
     plan = make_plan(config, vocab := config.model.vocab_size or config.tokenizer.vocab_size)
     step, state = plan.compile_step(), initial_state(plan.model.weights, plan.optimizer, plan.mesh, 0)
     rows = np.random.default_rng(0).integers(vocab, size=(plan.rows_per_step, plan.shape[2] + 1))
