@@ -26,6 +26,7 @@ from oxjax.store.base import Changed, Contents, Entry, Missing, Store, Unreachab
 VERSION = 1
 ANCESTORS = 64  # That a revision remembers.
 ABANDONED_SECONDS = 86_400  # After which a file that no revision lists is no longer a commit in the making.
+STORED = r"[0-9a-f]{32}-[A-Za-z0-9.-]*"
 GONE = (errno.ENOENT, errno.ESTALE)
 PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
@@ -75,7 +76,8 @@ class FolderStore(Store):
             wanted = {newest.name, *(entry.version for entry in view.files.values())}
             now = newest.stat().st_mtime  # By the file server's clock.
             for path in [*self.path.glob("files/*"), *self.path.glob("revisions/*")]:
-                if path.name not in wanted and now - path.stat().st_mtime > ABANDONED_SECONDS:
+                ours = re.fullmatch(rf"{STORED}|[0-9a-f]{{32}}\.json", path.name)  # The folder may have other uses.
+                if ours and path.name not in wanted and now - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
     def _commit(self, add: Contents, delete: list[str], message: str, parent: View | None) -> None:
@@ -174,7 +176,7 @@ def _checked(path: Path) -> dict[str, Any]:
     def sound(entry: object) -> bool:
         match entry:
             case [int(), str(file)]:
-                return bool(re.fullmatch(r"[0-9a-f]{32}-[A-Za-z0-9.-]*", file))
+                return bool(re.fullmatch(STORED, file))
         return False
 
     match listing := read_json(path, VERSION):

@@ -95,15 +95,18 @@ def test_racing_writers_lose_no_update(store):
     assert contents(store).keys() == {"count", "by", "0/2", "1/2", "2/2"}
 
 
-def test_a_folder_keeps_only_what_is_listed(local):
+def test_a_folder_keeps_what_is_listed_and_what_is_not_the_stores(local):
     for turn in range(3):
         local.commit({"a": bytes([turn])}, message="Again")
-    for name, age in (("killed", 200_000), ("in progress", 0)):
-        (path := local.path / "files" / name).touch()
+    running, mine = f"files/{'b' * 32}-a", ("files/thesis.txt", "revisions/draft.json")
+    old = (f"files/{'a' * 32}-a", f"revisions/{'a' * 32}.json", *mine)
+    for name, age in (dict.fromkeys(old, 200_000) | {running: 0}).items():
+        (path := local.path / name).touch()
         os.utime(path, (path.stat().st_mtime - age,) * 2)
     local.squash()
-    assert {path.name for path in local.path.glob("files/*")} == {local.view().files["a"].version, "in progress"}
-    assert len(list(local.path.glob("revisions/*"))) == 1
+    view = local.view()
+    left = {path.relative_to(local.path).as_posix() for path in local.path.glob("[fr]*/*")}
+    assert left == {f"files/{view.files['a'].version}", f"revisions/{view.revision}.json", running, *mine}
 
 
 def test_a_rename_whose_answer_was_lost_is_no_lost_race(local, monkeypatch):
