@@ -37,8 +37,6 @@ class Board:
 
     def published(self, view: View) -> Round | None:
         found = self._file.read(view)
-        if found is None and self._file.too_new and not self.newest:
-            raise UserError(f"{self.store.name} holds a run of a newer oxjax: upgrade this one")
         if found and (differences := self.differences(found)) and not self.resetting:
             raise UserError(
                 f"{self.store.name} holds a run with {differences}: give all workers the same settings, or name "

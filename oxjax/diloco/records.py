@@ -1,5 +1,6 @@
 """The two JSON files of the store: the newest round, and the lease."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -58,7 +59,6 @@ class Watched(Generic[T]):
     def __init__(self, name: str, kind: type[T]) -> None:
         self._name, self._kind = name, kind
         self._last: tuple[str, T | None] | None = None
-        self.too_new = False
 
     def read(self, view: View) -> T | None:
         """None if it is missing or is garbage."""
@@ -66,14 +66,15 @@ class Watched(Generic[T]):
         if entry is None or entry.size > LARGEST:
             return None
         if last is None or last[0] != entry.version:
-            last = self._last = entry.version, self._parse(view.read(self._name))
+            last = self._last = entry.version, self._parse(view.read(self._name), view.store.name)
         return last[1]
 
-    def _parse(self, data: bytes) -> T | None:
-        try:
+    def _parse(self, data: bytes, store: str) -> T | None:
+        version = None
+        with contextlib.suppress(UserError, TypeError, RecursionError):  # A field that is absent is a TypeError.
             fields: dict[str, Any] = parse_json(Path(self._name), data)
-            version = fields.pop("format_version", None)
-            self.too_new = isinstance(version, int) and version > VERSION
-            return build(self._kind, fields) if version == VERSION else None
-        except (UserError, TypeError, RecursionError):  # A field that is absent is a TypeError.
-            return None
+            if (version := fields.pop("format_version", None)) == VERSION:
+                return build(self._kind, fields)
+        if isinstance(version, int) and version > VERSION:  # Taken for garbage, it would be overwritten.
+            raise UserError(f"{self._name} in {store} was written by a newer oxjax: upgrade this one")
+        return None

@@ -69,6 +69,8 @@ class Shelf:
             self._fetch(view, name, sum(x.dtype.itemsize * math.prod(x.shape) + HEADER_BYTES for x in like.values()))
         try:
             with safetensors.safe_open(self._copy(name), "np") as file:
+                if not VERSION.items() <= (file.metadata() or VERSION).items():
+                    raise Garbage("is in another version of the format")
                 if set(file.keys()) != like.keys():
                     raise Garbage("holds other arrays than this model's")
                 for key, x in like.items():

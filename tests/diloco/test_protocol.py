@@ -336,6 +336,22 @@ def test_an_empty_store_and_a_newer_format_are_refused(team):
         team.join(1)
 
 
+@pytest.mark.parametrize("name", [RUN, LEASE])
+def test_a_running_worker_leaves_a_newer_format_alone(team, name):
+    leader = team.join(0)
+    team.put({name: (newer := b'{"format_version": 9}')})
+    with pytest.raises(UserError, match="upgrade"):
+        team.round((leader, 1))
+    assert team.open().view().read(name) == newer
+
+
+def test_a_delta_in_a_newer_format_is_left_out(team, caplog):
+    leader = team.join(0)
+    team.plant(leader.round.deltas_of(1), safetensors.numpy.save(filled(1), {"format_version": "2"}))
+    team.round((leader, 1))
+    assert leader.round.workers == (0,) and "another version of the format" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
