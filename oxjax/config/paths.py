@@ -23,8 +23,10 @@ def with_absolute_paths(config: Config) -> Config:
     if template and "{" not in template:
         template = _absolute(template)
     prepared = data.prepared and _absolute(data.prepared)
+    store = config.diloco.local_dir and _absolute(config.diloco.local_dir)
     return replace(
         config,
+        diloco=replace(config.diloco, local_dir=store),
         init=replace(config.init, path=model),
         workdir=config.workdir and _absolute(config.workdir),
         data=replace(data, paths=located(data.paths), val_paths=located(data.val_paths), prepared=prepared),

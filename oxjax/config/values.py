@@ -84,7 +84,7 @@ def convert(kind: Any, value: Any, name: str) -> Any:
             raise UserError(f"{name}={value!r} is unknown: {suggest(str(value).lower(), args)}")
         return word
     if origin is tuple:
-        items = _items(value)
+        items = _items(value, free_text=args[0] == Text)
         if args[-1] is not Ellipsis and len(items) != len(args):
             raise UserError(f"{name}={value!r} must have {len(args)} values")
         return tuple(convert(args[0 if args[-1] is Ellipsis else i], item, name) for i, item in enumerate(items))
@@ -99,8 +99,8 @@ def convert(kind: Any, value: Any, name: str) -> Any:
     return _number(kind, value, name)
 
 
-def _items(value: Any) -> list[Any]:
-    """Text may spell a list as JSON, as a Python tuple, or as `a,b`."""
+def _items(value: Any, free_text: bool) -> list[Any]:
+    """Text may spell a list as JSON, as a Python tuple, or as `a,b`. Brackets may be an item's own, as in `[EOS]`."""
     if not isinstance(value, str):
         return list(value) if isinstance(value, list | tuple) else [value]
     text = value.strip()
@@ -108,7 +108,9 @@ def _items(value: Any) -> list[Any]:
         if isinstance(items := json.loads(text), list):
             return items
     if text[:1] + text[-1:] in ("()", "[]"):
-        text = text[1:-1]
+        inner = text[1:-1].strip()
+        if not free_text or inner[:1] in "'\"" or ("," in inner and text[-1] not in inner.partition(text[0])[0]):
+            text = inner
     return [item.strip().strip("'\"") for item in text.split(",") if item.strip()]
 
 

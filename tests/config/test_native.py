@@ -8,6 +8,7 @@ import pytest
 
 from oxjax import Config, UserError, load_config
 from oxjax.config.loading import Source, presets, save_config
+from oxjax.config.paths import with_absolute_paths
 from oxjax.config.writing import write_config
 from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
 from tests.helpers import ROOT, TINY
@@ -19,6 +20,12 @@ def test_a_preset_survives_being_saved(name):
     assert config.workdir == f"runs/{name}"
     save_config(config, Path("saved.json"))
     assert load_config("saved.json") == config
+
+
+def test_a_saved_config_means_the_same_from_any_directory():
+    paths = {"workdir": "a", "tokenizer.path": "./b", "data.prepared": "c", "diloco.local_dir": "d"}
+    config = with_absolute_paths(load_config(TINY, paths | {"diloco.enabled": True}))
+    assert_fields(config, {name: str(Path.cwd() / path) for name, path in paths.items()})
 
 
 @pytest.mark.parametrize("name", ["mine.json", "mine.yaml"])
@@ -34,6 +41,21 @@ def test_overrides_take_the_fields_types():
     expected = {"train.max_tokens": 10**6, "optim.adamw_betas": (0.8, 0.9), "train.remat": True}
     expected |= {"model.pattern": ("gqa", "mla+moe"), "optim.grad_clip": None, "sample.prompt": "123"}
     assert_fields(load_config(TINY, overrides), expected | {"train.max_steps": None})
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("[EOS]", ("[EOS]",)),
+        ("[EOS],[PAD]", ("[EOS]", "[PAD]")),
+        ("[[EOS], [PAD]]", ("[EOS]", "[PAD]")),  # As the shell leaves JSON that is not quoted.
+        ("[<s>,</s>]", ("<s>", "</s>")),
+        ("('[EOS]',)", ("[EOS]",)),
+        ('["a,b"]', ("a,b",)),
+    ],
+)
+def test_an_item_keeps_its_own_brackets(text, tokens):
+    assert load_config(TINY, {"tokenizer.special_tokens": text}).tokenizer.special_tokens == tokens
 
 
 @pytest.mark.parametrize(
