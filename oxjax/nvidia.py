@@ -47,12 +47,14 @@ def unseen_gpu() -> str | None:
         return "CUDA_VISIBLE_DEVICES hides every GPU: unset it"
     if "driver" not in found:
         return "nvidia-smi is missing or gets no answer: check the driver, and a container's access to the GPU"
-    extra = "cuda13" if int(found["driver"].partition(".")[0]) >= 580 else "cuda12"
+    old_gpu = any(float(capability) < 7.5 for capability in re.findall(r"\d+\.\d", _nvidia_smi("compute_cap")))
+    extra = "cuda12" if old_gpu or int(found["driver"].partition(".")[0]) < 580 else "cuda13"
     fix = f"pip install 'oxjax[{extra}]'"
     if not plugins:
         return f"JAX has no CUDA plugin: {fix}"
     if extra == "cuda12" and "jax-cuda12-plugin" not in plugins:
-        return f"driver {found['driver']} is too old for CUDA 13: remove jax-cuda13-plugin and {fix}"
+        old = "the GPU" if old_gpu else f"driver {found['driver']}"
+        return f"{old} is too old for CUDA 13: remove jax-cuda13-plugin and {fix}"
     if all(found[name] != found["jaxlib"] for name in plugins):
         return f"{plugins[-1]} {found[plugins[-1]]} does not match jaxlib {found['jaxlib']}: {fix}"
     return f"JAX's CUDA plugin did not start, for the reason that it logs above: {fix} brings its libraries"

@@ -243,6 +243,7 @@ def test_every_host_takes_the_choice_of_process_zero(cache):
         ({}, None, "0", "check the driver"),
         ({"driver": "550.54"}, None, "0", "no CUDA plugin: pip install 'oxjax[cuda12]'"),
         ({"driver": "550.54", "jax-cuda13-plugin": "1.1"}, None, "0", "too old for CUDA 13"),
+        ({"driver": "580.65", "compute_cap": "8.0\n7.0\n"}, None, "0", "pip install 'oxjax[cuda12]'"),
         ({"driver": "580.65", "jax-cuda13-plugin": "1.0"}, None, "0", "1.0 does not match jaxlib 1.1"),
         ({"driver": "580.65", "jax-cuda13-plugin": "1.1"}, None, "0", "'oxjax[cuda13]' brings its libraries"),
     ],
@@ -252,6 +253,7 @@ def test_a_gpu_that_jax_cannot_see_is_explained(found, platforms, visible, advic
     assert nvidia.unseen_gpu() is None
     monkeypatch.setattr(nvidia, "gpu_present", lambda: True)
     monkeypatch.setattr(nvidia, "versions", lambda: {"jaxlib": "1.1"} | found)
+    monkeypatch.setattr(nvidia, "_nvidia_smi", lambda field: found.get(field, "7.5\n"))
     monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert advice in nvidia.unseen_gpu()
