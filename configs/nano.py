@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
     model.moe.update(experts=4, top_k=2, shared_experts=1, width=384)
 
     config.train.update(seq_len=256, batch_size=8, max_steps=120)
-    # With so few tokens in a step, five iterations would take a third of its time, which more steps put to better use.
+    # With so few tokens in a step, more iterations would cost more time than they gain.
     config.optim.update(muon_variant="muoneq_r", muon_ns_steps=3)
     config.schedule.warmup_steps = 5
 

@@ -22,7 +22,8 @@ def get_config() -> ConfigDict:
     model.num_layers = 4
 
     # A layer has a mixer, which lets a token learn from earlier ones, and may have a feed-forward part after a "+",
-    # which works on each token alone. Mixers are "mamba2", "mla" and "gqa"; feed-forward parts are "mlp" and "moe".
+    # which works on each token alone. Mixers are "gqa", "mla", "mamba1", "mamba2", "mamba3" and "gdn2".
+    # Feed-forward parts are "mlp" and "moe".
     model.pattern = ("mamba2", "mamba2", "mamba2", "mla+moe")
 
     # Mamba-2 keeps a summary of the past in a state of fixed size, so long texts cost no more for each token.
@@ -37,8 +38,8 @@ def get_config() -> ConfigDict:
     # A step shows the model batch_size rows of seq_len tokens, and moves its weights towards predicting each next one.
     config.train.update(seq_len=128, batch_size=8, max_steps=150)
 
-    # How far a step moves them. Muon trains the matrices and AdamW the rest.
-    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, adamw_lr=0.02)
+    # Muon trains the matrices and AdamW the rest. optim.muon_lr and adamw_lr, by default 0.02, set how far they move.
+    config.optim.muon_variant = "muoneq_r"
 
     # The rates rise for a few steps, hold, and then fall to zero, which lets the weights settle.
     config.schedule.update(warmup_steps=5, stable_until=0.6, decay_shape="linear")

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
 
     config.train.update(seq_len=256, batch_size=4, grad_accum=1, max_steps=200)
     config.tst.bag_size = 4
-    config.optim.update(muon_momentum=0.8, muon_ns_steps=3, adamw_lr=0.02)  # For a short run of small batches.
+    config.optim.update(muon_momentum=0.8, muon_ns_steps=3, muon_lr=None, adamw_lr=None)  # For a short run.
     config.schedule.update(warmup_steps=10, stable_until=0.6, decay_shape="linear")
     config.loss.chunk_tokens = None
 

@@ -33,7 +33,7 @@ EXPERT_TOKENS = 128  # For each expert in a pass. With fewer, the time goes into
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    config: Config  # With the vocabulary, the batch and AdamW's rate settled.
+    config: Config  # With the vocabulary and the batch settled.
     mesh: Mesh
     model: Model
     kernel_note: str  # What `auto` rejected, and why.
@@ -140,7 +140,6 @@ def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = Non
     mesh = make_mesh(config.mesh, devices)
     device, parts = mesh.devices.flat[0], ways("batch", mesh)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
-    config = dataclasses.replace(config, optim=dataclasses.replace(config.optim, adamw_lr=config.optim.adamw_rate))
     config = with_global_batch(config, parts)
     train = config.train
     if config.mesh.expert > 1 and ("moe" not in config.model.kinds or config.model.moe.experts % config.mesh.expert):

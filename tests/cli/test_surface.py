@@ -2,12 +2,16 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from oxjax.config.schema import FIELDS
+from oxjax.config.loading import load_config, presets
+from oxjax.config.schema import FIELDS, Config
+from oxjax.config.values import flatten
+from oxjax.generation.sampling import Sampler
 from oxjax.main import main, make_parser
 
 LIST = Path(__file__).with_name("surface.json")
@@ -33,6 +37,22 @@ def test_the_public_surface_only_grows_and_only_on_purpose():
     }
     assert not listed - surface(), "these are public, and must stay"
     assert not surface() - listed, f"these would stay for good: if that is meant, add them to {LIST.name}"
+
+
+def defaults():
+    """Of the config, of sampling, and where each preset differs."""
+    base = dict(flatten(dataclasses.asdict(Config())))
+    found = {"config": base, "sampling": dataclasses.asdict(Sampler())}
+    for name in presets():
+        found[name] = dict(sorted(set(flatten(dataclasses.asdict(load_config(name)))) - base.items()))
+    return json.loads(json.dumps(found))
+
+
+def test_no_default_changes():
+    """The same command resumes a run, so it must mean the same in a later release."""
+    found = defaults()
+    for group, stored in json.loads(LIST.with_name("defaults.json").read_text()).items():
+        assert found[group] == (found[group] if group in ("config", "sampling") else {}) | stored, group
 
 
 def test_help_leaves_out_the_flags_that_would_have_no_effect(capsys):
