@@ -121,7 +121,8 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
     if not result.steps_taken:
         flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
         instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
-        longer = f"--max-minutes {2 * minutes:g}" if (minutes := config.train.max_minutes) else None
+        minutes = result.step != config.train.max_steps and config.train.max_minutes
+        longer = f"--max-minutes {2 * minutes:g}" if minutes else None
         lines.append(f"Extend it:  repeat the command with {longer or f'{flag} {2 * result.step}{instead}'}")
         lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
     return lines
