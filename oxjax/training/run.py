@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class TrainResult:
     workdir: Path
     step: int
-    steps_taken: int  # By this call: 0 if the run was already finished.
+    steps_taken: int  # By this call, with any that a DiLoCo worker skipped. 0 if the run was already finished.
     validation: Evaluation | None
 
 

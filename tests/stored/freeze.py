@@ -14,6 +14,7 @@ import numpy as np
 
 import oxjax
 from oxjax.config.export import ExportConfig
+from oxjax.diloco.records import LEASE, Claim, encode
 from oxjax.exports.folder import write_export
 from oxjax.exports.history import History
 from oxjax.exports.stock import model_config
@@ -21,10 +22,12 @@ from oxjax.exports.verify import exact_logits
 from oxjax.generation.chat import chat_ids
 from oxjax.main import main
 from oxjax.model import Model
+from oxjax.store import FolderStore
 from oxjax.tokenizer import Tokenizer
 from oxjax.trained import TrainedModel
+from tests.diloco.test_workers import stopped_after
 from tests.exports.twins import OWN, SMALL
-from tests.helpers import prose, random_params
+from tests.helpers import prose, random_params, records
 
 PROMPT = "The café greets the 東京 comet.\nThe"
 MESSAGES = [{"role": "user", "content": "The cat <|end|>"}]
@@ -35,6 +38,13 @@ RUN |= {"model.gqa.heads": 2, "model.gqa.kv_heads": 1, "model.gqa.head_dim": 8, 
 RUN |= {"train.seq_len": 32, "train.batch_size": 4, "train.max_steps": 16, "train.dtype": "float32", "mesh.data": 1}
 RUN |= {"optim.adamw_lr": 0.05, "schedule.warmup_steps": 2, "data.val_tokens": 200, "eval.every": 8, "log.every": 1}
 RUN |= {"sample.every": 8, "sample.max_tokens": 4, "checkpoint.every": 8}
+# A DiLoCo worker, stopped while it reads bags. It leaves to the code all that a config may leave unsaid.
+WORKER = {"workdir": "worker", "data.paths": ["text.txt", "shards"], "data.weights": [1, 2], "data.val_tokens": None}
+WORKER |= {"data.prepared": None, "data.shuffle_block_rows": 3, "tokenizer.path": "shards", "sample.max_tokens": 0}
+WORKER |= {"model.pattern": ["mamba1+moe"], "model.moe.width": 8, "model.moe.experts": 2, "model.mamba1.state_size": 4}
+WORKER |= {"optim.muon_variant": "moonlight", "tst.bag_size": 2, "tst.phase_fraction": 0.75, "diloco.enabled": True}
+WORKER |= {"diloco.n_workers": 1, "diloco.inner_steps": 4, "diloco.poll_s": 0.05, "diloco.opt_snapshot_rounds": 1}
+WORKER |= {"diloco.local_dir": "store"}
 HYBRID = OWN["attention"] | OWN["recurrent"] | {"residual_dtype": "float32", "moe.router": "sigmoid"}
 HYBRID |= {"pattern": ["gqa+moe", "mamba1", "mamba2", "mamba3", "gdn2+mlp", "mla", "gqa"], "num_layers": 7}
 HYBRID |= {"moe.shared_experts": 1, "hidden_size": 16, "vocab_size": 384}
@@ -52,6 +62,10 @@ def behaviour(folder):
     }
 
 
+def losses(run):
+    return {f"{key} {record['step']}": record[key] for key in ("loss", "val_loss") for record in records(run, key)}
+
+
 def freeze():
     """Into the current folder."""
     text = "\n".join(prose(1 + seed % 9, seed) for seed in range(60))
@@ -61,10 +75,19 @@ def freeze():
     oxjax.train(oxjax.load_config(Path(__file__).parents[1] / "tiny.py", RUN))
     Path("run/export").rename("export")
     shutil.rmtree("run/checkpoints/16")
-    for name in ("report.html", ".lock"):
-        Path("run", name).unlink(missing_ok=True)
-    for path in (Path("run/config.json"), *Path("run").rglob("commit_success.txt")):
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+
+    with stopped_after(10):
+        oxjax.train(oxjax.load_config("run/config.json", WORKER))
+    shutil.rmtree("worker/checkpoints/8", ignore_errors=True)
+    FolderStore(Path("store")).commit({LEASE: encode(Claim(worker=0, holder="killed"))}, message="As a kill leaves it")
+    for run in map(Path, ("run", "worker")):
+        for name in ("report.html", ".lock"):
+            (run / name).unlink(missing_ok=True)
+        for path in (run / "config.json", *run.rglob("commit_success.txt")):
+            path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    with tempfile.TemporaryDirectory() as copy, contextlib.chdir(shutil.copytree(".", copy, dirs_exist_ok=True)):
+        oxjax.train(oxjax.load_config("worker/config.json"))
+        expected = {"worker": losses("worker")}
 
     settings = {"kind": "byte_bpe", "special_tokens": "<|end|>,<|turn|>", "chat_template": TEMPLATE}
     flags = [f"--config.tokenizer.{name}={value}" for name, value in settings.items()]
@@ -74,7 +97,8 @@ def freeze():
     hybrid = TrainedModel(model, random_params(model.weights), Tokenizer.load("tokenizer"), 32, True, 7)
     packing = ExportConfig(dtype="bfloat16", max_shard_bytes=50_000, write_modeling_files=False, write_readme=False)
     write_export(hybrid, Path("hybrid"), History(settings=packing))
-    Path("expected.json").write_text(json.dumps({name: behaviour(name) for name in ("run", "export", "hybrid")}) + "\n")
+    expected |= {name: behaviour(name) for name in ("run", "export", "hybrid")}
+    Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":

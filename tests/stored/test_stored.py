@@ -8,8 +8,8 @@ import pytest
 
 import oxjax
 from oxjax.tokenizer import Tokenizer
-from tests.helpers import assert_close, records
-from tests.stored.freeze import PROMPT, behaviour
+from tests.helpers import assert_close
+from tests.stored.freeze import PROMPT, behaviour, losses
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 
@@ -38,16 +38,23 @@ def test_a_model_gives_the_same_ids_logits_and_text(folder, expected):
 
 @pytest.mark.older_jax
 def test_the_run_resumes_to_the_same_losses(expected):
-    def losses():
-        return [record[key] for key in ("loss", "val_loss") for record in records("run", key)]
-
-    before = losses()
+    before = losses("run")
     result = oxjax.train(oxjax.load_config("run/config.json"))
+    after = losses("run")
     assert (result.step, result.steps_taken) == (16, 8)
-    assert losses()[8] == pytest.approx(before[8], abs=1e-4)  # The weights, and the place in the data.
-    assert losses() == pytest.approx(before, abs=0.01)  # The optimiser's state too, with room for Muon's rounding.
+    assert after["loss 9"] == pytest.approx(before["loss 9"], abs=1e-4)  # The weights, and the place in the data.
+    assert after == pytest.approx(before, abs=0.01)  # The optimiser's state too, with room for Muon's rounding.
     meta, stored = read("run/export/training_meta.json"), read("export/training_meta.json")
     assert meta["results"]["tokens"] == stored["results"]["tokens"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workdir", ["worker", "newcomer"])
+def test_a_diloco_worker_goes_on_from_its_checkpoint_or_from_the_store_alone(workdir, expected):
+    oxjax.train(oxjax.load_config("worker/config.json", {"workdir": workdir}))
+    found = losses(workdir)
+    assert {"loss 9", "val_loss 16"} <= found.keys() and ("loss 1" in found) == (workdir == "worker")
+    assert found == pytest.approx({key: expected["worker"][key] for key in found}, abs=0.01)
 
 
 def test_the_run_is_reported(expected, cli):
