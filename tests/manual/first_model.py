@@ -28,7 +28,8 @@ def follow(folder):
     here = {"cwd": folder, "env": env}
     Running([sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT], **here).finish()
     data = os.environ.get("OXJAX_TEST_DATA")
-    shutil.copytree(Path(data, "corpus/books") if data else ROOT / "docs", folder / "texts", dirs_exist_ok=True)
+    texts, pictures = Path(data, "corpus/books") if data else ROOT / "docs", shutil.ignore_patterns("*.png", "*.svg")
+    shutil.copytree(texts, folder / "texts", ignore=pictures, dirs_exist_ok=True)
 
     activation, printed = "", []
 
