@@ -22,6 +22,7 @@ from oxjax import costs, runtime
 
 COMMON = {"tokenizer.vocab_size": 4096, "train.seq_len": 256, "train.batch_size": 8}
 COMMON |= {"optim.muon_variant": "muon", "optim.muon_momentum": 0.8, "optim.muon_ns_steps": 5, "optim.adamw_lr": 0.02}
+COMMON |= {"optim.adamw_betas": [0.9, 0.95]}
 COMMON |= {"schedule.warmup_steps": 10, "schedule.stable_until": 0.6, "schedule.decay_shape": "linear"}
 COMMON |= {"tst.bag_size": 1, "eval.every": 40, "eval.max_tokens": 8192, "sample.max_tokens": 0, "checkpoint.every": 0}
 NANO = {"model.hidden_size": 160, "model.mamba2.heads": 5, "model.mla.heads": 3, "model.moe.width": 160}
@@ -29,10 +30,8 @@ NANO |= {"model.mla.q_latent_dim": 80, "model.mla.kv_latent_dim": 80}  # At the 
 RUNS = {
     "Dense, AdamW": (None, DENSE | {"optim.name": "adamw", "optim.adamw_lr": 0.0014}),
     "Dense, Muon": (None, DENSE),
-    "Dense, Moonlight": (
-        None,
-        DENSE | {"optim.muon_variant": "moonlight", "optim.muon_lr": 0.007},
-    ),  # Steps of Muon's size.
+    # At a rate that gives steps of Muon's size.
+    "Dense, Moonlight": (None, DENSE | {"optim.muon_variant": "moonlight", "optim.muon_lr": 0.007}),
     "Dense, MuonEq-R": (None, DENSE | {"optim.muon_variant": "muoneq_r"}),
     "Dense, MuonEq-R, 3 iterations": (None, DENSE | {"optim.muon_variant": "muoneq_r", "optim.muon_ns_steps": 3}),
     "Dense, Muon, bags of 4": (None, DENSE | {"tst.bag_size": 4}),

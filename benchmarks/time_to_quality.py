@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--rates", nargs="*", type=float, default=(7e-4, 1.4e-3, 2.8e-3), help="the peer's")
+    parser.add_argument("--rates", nargs="*", type=float, default=(1.4e-3, 2.8e-3, 5.6e-3), help="the peer's")
     parser.add_argument("--minutes", type=float, default=5, help="the peer's, for each rate")
     parser.add_argument("--seeds", type=int, default=3, help="oxjax's")
     args = parser.parse_args()

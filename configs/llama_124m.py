@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.model.mlp.width = 2048
 
     config.train.update(seq_len=1024, batch_size=32, grad_accum=16, max_tokens=10_000_000_000)
-    config.optim.update(muon_lr=0.02, muon_momentum=0.95, adamw_lr=0.003)
+    config.optim.update(muon_variant="muon", muon_lr=0.02, muon_momentum=0.95, adamw_lr=0.003, adamw_betas=(0.9, 0.95))
     config.schedule.update(warmup_steps=100, stable_until=0.8, decay_shape="1-sqrt")
     config.loss.chunk_tokens = 8192
     config.eval.every = config.sample.every = config.checkpoint.every = 500

@@ -22,7 +22,7 @@ def get_config() -> ConfigDict:
 
     config.train.update(seq_len=256, batch_size=8, max_steps=120)
     # With so few tokens in a step, more iterations would cost more time than they gain.
-    config.optim.update(muon_variant="muoneq_r", muon_ns_steps=3)
+    config.optim.muon_ns_steps = 3
     config.schedule.warmup_steps = 5
 
     config.eval.update(every=40, max_tokens=16_384)

@@ -38,8 +38,8 @@ def get_config() -> ConfigDict:
     # A step shows the model batch_size rows of seq_len tokens, and moves its weights towards predicting each next one.
     config.train.update(seq_len=128, batch_size=8, max_steps=150)
 
-    # Muon trains the matrices and AdamW the rest. optim.muon_lr and adamw_lr, by default 0.02, set how far they move.
-    config.optim.muon_variant = "muoneq_r"
+    # Muon trains the matrices, and AdamW the rest. optim.muon_lr and adamw_lr, by default 0.02, set how far they move.
+    config.optim.name = "muon"
 
     # The rates rise for a few steps, hold, and then fall to zero, which lets the weights settle.
     config.schedule.update(warmup_steps=5, stable_until=0.6, decay_shape="linear")

@@ -22,7 +22,8 @@ def get_config() -> ConfigDict:
     config.train.update(seq_len=1024, batch_size=32, grad_accum=16, max_steps=28_820, seed=42)
     config.data.update(prefetch=6, seed=42)
     config.tst.update(bag_size=6, phase_fraction=0.3)
-    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, muon_momentum=0.95, muon_wd=0.01, adamw_lr=0.0015)
+    config.optim.update(muon_variant="muoneq_r", muon_lr=0.02, muon_momentum=0.95, muon_wd=0.01)
+    config.optim.update(adamw_lr=0.0015, adamw_betas=(0.9, 0.95))
     config.schedule.update(warmup_steps=100, stable_until=0.825, decay_shape="1-sqrt")
     config.loss.chunk_tokens = 8192
 

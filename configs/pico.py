@@ -13,7 +13,8 @@ def get_config() -> ConfigDict:
     config.model.mlp.width = 64
 
     config.train.update(seq_len=1024, batch_size=8, epochs=1)
-    config.optim.update(muon_variant="moonlight", muon_momentum=0.95, adamw_lr=0.003, adamw_wd=0.01)
+    config.optim.update(muon_variant="moonlight", muon_momentum=0.95)
+    config.optim.update(adamw_lr=0.003, adamw_betas=(0.9, 0.95), adamw_wd=0.01)
     config.schedule.update(warmup_fraction=0.05, stable_until=0.05, decay_shape="cosine")
     config.eval.every = config.sample.every = config.checkpoint.every = 100
     return config

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.model.mlp.width = 512
 
     config.train.update(seq_len=256, batch_size=8, max_steps=1000)
-    config.optim.update(name="adamw", adamw_lr=0.003, adamw_wd=0.1)
+    config.optim.update(name="adamw", adamw_lr=0.003, adamw_betas=(0.9, 0.95), adamw_wd=0.1)
     config.schedule.update(warmup_fraction=0.05, stable_until=0.05, decay_shape="cosine", min_lr_ratio=0.1)
     config.eval.update(every=100, max_tokens=16_384)
     return config

@@ -102,7 +102,7 @@ class TrainConfig:
 class OptimConfig:
     name: Literal["muon", "adamw"] = "muon"  # "muon": Muon on matrices and AdamW on the rest.
     grad_clip: Positive | None = 1.0  # The largest global norm of a step's gradient.
-    muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muon"  # "muoneq_r" normalises each row first.
+    muon_variant: Literal["muon", "moonlight", "muoneq_r"] = "muoneq_r"  # "muoneq_r" normalises each row first.
     muon_scale: Literal["spectral", "rms"] | None = None  # None: "rms" for Moonlight, otherwise "spectral".
     muon_lr: Positive | None = None  # None: 0.02 with the spectral scale, adamw_lr with the rms scale.
     muon_momentum: Momentum = 0.8  # The decay of the running sum of gradients. Long runs of large batches take 0.95.
@@ -111,7 +111,7 @@ class OptimConfig:
     muon_wd: NonNegative = 0.01  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = False  # Give AdamW the matrices with one side at least 8 times the other.
     adamw_lr: Positive | None = None  # AdamW's peak rate. None: 0.02 beside Muon's spectral scale, or else 0.003.
-    adamw_betas: tuple[Momentum, Momentum] = (0.9, 0.95)  # The decays of the first and second moments.
+    adamw_betas: tuple[Momentum, Momentum] = (0.8, 0.95)  # The decays of the first and second moments.
     adamw_eps: Positive = 1e-8  # Added to the root of the second moment.
     adamw_wd: NonNegative = 0.0  # On embeddings, routers and any matrices that AdamW takes.
     decay_everything: bool = False  # adamw_wd also acts on norms, biases, convolutions and decay rates.

@@ -37,6 +37,7 @@ FIXED = {
     "data.val_fraction": 0.001,
     "data.doc_masking": False,
     "train.batch_per_device": True,
+    "optim.adamw_betas": (0.9, 0.95),
     "optim.decay_everything": True,
     "optim.muon_momentum": 0.95,
     "schedule.warmup_fraction": 0.05,
