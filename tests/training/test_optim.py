@@ -90,8 +90,8 @@ def per_matrix_muon(g, steps):
     return -0.02 * max(1, g.shape[0] / g.shape[1]) ** 0.5 * (x.T if g.shape[0] > g.shape[1] else x)
 
 
-@pytest.mark.parametrize("steps", [5, 8])
-def test_stacked_and_ill_conditioned_matrices_equal_a_per_matrix_reference(steps):
+@pytest.mark.parametrize(("variant", "steps"), [("muon", 5), ("muon", 8), ("muoneq_r", 3), ("muoneq_r", 5)])
+def test_stacked_and_ill_conditioned_matrices_equal_a_per_matrix_reference(variant, steps):
     rng = np.random.default_rng(0)
     left, right = np.linalg.qr(rng.normal(size=(96, 24)))[0], np.linalg.qr(rng.normal(size=(24, 24)))[0]
     grads = {
@@ -100,11 +100,11 @@ def test_stacked_and_ill_conditioned_matrices_equal_a_per_matrix_reference(steps
         "wide": rng.normal(size=(24, 96)),
     }
     zeros = {name: np.zeros(g.shape, np.float32) for name, g in grads.items()}
-    got = changes(
-        OptimConfig(grad_clip=None, muon_ns_steps=steps), zeros, {k: np.float32(g[None]) for k, g in grads.items()}
-    )
+    cfg = OptimConfig(grad_clip=None, muon_variant=variant, muon_ns_steps=steps)
+    got = changes(cfg, zeros, {name: np.float32(g[None]) for name, g in grads.items()})
     for name, g in grads.items():
-        want = np.stack([per_matrix_muon(matrix, steps) for matrix in g.reshape(-1, *g.shape[-2:])])
+        rows = g / np.linalg.norm(g, axis=-1, keepdims=True) if variant == "muoneq_r" else g
+        want = np.stack([per_matrix_muon(matrix, steps) for matrix in rows.reshape(-1, *g.shape[-2:])])
         assert_close(got[name].reshape(want.shape), want, 1e-2 if name == "steep" else 1e-4, name)
 
 
@@ -117,7 +117,7 @@ def test_the_iteration_through_the_gram_matrix_never_runs_in_tf32():
     ("settings", "rates"),
     [
         ({}, (0.02, 0.02)),
-        ({"muon_variant": "muoneq_r"}, (0.02, 0.02)),
+        ({"muon_variant": "muon"}, (0.02, 0.02)),
         ({"muon_variant": "moonlight"}, (0.003, 0.003)),
         ({"name": "adamw"}, (0.02, 0.003)),
         ({"muon_variant": "moonlight", "adamw_lr": 0.5}, (0.5, 0.5)),
