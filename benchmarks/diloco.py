@@ -29,7 +29,7 @@ def get_config() -> ConfigDict:
     config.model.gqa.update(heads=2, kv_heads=2, head_dim=32)
     config.model.mlp.width = 192
     config.train.update(seq_len=64, batch_size=4, max_steps=2000, dtype="float32")
-    config.optim.update(muon_lr=0.01, muon_momentum=0.95, adamw_lr=0.006)
+    config.optim.update(muon_variant="muon", muon_lr=0.01, muon_momentum=0.95, adamw_lr=0.006, adamw_betas=(0.9, 0.95))
     config.schedule.update(warmup_steps=20, stable_until=0.5, decay_shape="linear")
     config.eval.update(every=0, max_tokens=None)
     config.sample.max_tokens = 0
