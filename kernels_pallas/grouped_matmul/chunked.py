@@ -4,8 +4,6 @@ Its cost follows the number of rows, plus half a block for each group that has a
 dense product over all groups.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -23,44 +21,47 @@ def _block_size(rows: int, groups: int) -> int:
     return min(rows, 1 << min(max((rows // groups).bit_length() - 3, 6), 10))
 
 
-def _for_blocks(
-    rows: int, sizes: Array, body: Callable[[Array, Array, Bool[Array, "M 1"], Array], Array], carry: Array
-) -> Array:
-    """Calls `body(group, first row, which of the block's rows are its to handle, carry)` for each block."""
-    block = _block_size(rows, len(sizes))
-    counts = -(-sizes // block)
-    ends, block_ends = sizes.cumsum(), counts.cumsum()
-
-    def visit(i: Array, carry: Array) -> Array:
-        group = (block_ends <= i).sum()
-        first = ends[group] - sizes[group] + (i - block_ends[group] + counts[group]) * block
-        start = jnp.minimum(first, rows - block)
-        index = start + jnp.arange(block)[:, None]
-        return body(group, start, (index >= first) & (index < ends[group]), carry)
-
-    return jax.lax.fori_loop(0, block_ends[-1], visit, carry)
+def _block(rows: int, sizes: Array, group: Array, i: Array | int) -> tuple[Array, Bool[Array, "M 1"]]:
+    """Where a group's i-th block starts, and which of its rows are that block's to handle."""
+    block, end = _block_size(rows, len(sizes)), sizes.cumsum()[group]
+    first = end - sizes[group] + i * block
+    start = jnp.minimum(first, rows - block)
+    index = start + jnp.arange(block)[:, None]
+    return start, (index >= first) & (index < end)
 
 
 def _apply(spec: str, x: Array, w: Array, sizes: Array, width: int) -> Array:
-    w = unfused(w.astype(x.dtype))  # Once, not for each block.
+    w = unfused(w.astype(x.dtype))
+    blocks, used = -(-sizes // _block_size(len(x), len(sizes))), jnp.argsort(sizes == 0)
 
-    def body(group: Array, start: Array, mine: Array, y: Array) -> Array:
-        rows, before = (jax.lax.dynamic_slice_in_dim(v, start, len(mine)) for v in (x, y))
-        product = matmul(spec, rows, w[group], x.dtype).astype(x.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(mine, product, before), start, 0)
+    def one_group(nth: Array, y: Array) -> Array:
+        group = used[nth]
+        matrix = w[group]  # A copy, so it is made once and not for each block.
 
-    return _for_blocks(len(x), sizes, body, jnp.zeros((len(x), width), x.dtype))
+        def one_block(i: Array, y: Array) -> Array:
+            start, mine = _block(len(x), sizes, group, i)
+            rows, before = (jax.lax.dynamic_slice_in_dim(v, start, len(mine)) for v in (x, y))
+            product = matmul(spec, rows, matrix, x.dtype).astype(x.dtype)
+            return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(mine, product, before), start, 0)
+
+        return jax.lax.fori_loop(0, blocks[group], one_block, y)
+
+    return jax.lax.fori_loop(0, (sizes > 0).sum(), one_group, jnp.zeros((len(x), width), x.dtype))
 
 
 def _backward(saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, None]:
     x, w, sizes = saved
+    blocks = -(-sizes // _block_size(len(x), len(sizes)))
 
-    def body(group: Array, start: Array, mine: Array, dw: Array) -> Array:
+    def one_block(group: Array, i: Array | int) -> Array:
+        start, mine = _block(len(x), sizes, group, i)
         rows, d_rows = (jax.lax.dynamic_slice_in_dim(v, start, len(mine)) for v in (x, dy))
-        product = matmul("MO,MI->OI", jnp.where(mine, d_rows, 0), rows, x.dtype)
-        return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + product, group, 0)
+        return matmul("MO,MI->OI", jnp.where(mine, d_rows, 0), rows, x.dtype)
 
-    dw = _for_blocks(len(x), sizes, body, jnp.zeros(w.shape, jnp.float32))
+    def one_group(group: Array) -> Array:  # Starting from the first block saves a pass that fills `dw` with zeros.
+        return jax.lax.fori_loop(1, blocks[group], lambda i, dw: dw + one_block(group, i), one_block(group, 0))
+
+    dw = jax.lax.map(one_group, jnp.arange(len(sizes)))
     return _apply("MO,OI->MI", dy, w, sizes, w.shape[2]), dw.astype(w.dtype), None
 
 

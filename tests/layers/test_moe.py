@@ -52,8 +52,17 @@ def test_balance_loss_and_its_gradient_ignore_padding():
 
 
 @pytest.mark.parametrize("experts", [4, 32])
-def test_rows_multiplied_follow_the_choices_not_the_experts(experts):
-    rows = 8192
+def test_rows_multiplied_follow_the_choices_not_the_experts(experts, monkeypatch):
+    rows, multiplied, matmul = 8192, [], chunked.matmul
+
+    def counted(spec, block, *rest):
+        jax.debug.callback(lambda block: multiplied.append((spec, len(block))), block)
+        return matmul(spec, block, *rest)
+
+    monkeypatch.setattr(chunked, "matmul", counted)
     sizes = jax.numpy.asarray(np.random.default_rng(0).multinomial(rows, [1 / experts] * experts))
-    multiplied = chunked._for_blocks(rows, sizes, lambda group, start, mine, total: total + len(mine), 0)
-    assert rows <= multiplied <= 1.25 * rows
+    x, w = np.ones((rows, 2), np.float32), np.ones((experts, 3, 2), np.float32)
+    jax.value_and_grad(lambda x, w: chunked.grouped_matmul(x, w, sizes).sum(), (0, 1))(x, w)
+    jax.effects_barrier()
+    for product in ("MI,OI->MO", "MO,OI->MI", "MO,MI->OI"):
+        assert rows <= sum(count for spec, count in multiplied if spec == product) <= 1.25 * rows
