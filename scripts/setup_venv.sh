@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes the virtual environment $1, with the best Python and the right JAX for this machine. PYTHON and EXTRAS override.
+# Makes the virtual environment $1, with the best Python and the right JAX for this machine.
+# PYTHON, EXTRAS and INSTALLER (such as "uv pip") override.
 set -eu
 venv=$1
 
@@ -31,4 +32,8 @@ python=${PYTHON:-$(find_python)}
 extras=${EXTRAS:-$(find_extras)}
 [ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
 echo "Installing oxjax[$extras] into $venv, on $("$venv/bin/python" --version)" >&2
-"$venv/bin/python" -m pip install --quiet --editable ".[$extras]"
+if [ -n "${INSTALLER:-}" ]; then
+    VIRTUAL_ENV=$venv $INSTALLER install --quiet --editable ".[$extras]"
+else
+    "$venv/bin/python" -m pip install --quiet --editable ".[$extras]"
+fi

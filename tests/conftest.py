@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import os
@@ -16,6 +17,17 @@ from tests.helpers import prose
 from tests.hub_server import hub  # noqa: F401 (a fixture)
 
 jax.config.update("jax_num_cpu_devices", 4)  # In this process only: commands that tests start see one device.
+gc.set_threshold(200_000)  # Tracing makes many objects that last.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, and those that share their file's compiled programs go to one worker."""
+    items.sort(key=lambda item: not item.get_closest_marker("aot"))
+    for item in items:
+        shares = item.path.parent.name in ("kernels", "layers") and not item.get_closest_marker("aot")
+        if shares and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

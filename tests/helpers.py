@@ -94,6 +94,11 @@ def records(run, key):
     return [record for record in map(json.loads, lines) if key in record]
 
 
+def exhaustive(*values):
+    """A case of a parametrised test that is left to `.ci/run --all`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def runs_in_ci(test_id):
     """Whether `folder/file.py::test`, under tests/, exists and is not left to `.ci/run --all`."""
     file, _, name = test_id.partition("::")

@@ -19,7 +19,7 @@ from oxjax.run_folder import RunFolder
 from oxjax.training.origin import restored_state
 from oxjax.training.plan import make_plan
 from oxjax.training.state import named
-from tests.helpers import ROOT, TINY, assert_close, command, oxjax_cli, prose, records
+from tests.helpers import ROOT, TINY, assert_close, command, exhaustive, oxjax_cli, prose, records
 
 pytestmark = pytest.mark.xdist_group("one run")
 
@@ -87,7 +87,8 @@ def test_the_run_folder(run):
     assert [RunFolder(run).find(name).step for name in ("latest", "best", "final", "cpt")] == [40, 40, 40, 24]
 
 
-@pytest.mark.parametrize("step", [5, 10, 15, 30])
+@pytest.mark.parametrize("step", [5, 10, exhaustive(15), 30])
+@pytest.mark.slow
 def test_resuming_in_each_phase_applies_the_switch_once(training, every_checkpoint, step, tmp_path, cli):
     shutil.copytree(every_checkpoint, tmp_path, dirs_exist_ok=True)
     for later in (n for n in saved_steps(tmp_path / "checkpoints") if n > step):
@@ -104,6 +105,7 @@ def every_checkpoint(training, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_the_switch_shifts_the_decay_and_resets_the_optimiser(every_checkpoint):
     before, after = state_at(every_checkpoint, 10), state_at(every_checkpoint, 15)
     name = "params:layers.0.mixer.A_log"
@@ -111,6 +113,7 @@ def test_the_switch_shifts_the_decay_and_resets_the_optimiser(every_checkpoint):
     assert np.asarray(after[name] - before[name]) == pytest.approx(-math.log(2), abs=0.11)  # Five steps at 0.02.
 
 
+@pytest.mark.slow
 def test_a_branch_continues_the_state_and_a_new_run_only_the_weights(training, every_checkpoint, tmp_path, cli):
     source = ["--config.init.path", every_checkpoint, "--config.init.checkpoint=cpt", "--config.checkpoint.every=0"]
     cli(*training, *source, "--config.init.state=true", "--workdir", tmp_path / "branch")

@@ -130,6 +130,7 @@ def test_krills_resume_key(cli):
     assert run("remote", "--resume", "never").resume == "never"
 
 
+@pytest.mark.slow
 def test_bench_sweeps_and_profiles(cli):
     flags = "--config.bench.batch_sizes=4,2 --config.bench.profile --iters 2 --warmup 0 --workdir w --json"
     result = cli("bench", TINY, *flags.split(), *SMALLEST.split())
@@ -145,6 +146,7 @@ def test_bench_sweeps_and_profiles(cli):
     assert "no effect" not in result.err
 
 
+@pytest.mark.slow
 def test_oleanders_bench_mode(cli):
     changes = {"mode": "Bench", "bench": {"iters": 1, "warmup": 0, "profile": False}, "train.grad_accum_steps": 1}
     path = write(OLEANDER, changes)

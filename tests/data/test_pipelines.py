@@ -17,11 +17,11 @@ import yaml
 
 from oxjax.tokenizer import Tokenizer
 from tests.data.samples import json_lines, shards_in, stories, write
-from tests.helpers import ROOT, TINY, prose, records, shared
+from tests.helpers import ROOT, TINY, exhaustive, prose, records, shared
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-pico-1k", "qwen-pico-1k"])
+@pytest.mark.parametrize("name", ["llama-pico-1k", exhaustive("qwen-pico-1k")])
 def test_krills_configs(name, cli):
     lines = shared("corpus", "wikitext2", "valid.txt").read_text("utf-8").splitlines()
     docs = [line for line in lines if len(line) > 900][:14]

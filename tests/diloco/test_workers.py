@@ -21,7 +21,7 @@ from oxjax.store import FolderStore, HubStore
 from oxjax.training.loop import Loop
 from oxjax.training.plan import lay_out
 from tests.diloco.test_protocol import eventually
-from tests.helpers import ROOT, TINY, assert_close, oxjax_cli, records, tiny
+from tests.helpers import ROOT, TINY, assert_close, exhaustive, oxjax_cli, records, tiny
 
 pytestmark = pytest.mark.xdist_group("diloco")
 
@@ -73,6 +73,7 @@ def whole(tmp_path_factory):
     return train(tmp_path_factory.mktemp("whole"))
 
 
+@pytest.mark.slow
 def test_one_worker_with_a_trivial_outer_step_is_plain_training(tmp_path, whole):
     oxjax.train(tiny(PLAIN | {"workdir": tmp_path / "plain"}))
     run, plain = train(tmp_path, outer_lr=1, outer_momentum=0, delta_dtype="float32"), exported(tmp_path / "plain")
@@ -93,6 +94,7 @@ def test_validation_checkpoint_and_export_are_of_the_published_weights(whole):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_worker_that_is_stopped_again_and_again_ends_the_same(tmp_path, whole):
     for step in (7, 12, 18):  # Within a round, while it waits, and while it waits for the final weights.
         with stopped_after(step), pytest.MonkeyPatch.context() as patch:
@@ -151,7 +153,7 @@ def test_the_leader_samples_and_uploads_the_model_and_no_checkpoint(tmp_path, hu
 
 
 @pytest.mark.slow
-@pytest.mark.older_jax
+@pytest.mark.exhaustive
 def test_a_worker_may_be_a_sharded_run_of_two_processes(tmp_path, whole):
     with stopped_after(9):
         train(tmp_path, "lost")
@@ -162,7 +164,7 @@ def test_a_worker_may_be_a_sharded_run_of_two_processes(tmp_path, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", [pytest.param("local", marks=pytest.mark.exhaustive), "hub"])
+@pytest.mark.parametrize("transport", [exhaustive("local"), "hub"])
 def test_three_processes_finish_with_a_killed_leader_garbage_and_a_late_joiner(tmp_path, transport, hub):
     team = {"n_workers": 3, "min_workers": 2, "quorum_grace_s": 0.3, "lease_beat_s": 0.5, "lease_ttl_s": 8}
     team |= {"poll_s": 0.25, "transport": transport, "support_repo_id": "me/support", "squash_every_rounds": 2}

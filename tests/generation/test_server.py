@@ -25,7 +25,7 @@ from oxjax.serving.server import Server
 from oxjax.serving.settings import Settings
 from tests.generation.models import EOS, hybrid
 from tests.generation.test_engine import full_pass
-from tests.helpers import tiny
+from tests.helpers import exhaustive, tiny
 
 # The client deprecates plain completions.
 pytestmark = [pytest.mark.xdist_group("generation"), pytest.mark.filterwarnings("ignore:deprecated")]
@@ -309,7 +309,7 @@ def test_a_model_is_named_for_its_run_and_not_its_place(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stop", "requests"), [(signal.SIGTERM, 200), (signal.SIGINT, 8)])
+@pytest.mark.parametrize(("stop", "requests"), [(signal.SIGTERM, 200), exhaustive(signal.SIGINT, 8)])
 def test_the_command_bears_a_crowd_and_stops_cleanly(stop, requests, tmp_path):
     with served(oxjax.export(hybrid(), tmp_path), "--cpu", "--slots", 4, "--context", 512) as server:
         result = load(server, requests, clients=32)

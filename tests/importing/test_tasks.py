@@ -44,6 +44,7 @@ def test_mistakes_come_before_the_model_is_loaded(flags, named, capsys, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command(tmp_path, capsys):
     pytest.importorskip("lm_eval")
     names = write_tasks(tmp_path / "tasks")

@@ -6,6 +6,7 @@ import pytest
 
 from kernels_pallas import aot
 from kernels_pallas.operations import OPERATIONS
+from tests.helpers import exhaustive
 from tests.kernels.mosaic_helpers import needs_mosaic, run_module
 
 pytestmark = [
@@ -35,7 +36,7 @@ def test_every_kernel_keeps_its_budgets_on_an_h100():
 
 @pytest.mark.parametrize(
     ("gpu", "architecture", "dtype"),
-    [("a100", "sm_80", "float16"), ("l4", "sm_89", "bfloat16"), ("rtx6000", "sm_120a", "bfloat16")],
+    [exhaustive("a100", "sm_80", "float16"), ("l4", "sm_89", "bfloat16"), exhaustive("rtx6000", "sm_120a", "bfloat16")],
 )
 def test_every_kernel_fits_in_the_shared_memory_of_other_gpus(gpu, architecture, dtype):
     rows = resources("--gpu", gpu, "--dtype", dtype, "--only", *PRESETS)

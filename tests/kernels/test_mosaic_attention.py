@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.attention import mosaic, reference
+from tests.helpers import exhaustive
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
@@ -37,7 +38,7 @@ def test_a_document_is_a_run_of_any_id():
     assert_all_close(NAMES, kernel(ids, *inputs), specification(runs, *inputs), TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("window", [20, *(pytest.param(w, marks=pytest.mark.exhaustive) for w in (1, 64, 65, 129))])
+@pytest.mark.parametrize("window", [20, *map(exhaustive, (1, 64, 65, 129))])
 def test_window(window):
     ids, inputs = documents(200, [40]), problem(length=200, heads=1)
     got = with_gradients(lambda ids, *x: mosaic.attention(*x, ids, 0.125, window, interpret=True))(ids, *inputs)
@@ -65,7 +66,7 @@ def test_scores_too_large_for_exp():
     [
         (2, 70, 4, 2, 16, 24, "float32"),
         (1, 128, 3, 1, 64, 64, "bfloat16"),
-        (1, 100, 1, 1, 192, 128, "float16"),
+        exhaustive(1, 100, 1, 1, 192, 128, "float16"),
     ],
 )
 def test_shapes_and_types(batch, length, heads, groups, key_size, value_size, dtype):

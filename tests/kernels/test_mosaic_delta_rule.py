@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from kernels_pallas.cases import Case
+from tests.helpers import exhaustive
 from tests.kernels.mosaic_helpers import TOLERANCE, assert_kernel_equals_reference, documents, needs_mosaic, normal
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
-slow = pytest.mark.slow
 
 # Repeated keys amplify rounding, and A_log's gradient is one number: a sum of thousands of terms that mostly cancel.
 ILL_CONDITIONED = {"float32": TOLERANCE["float32"], "bfloat16": 2**-5, "float16": 2**-8}
@@ -18,15 +18,13 @@ SIZES = {"B": 1, "T": T, "H": 1, "K": 64, "V": 64}
 CASE, BFLOAT16 = (Case("delta_rule", dtype, SIZES) for dtype in ("float32", "bfloat16"))
 
 
-@pytest.mark.parametrize(
-    "starts", [[1, 2, 63, 64, 65, 129], *(pytest.param(s, marks=slow) for s in ([], [63, 127], [64, 128]))], ids=str
-)
+@pytest.mark.parametrize("starts", [[1, 2, 63, 64, 65, 129], *map(exhaustive, ([], [63, 127], [64, 128]))], ids=str)
 def test_documents(starts):
     assert_kernel_equals_reference(CASE, documents(T, starts) + 5)
 
 
-@pytest.mark.parametrize("case", [pytest.param(CASE, marks=slow), BFLOAT16], ids=lambda case: case.dtype)
-@pytest.mark.parametrize("erase", [1, pytest.param(1.5, marks=slow)])
+@pytest.mark.parametrize("case", [CASE, BFLOAT16], ids=lambda case: case.dtype)
+@pytest.mark.parametrize("erase", [1, 1.5])
 def test_strong_decays_and_then_one_key_repeated_with_none(case, erase):
     arrays = {name: np.array(x) for name, x in case.inputs[1].items()}
     arrays["g"][:] = -np.random.default_rng(0).choice([0, 1e-6, 0.1, 30, 100, np.inf], arrays["g"].shape)
@@ -34,7 +32,6 @@ def test_strong_decays_and_then_one_key_repeated_with_none(case, erase):
     assert_kernel_equals_reference(case, documents(T, []), ILL_CONDITIONED[case.dtype], **arrays)
 
 
-@slow
 @pytest.mark.older_jax
 def test_bfloat16_keeps_the_gradient_of_a_strong_decay():
     """It is 3,000 times smaller than the terms q ⊙ dq and k ⊙ dk, whose difference it is."""
@@ -45,8 +42,8 @@ def test_bfloat16_keeps_the_gradient_of_a_strong_decay():
     ("dtype", "sizes"),
     [
         ("float32", {"T": 20, "H": 2, "K": 16, "V": 24}),
-        pytest.param("float32", {"B": 2, "T": 66, "H": 2, "K": 72, "V": 128}, marks=pytest.mark.exhaustive),
-        pytest.param("float16", {"T": 70, "K": 128}, marks=slow),
+        exhaustive("float32", {"B": 2, "T": 66, "H": 2, "K": 72, "V": 128}),
+        exhaustive("float16", {"T": 70, "K": 128}),
     ],
     ids=str,
 )

@@ -59,6 +59,7 @@ def test_with_no_room_for_a_second_buffer_one_serves_and_with_none_it_is_refused
 
 @needs_mosaic
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_in_a_sharded_program():
     run_module("tests.kernels.mosaic_program", "interpret", timeout=300)
 

@@ -9,7 +9,7 @@ from kernels_pallas import aot
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import MeshAxes
 from kernels_pallas.residual_norm import residual_norm
-from tests.helpers import assert_close
+from tests.helpers import assert_close, exhaustive
 from tests.kernels.mosaic_helpers import assert_kernel_equals_reference, documents, needs_mosaic
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
@@ -17,13 +17,9 @@ pytestmark = [needs_mosaic, pytest.mark.slow]
 NORM = {"eps": 1e-2, "kept": "float32"}
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [("float32", {"B": 1, "T": 19, "E": 6, "N": 4}), slow("bfloat16", {"B": 2, "T": 17, "E": 70, "N": 20})],
+    [("float32", {"B": 1, "T": 19, "E": 6, "N": 4}), exhaustive("bfloat16", {"B": 2, "T": 17, "E": 70, "N": 20})],
     ids=str,
 )
 @pytest.mark.older_jax
@@ -33,8 +29,7 @@ def test_selective_scan(dtype, sizes):
     assert_kernel_equals_reference(case, ids, dt=case.inputs[1]["dt"].at[:, 4].set(300).at[:, 11].set(0))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("rank", "dtype"), [(1, "float32"), (4, "float32"), (2, "bfloat16")])
+@pytest.mark.parametrize(("rank", "dtype"), [(1, "float32"), exhaustive(4, "float32"), (2, "bfloat16")])
 def test_mamba3(rank, dtype):
     length = 132 // rank
     case = Case("mamba3", dtype, {"B": 1, "T": length, "H": 1, "R": rank, "P": 16, "N": 64})
@@ -52,7 +47,6 @@ def test_grouped_matmul(sizes):
     assert_kernel_equals_reference(GROUPED, np.int32(sizes))
 
 
-@pytest.mark.slow
 def test_grouped_matmul_with_wide_tiles_and_groups_summed_in_shares():
     case = Case("grouped_matmul", "bfloat16", {"M": 2048, "E": 2, "I": 128, "O": 192})
     assert_kernel_equals_reference(case, np.int32([1, 2000]))
@@ -62,9 +56,9 @@ def test_grouped_matmul_with_wide_tiles_and_groups_summed_in_shares():
     ("dtype", "sizes", "length"),
     [
         ("float32", {"B": 2, "T": 20, "H": 1, "K": 64, "W": 4}, 0.5),
-        slow("float32", {"B": 1, "T": 32, "H": 3, "K": 24, "W": 3}, 1.0),
-        slow("bfloat16", {"B": 8, "T": 16, "H": 2, "K": 128, "W": 4}, 1.0),
-        slow("float16", {"B": 8, "T": 1, "H": 1, "K": 70, "W": 1}, None),
+        exhaustive("float32", {"B": 1, "T": 32, "H": 3, "K": 24, "W": 3}, 1.0),
+        ("bfloat16", {"B": 8, "T": 16, "H": 2, "K": 128, "W": 4}, 1.0),
+        exhaustive("float16", {"B": 8, "T": 1, "H": 1, "K": 70, "W": 1}, None),
     ],
     ids=str,
 )
@@ -78,7 +72,7 @@ def test_short_conv(dtype, sizes, length):
 
 @pytest.mark.parametrize(
     ("dtype", "kept", "sources", "width"),
-    [("float32", "float32", 3, 72), ("bfloat16", "float32", 1, 1100), slow("bfloat16", "bfloat16", 8, 576)],
+    [("float32", "float32", 3, 72), ("bfloat16", "float32", 1, 1100), exhaustive("bfloat16", "bfloat16", 8, 576)],
 )
 @pytest.mark.older_jax
 def test_residual_norm(dtype, kept, sources, width):
@@ -102,7 +96,6 @@ def test_refuses_what_it_cannot_take(case, message):
         jax.eval_shape(lambda: case.forward("pallas", *case.draw(jax.random.key(0))))
 
 
-@pytest.mark.slow
 def test_a_norm_on_devices_that_split_heads_sums_only_the_weights_gradients():
     _, arrays, (dy, *_) = Case("residual_norm", "float32", {"B": 2, "T": 3, "S": 2, "D": 8}, NORM).inputs
 
@@ -120,7 +113,7 @@ def test_a_norm_on_devices_that_split_heads_sums_only_the_weights_gradients():
     assert {shape for c in aot.collectives(kernel) if c.name == "all-reduce" for shape in c.shapes} == {(8,)}
 
 
-@pytest.mark.parametrize(("heads", "groups"), [(12, 12), (12, 4), (12, 1)])
+@pytest.mark.parametrize(("heads", "groups"), [exhaustive(12, 12), (12, 4), exhaustive(12, 1)])
 def test_a_trial_checks_some_of_many_heads_with_their_own_groups(heads, groups):
     case = Case("ssd", "float32", {"B": 3, "T": 9, "H": heads, "G": groups, "P": 2, "N": 2})
     assert 0 < max(case.errors("chunked").values()) < 1e-5

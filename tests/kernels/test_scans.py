@@ -21,9 +21,16 @@ from tests.helpers import Vectors, assert_close, segments
 from tests.kernels.mosaic_helpers import needs_mosaic
 from tests.kernels.test_chunked import EDGES, normal, with_gradients
 
-INTERPRETED = pytest.param("pallas_interpret", marks=[needs_mosaic, pytest.mark.slow])
-every_form = pytest.mark.parametrize("implementation", ["reference", "chunked", INTERPRETED])
 ONE_DOCUMENT = np.ones((1, 150), np.int32)
+
+
+def every_form(first, *others):
+    marks = [needs_mosaic, pytest.mark.slow]
+    return [
+        *((name, form) for name in (first, *others) for form in ("reference", "chunked")),
+        pytest.param(first, "pallas_interpret", marks=marks),
+        *(pytest.param(name, "pallas_interpret", marks=[*marks, pytest.mark.exhaustive]) for name in others),
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -51,9 +58,9 @@ def op_delta_rule(i, ids, implementation):
 
 
 @pytest.mark.reference
-@every_form
 @pytest.mark.parametrize(
-    "name", ["op_gdn2", "op_gdn2_strong_decay", "op_gdn2_neg_eigval", "op_gdn2_repeated_keys", "op_kda", "op_gdn"]
+    ("name", "implementation"),
+    every_form("op_gdn2", "op_gdn2_strong_decay", "op_gdn2_neg_eigval", "op_gdn2_repeated_keys", "op_kda", "op_gdn"),
 )
 def test_delta_rule(name, implementation):
     assert_matches(op_delta_rule, implementation, Vectors(name))
@@ -74,8 +81,7 @@ def test_op_selective_scan(implementation, monkeypatch):
 
 
 @pytest.mark.reference
-@every_form
-@pytest.mark.parametrize("name", ["op_mamba3_siso", "op_mamba3_mimo"])
+@pytest.mark.parametrize(("name", "implementation"), every_form("op_mamba3_mimo", "op_mamba3_siso"))
 def test_mamba3(name, implementation):
     c = (v := Vectors(name)).config
     heads, rank, size = c["H"], c.get("R", 1), c["N"]

@@ -36,6 +36,7 @@ def test_decoding_equals_the_full_pass_for_any_blocks(tied):
     assert_close(np.concatenate(pieces, 1), run(tokens, ids, None)[0], 2e-5)
 
 
+@pytest.mark.slow
 def test_initial_distributions_whatever_the_mesh():
     cfg = oxjax.load_config("nano", {"model.vocab_size": 64, "model.num_layers": 4, "model.mamba2.heads": 512}).model
     cfg = dataclasses.replace(cfg, init_std=0.03, mamba2=dataclasses.replace(cfg.mamba2, head_dim=2))

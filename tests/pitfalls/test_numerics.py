@@ -19,7 +19,7 @@ from oxjax.params import initialise
 from oxjax.sharding import make_mesh
 from oxjax.training.plan import make_plan
 from oxjax.training.state import LossScale, TrainState, initial_state, named, shardings_of
-from tests.helpers import assert_close, random_params, segments, tiny
+from tests.helpers import assert_close, exhaustive, random_params, segments, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic, normal, with_gradients
 from tests.training.test_step import ROWS
 
@@ -50,7 +50,7 @@ def over_all_tokens():
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("splits")
-@pytest.mark.parametrize(("micro_batches", "devices"), [(8, 1), (4, 2), (2, 4), (1, 4)])
+@pytest.mark.parametrize(("micro_batches", "devices"), [(8, 1), exhaustive(4, 2), (2, 4), (1, 4)])
 def test_any_split_gives_the_gradients_and_metrics_of_the_mean_over_all_tokens(micro_batches, devices):
     split = {"train.batch_size": 8 // micro_batches, "train.grad_accum": micro_batches, "mesh.data": devices}
     plan = make_plan(tiny(SPLIT | split), 20)

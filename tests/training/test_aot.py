@@ -10,7 +10,7 @@ from oxjax.main import main
 from oxjax.training import absent_gpus
 from oxjax.training.absent_gpus import most_rows
 from oxjax.training.bench import data_sheet_flops
-from tests.helpers import TINY
+from tests.helpers import TINY, exhaustive
 from tests.kernels.mosaic_helpers import needs_mosaic
 from tests.training import compile_steps
 
@@ -28,9 +28,7 @@ def info(capsys, *flags):
 @pytest.mark.aot
 @needs_mosaic
 @needs_plugin
-@pytest.mark.parametrize(
-    "target", ["nano_8", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("oleander_8", "nano_t4"))]
-)
+@pytest.mark.parametrize("target", ["nano_8", exhaustive("oleander_8"), exhaustive("nano_t4")])
 def test_a_step_holds_its_kernels_fits_and_gathers_no_activation(target):
     found = compile_steps.examine(target, layers=4)
     assert not compile_steps.faults(target, found), found

@@ -76,6 +76,7 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
     assert [record["step"] for record in records(tmp_path / "run", "loss")] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
     assert main(["doctor", *FLAGS, "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
@@ -183,6 +184,7 @@ def test_the_candidates_follow_the_gpu():
     assert candidates("attention", t4) == candidates("attention", jax.devices()[0]) == ["chunked"]
 
 
+@pytest.mark.slow
 def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
     overrides = {"mesh.data": 2, "mesh.tensor": 2, "model.num_layers": 6, "model.moe.width": 48, "model.gqa.window": 8}
     overrides |= {"model.gdn2.gate_in_kernel": True, "model.mamba3.mimo_rank": 2, "train.dtype": "bfloat16"}

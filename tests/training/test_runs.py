@@ -22,6 +22,7 @@ def train(workdir, overrides):
     return [record["loss"] for record in records(workdir, "loss")]
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_four_devices_equals_and_opens_on_one(tmp_path, text_file):
     settings = {"data.paths": [text_file], "train.max_steps": 4}
     four = train(tmp_path / "four", settings | {"mesh.fsdp": 2, "mesh.tensor": 2})

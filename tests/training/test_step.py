@@ -54,6 +54,7 @@ def assert_same_step(overrides):
     return state
 
 
+@pytest.mark.slow
 def test_accumulation_and_rematerialisation_change_nothing():
     assert_same_step({"train.batch_size": 2, "train.grad_accum": 4, "train.remat": True, "loss.chunk_tokens": 24})
 
@@ -61,8 +62,9 @@ def test_accumulation_and_rematerialisation_change_nothing():
 @pytest.mark.parametrize(
     "mesh",
     [
-        pytest.param((2, 1, 2, 1), marks=pytest.mark.older_jax),
-        *(pytest.param(m, marks=pytest.mark.slow) for m in [(1, 2, 1, 2), (1, 1, 1, 4)]),
+        (2, 1, 2, 1),
+        pytest.param((1, 2, 1, 2), marks=[pytest.mark.slow, pytest.mark.older_jax]),
+        pytest.param((1, 1, 1, 4), marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     ],
 )
 def test_four_devices_equal_one(mesh):
@@ -80,6 +82,7 @@ def test_the_selection_bias_moves_against_the_load():
 
 
 @pytest.mark.older_jax
+@pytest.mark.slow
 def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
     state, history = steps({"train.dtype": "bfloat16"}, 3)
     for name, w in random_params(compiled()[0].model.weights).items():
