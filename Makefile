@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 train: $(VENV)/.installed
 	$(BIN)/python -m oxjax.main --config=configs/nano.py $(ARGS)
 
-test: $(VENV)/.installed
+test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not (slow or aot or torch)" $(ARGS)
 
 lint: $(VENV)/.installed
@@ -20,3 +20,7 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	sh scripts/setup_venv.sh $(VENV)
 	touch $@
+
+$(VENV)/.installed-test: pyproject.toml
+	sh scripts/setup_venv.sh $(VENV) test
+	touch $(VENV)/.installed $@

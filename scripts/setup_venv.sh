@@ -1,6 +1,6 @@
 #!/bin/sh
-# Makes the virtual environment $1, with the best Python and the right JAX for this machine.
-# PYTHON, EXTRAS and INSTALLER (such as "uv pip") override.
+# Makes the virtual environment $1, with the best Python and the right JAX for this machine. $2 names further extras.
+# PYTHON, EXTRAS (in place of JAX's, such as cuda12) and INSTALLER (such as "uv pip") override.
 set -eu
 venv=$1
 
@@ -25,15 +25,17 @@ find_extras() {
     # CUDA 13 needs driver 580 and compute capability 7.5.
     nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | awk -F ', *' '
         /^[0-9]/ { gpus++; if ($1 + 0 < 580 || $2 + 0 < 7.5) old++ }
-        END { print !gpus ? "test" : old ? "test,cuda12" : "test,cuda13" }'
+        END { if (gpus) print old ? "cuda12" : "cuda13" }'
 }
 
 python=${PYTHON:-$(find_python)}
-extras=${EXTRAS:-$(find_extras)}
+extras=${EXTRAS:-$(find_extras)},${2:-}
+extras=${extras#,}
+extras=${extras%,}
 [ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
-echo "Installing oxjax[$extras] into $venv, on $("$venv/bin/python" --version)" >&2
+echo "Installing oxjax${extras:+[$extras]} into $venv, on $("$venv/bin/python" --version)" >&2
 if [ -n "${INSTALLER:-}" ]; then
-    VIRTUAL_ENV=$venv $INSTALLER install --quiet --editable ".[$extras]"
+    VIRTUAL_ENV=$venv $INSTALLER install --quiet --editable ".${extras:+[$extras]}"
 else
-    "$venv/bin/python" -m pip install --quiet --editable ".[$extras]"
+    "$venv/bin/python" -m pip install --quiet --editable ".${extras:+[$extras]}"
 fi
