@@ -5,6 +5,7 @@ All processes must call these functions, and in the same order.
 
 import itertools
 import json
+import logging
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from oxjax.errors import UserError
 from oxjax.launching import Place
@@ -20,6 +22,7 @@ T = TypeVar("T")
 HEARTBEAT_SECONDS = 30  # A process that is silent for so long is dead, and the others abort.
 PATIENCE_MS = 7 * 24 * 3600 * 1000  # For a live process, which may be tokenizing a corpus.
 _exchanges = itertools.count()
+log = logging.getLogger(__name__)
 
 
 def connect() -> None:
@@ -40,11 +43,19 @@ def connect() -> None:
         raise UserError(f"process {place.rank} cannot join the others at {place.coordinator}: {error}") from None
 
 
-def avoid_cached_programs(device: jax.Device) -> None:
-    """Only the first process writes to JAX's cache. On the CPU, a program that is read from there may order its
-    collectives differently from one that another process has just compiled, and then both wait for ever."""
-    if device.platform == "cpu" and jax.process_count() > 1:
-        jax.config.update("jax_enable_compilation_cache", False)
+def avoid_cached_programs() -> None:
+    """Turns off JAX's compilation cache in a run of several processes, and with it XLA's autotuning cache.
+
+    Only rank 0 writes those caches, so it can get a hit where another process compiles. On GPUs the processes that
+    compile share out XLA's autotuning, and would wait a day for rank 0's share. On the CPU the two programs may order
+    their collectives differently, and deadlock. A shared folder is no cure: an entry can come or go between two reads.
+    """
+    if jax.process_count() == 1:
+        return
+    if (folder := jax.config.jax_compilation_cache_dir) and jax.config.jax_enable_compilation_cache:
+        log.warning("JAX's compilation cache in %s is not used, since several processes can deadlock on it", folder)
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads that option only once, and a script may have compiled already.
 
 
 def is_first() -> bool:

@@ -34,14 +34,14 @@ def start() -> None:
     """Call before JAX first touches a device."""
     reuse_scratch(0)
     nvidia.hide_idle_plugin()
-    if not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # The second is JAX's answer to a platform that has no device.
         why = str(error).partition("\n")[0] or f"JAX_PLATFORMS={jax.config.jax_platforms} names no device that it finds"
         raise UserError(f"JAX cannot start: {why}") from None
+    if not jax.config.jax_compilation_cache_dir and jax.process_count() == 1:  # See `hosts.avoid_cached_programs`.
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if cause := nvidia.unseen_gpu():
         log.warning("This machine has an NVIDIA GPU, but the run uses the CPU: %s", cause)
 

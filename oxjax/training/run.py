@@ -59,10 +59,10 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
     with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
         runtime.start()
         stack.enter_context(console.muted(not hosts.is_first()))
+        hosts.avoid_cached_programs()
         hosts.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
         hosts.from_first(lambda: require_extras(config.log))
         devices = chosen_devices(config.mesh)
-        hosts.avoid_cached_programs(devices[0])
         hosts.from_first(lambda: stack.enter_context(run.locked()))
         require_agreement(config, run)
         ours = next((device for device in devices if device.process_index == jax.process_index()), None)

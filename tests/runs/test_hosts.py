@@ -7,9 +7,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from jax._src.compiler import get_compile_options
+from jax.experimental.compilation_cache import compilation_cache
 
 import oxjax
+from oxjax import hosts
 from oxjax.files import saved_steps
 from oxjax.launching import Place
 from oxjax.run_folder import RunFolder
@@ -25,8 +30,8 @@ def free_address():
     return f"127.0.0.1:{free_port()}"
 
 
-def ranks(stack, *arguments):
-    place = {"OXJAX_COORDINATOR": free_address(), "OXJAX_NUM_PROCESSES": "2"}
+def ranks(stack, *arguments, env=None):
+    place = {"OXJAX_COORDINATOR": free_address(), "OXJAX_NUM_PROCESSES": "2"} | (env or {})
     arguments = command("train", *FLAGS, "--config.mesh.data=none", *arguments)
     return [stack.enter_context(running(*arguments, env=place | {"OXJAX_PROCESS_ID": str(i)})) for i in range(2)]
 
@@ -35,6 +40,39 @@ def ranks(stack, *arguments):
 def test_a_place_that_is_half_given_is_refused(values):
     with pytest.raises(oxjax.UserError, match="OXJAX_COORDINATOR="):
         Place.of(dict(zip(("OXJAX_COORDINATOR", "OXJAX_NUM_PROCESSES", "OXJAX_PROCESS_ID"), values, strict=True)))
+
+
+@pytest.fixture
+def own_cache(tmp_path):
+    settings = {"jax_compilation_cache_dir": str(tmp_path), "jax_persistent_cache_min_compile_time_secs": 0}
+    settings["jax_enable_compilation_cache"] = True
+    before = {name: getattr(jax.config, name) for name in settings}
+    for values in (settings, before):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        if values is settings:
+            yield tmp_path
+
+
+@pytest.mark.older_jax
+@pytest.mark.parametrize("processes", [1, 2])
+def test_several_processes_use_no_cache_even_one_that_a_script_has_opened(processes, own_cache, monkeypatch):
+    def compile_and_ask_the_cache():
+        asked = []
+        with monkeypatch.context() as patch:
+            patch.setattr("jax._src.compilation_cache.get_executable_and_time", lambda *_: (asked.append(1), None))
+            jax.jit(lambda x: x + 1)(np.ones(3))
+        return bool(asked)
+
+    assert compile_and_ask_the_cache()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: processes)
+        hosts.avoid_cached_programs()
+    assert compile_and_ask_the_cache() == (processes == 1)
+    options = get_compile_options(1, 1)
+    autotune_cache = options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
+    assert bool(autotune_cache) == (processes == 1)
 
 
 @pytest.mark.slow
@@ -65,13 +103,16 @@ def test_from_one_process_to_two_and_back(tmp_path, text_file, monkeypatch):
 def test_a_signal_to_one_saves_a_step_on_all_and_a_death_ends_all(tmp_path):
     arguments = ["--config.train.max_steps=100000", "--config.checkpoint.every=0", "--config.eval.every=0"]
     arguments += ["--config.mesh.fsdp=2", "--workdir", tmp_path, "--stopped-status", 75]
+    compiled = tmp_path / "compiled"
     with contextlib.ExitStack() as stack:
-        first, second = ranks(stack, *arguments)
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(compiled), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        first, second = ranks(stack, *arguments, env=cache)
         reach(first, 3)
         second.terminate()
         logs = [process.communicate(timeout=200) for process in (first, second)]
         assert [first.returncode, second.returncode] == [75, 75], logs
         assert logs[1][0] == ""
+        assert f"cache in {compiled} is not used" in logs[0][1] and not list(compiled.glob("*"))
         (step,) = saved_steps(tmp_path / "checkpoints")
         assert step == records(tmp_path, "loss")[-1]["step"]
 
