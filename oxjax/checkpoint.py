@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from oxjax import files, hosts, runtime
 from oxjax.errors import UserError, first_line, is_out_of_memory
@@ -65,8 +66,13 @@ def checksum(x: jax.Array) -> jax.Array:
     return ((2 * index + 1) * jax.lax.bitcast_convert_type(x, jnp.uint32)).sum(dtype=jnp.uint32)
 
 
+def _host_checksum(x: np.ndarray) -> np.uint32:
+    """Gives the same number as `checksum`, without a device."""
+    return (np.arange(1, 2 * x.size, 2, dtype=np.uint32) * x.reshape(-1).view(np.uint32)).sum(dtype=np.uint32)
+
+
 def _checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    return {name: int(checksum(x)) for name, x in arrays.items()}
+    return {name: int(_host_checksum(x) if isinstance(x, np.ndarray) else checksum(x)) for name, x in arrays.items()}
 
 
 def _digest(record: Mapping[str, Any]) -> str:
@@ -92,13 +98,16 @@ def read_progress(folder: Path, step: int) -> Progress:
 
 
 def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    """Reads the arrays that `like` names into its shardings, whatever mesh saved them."""
+    """Reads the arrays that `like` names into its shardings, whatever mesh saved them.
+
+    An array without a sharding stays on the host, as a NumPy array.
+    """
     ocp, path, (_, expected) = _orbax(), folder / str(step), _read_record(folder, step)
     if missing := sorted(like.keys() - expected.keys()):
         raise UserError(f"the checkpoint {path} has no {missing[0]}: it is not of the model that config.json describes")
-    arguments = ocp.args.PyTreeRestore(
-        dict(like), ocp.checkpoint_utils.construct_restore_args(dict(like)), partial_restore=True
-    )
+    places = ocp.checkpoint_utils.construct_restore_args({name: x for name, x in like.items() if x.sharding})
+    places |= {name: ocp.RestoreArgs(restore_type=np.ndarray) for name, x in like.items() if not x.sharding}
+    arguments = ocp.args.PyTreeRestore(dict(like), places, partial_restore=True)
     # Each process reads by itself, so that one which meets damage leaves no other waiting at Orbax's barrier.
     reader, arrays, failure = ocp.PyTreeCheckpointHandler(), {}, None
     try:
@@ -107,7 +116,7 @@ def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -
         if is_out_of_memory(error) or isinstance(error, PermissionError):
             raise
         failure = f"its arrays cannot be read: {first_line(error)[:120]}"
-    together = not all(x.sharding.is_fully_addressable for x in like.values())
+    together = not all(x.sharding.is_fully_addressable for x in like.values() if x.sharding)
     if failure := next(filter(None, hosts.from_each(lambda: failure) if together else [failure]), None):
         raise Damaged(path, failure)
     if wrong := [name for name, found in _checksums(arrays).items() if found != expected[name]]:

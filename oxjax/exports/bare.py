@@ -63,10 +63,10 @@ def _renamed(name: str) -> str:
     return name
 
 
-def read_bare(record: Description, dtype: str) -> TrainedModel:
+def read_bare(record: Description, dtype: str, on_host: bool) -> TrainedModel:
     if record.refusal:
         raise UserError(record.refusal)
     assert record.tensors, "`describe_bare` gives them"
     model = Model(record.model, dtype)
-    params = read_params(record.tensors, model, None, "its config.json or its other weights")
+    params = read_params(record.tensors, model, None, "its config.json or its other weights", on_host)
     return assembled(record, model, params, tokenizer_in(folder_of(record.path), model.cfg))

@@ -44,20 +44,32 @@ def load_model(
     """
     if dtype not in get_args(Precision):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(get_args(Precision))}")
-    name = meant_model(os.fspath(path))
+    return read_model(os.fspath(path), checkpoint, dtype, tokenizer, on_host=False)
+
+
+def read_model(
+    path: str,
+    checkpoint: str | int | None = None,
+    dtype: Precision = "auto",
+    tokenizer: str | os.PathLike[str] | None = None,
+    *,
+    on_host: bool,
+) -> TrainedModel:
+    """Does the work of `load_model`. With `on_host`, the weights are NumPy arrays and no device's memory is touched."""
+    name = meant_model(path)
     record = describe_model(name)
     runtime.start()
     compute = runtime.compute_dtype(dtype, jax.devices()[0])
     if record.origin == "run":
-        model = _read_run(RunFolder(record.path), checkpoint, compute)
+        model = _read_run(RunFolder(record.path), checkpoint, compute, on_host)
     elif checkpoint is not None:
         raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
     elif record.origin == "weights":
-        model = read_bare(record, compute)
+        model = read_bare(record, compute, on_host)
     else:
         if is_hub_model(name):
             download_weights(name, record.path)
-        model = read_export(record, compute)
+        model = read_export(record, compute, on_host)
     for assumption in record.assumptions if tokenizer is None else record.assumed:
         log.warning("Assuming %s", assumption)
     tokenizer = record.vocabulary if tokenizer is None else tokenizer
@@ -90,18 +102,18 @@ def describe_model(name: str) -> Description:
     return dataclasses.replace(record, vocabulary=record.vocabulary or guess, guessed=bool(guess))
 
 
-def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str) -> TrainedModel:
+def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str, on_host: bool) -> TrainedModel:
     """An export that holds just what the latest checkpoint does is quicker to open."""
     if checkpoint is None and is_export(run.export):
         steps, record = saved_steps(run.checkpoints), describe(run.export)
         if not steps or (record.step == steps[-1] and record.dtype == "float32" and record.tokenizer_sha256):
-            return dataclasses.replace(read_export(record, dtype), run=run.path)
-    return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype)
+            return dataclasses.replace(read_export(record, dtype, on_host), run=run.path)
+    return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype, on_host)
 
 
-def _read_checkpoint(run: RunFolder, which: str, dtype: str) -> TrainedModel:
+def _read_checkpoint(run: RunFolder, which: str, dtype: str, on_host: bool) -> TrainedModel:
     config, progress = run.config(), run.find(which)
-    model, device = Model(config.model, dtype), jnp.zeros(()).sharding
+    model, device = Model(config.model, dtype), None if on_host else jnp.zeros(()).sharding
     like = {
         f"params:{k}": jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=device) for k, w in model.weights.items()
     }

@@ -104,10 +104,10 @@ def _described(fields: dict[str, Any], folder: Path) -> Description:
     return Description(path=folder, model=cfg, origin="export", **recorded)
 
 
-def read_export(record: Description, dtype: str) -> TrainedModel:
+def read_export(record: Description, dtype: str, on_host: bool = False) -> TrainedModel:
     folder = folder_of(record.path)
     fields, model = json_in(folder), Model(record.model, dtype)
-    params = read_params(Tensors(record.path), model, CLASSES.get(fields["model_type"]), CONFIG)
+    params = read_params(Tensors(record.path), model, CLASSES.get(fields["model_type"]), CONFIG, on_host)
     if "auto_map" in fields and record.origin != "export":
         log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, fields["model_type"])
     if record.tokenizer_sha256 and "transformers_version" not in fields:
@@ -135,7 +135,7 @@ def assembled(record: Description, model: Model, params: Params, tokenizer: Toke
     )
 
 
-def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str) -> Params:
+def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str, on_host: bool) -> Params:
     """The tensors have the names of `stock`, or else oxjax's. `by` says where the model's shapes come from."""
     names = {name: stock.name_of(name) if stock else name for name in model.weights}
     if stock and not any(name.startswith(stock.prefix) for name in tensors.shapes):  # Saved without its head class.
@@ -149,7 +149,8 @@ def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str) ->
         elif not np.array_equal(tensors[HEAD], tensors[names[EMBEDDING]]):
             raise UserError(f"{tensors.path} has a head unlike its embedding: set tie_word_embeddings to false")
     tensors.require(spare | {names[name]: w.shape for name, w in model.weights.items()}, by)
-    return {name: jnp.asarray(tensors[theirs]) for name, theirs in names.items()}
+    place: Any = np.asarray if on_host else jnp.asarray
+    return {name: place(tensors[theirs]) for name, theirs in names.items()}
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config, InitConfig
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
-from oxjax.exports.loading import describe_model, load_model
+from oxjax.exports.loading import describe_model, read_model
 from oxjax.exports.locating import meant_model
 from oxjax.exports.reading import has_tokenizer
 from oxjax.exports.tensors import folder_of
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Origin:
     name: str
-    model: TrainedModel
+    model: TrainedModel  # Its weights stay on the host until `first_state`.
     progress: checkpoint.Progress | None  # With `init.state`.
 
     @property
@@ -44,7 +44,8 @@ def find_origin(cfg: InitConfig) -> Origin | None:
         if cfg.state or cfg.checkpoint or cfg.architecture:
             raise UserError("init.state, init.checkpoint and init.architecture need init.path, the model to start from")
         return None
-    origin = Origin(cfg.path, load_model(cfg.path, checkpoint=cfg.checkpoint), None)
+    # The first array on a GPU makes JAX claim most of its memory, which the autotuning process still needs.
+    origin = Origin(cfg.path, read_model(cfg.path, cfg.checkpoint, on_host=True), None)
     return dataclasses.replace(origin, progress=origin.run.find(str(origin.model.step))) if cfg.state else origin
 
 
