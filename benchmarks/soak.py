@@ -17,7 +17,7 @@ from pathlib import Path
 from oxjax.checkpoint import UNFINISHED
 from oxjax.files import CHECKPOINT_RECORD, saved_steps
 
-TIMES = ("it/s", "tokens_per_second")
+TIMES = ("it/s", "tokens_per_second", "positions_per_second")
 MOMENTS = ("save", "step", "start", "save", "step")  # In turn. The last kill comes as the run is ending.
 
 

@@ -1,12 +1,14 @@
 """The speed and memory of a config's real train step, on random tokens."""
 
+import contextlib
 import functools
 import logging
+import math
 import re
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,15 @@ import numpy as np
 
 from kernels_pallas.precision import matmul
 from oxjax import runtime
-from oxjax.config.schema import Config
-from oxjax.data.batch import make_batch
+from oxjax.checkpoint import Progress
+from oxjax.config.schema import Config, DataConfig
+from oxjax.data.batch import Batch
+from oxjax.data.corpus import Tokenized
+from oxjax.data.rows import RowSet
+from oxjax.data.tokens import TokenFile
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.training import summary
+from oxjax.training.feeding import feed
 from oxjax.training.plan import Plan, make_plan
 from oxjax.training.state import initial_state
 
@@ -66,9 +73,13 @@ def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[s
 def in_words(facts: dict[str, Any]) -> dict[str, str]:
     lines = summary.in_words(facts) | {
         "Speed": f"{facts['tokens_per_second']:,.0f} tokens/s, the median of {facts['iters']} steps",
+        "Loss": f"{facts['loss']:.3f}, with a gradient norm of {facts['grad_norm']:.3g}, at the last of them",
         "MFU": f"{facts['mfu']:.0%} of {facts['peak_flops'] / 1e9:,.0f} GFLOP/s ({facts['peak_flops_source']})",
         "Peak": summary.size_in_words(facts["peak_memory_bytes"]) if facts["peak_memory_bytes"] else "unknown",
     }
+    if (bag_size := facts["bag_size"]) > 1:
+        speed = facts["positions_per_second"]
+        lines["Speed"] += f"\n{speed:,.0f} positions/s: a step on bags of {bag_size} reads {bag_size} tokens at each"
     sizes = [_figures_in_words(**result) for result in facts["sweep"]]
     sizes += [f"{size}: out of memory" for size in facts["out_of_memory"]]
     if len(sizes) > 1:
@@ -82,24 +93,30 @@ def _figures_in_words(batch_size: int, tokens_per_second: float, mfu: float, pea
 
 
 def bench(plan: Plan) -> dict[str, Any]:
-    config, facts, rng = plan.config, summary.plan_facts(plan), np.random.default_rng(0)
+    """Times steps on single tokens as the training loop does: from asking for a batch until the metrics are back."""
+    config, facts = plan.config, summary.plan_facts(plan)
     state = initial_state(plan.model.weights, plan.optimizer, plan.mesh, config.train.seed)
     step_fn = plan.compile_step()
 
-    def timed_step() -> float:
+    def timed_step() -> tuple[float, dict[str, float]]:
         nonlocal state
-        rows = rng.integers(facts["vocab_size"], size=(plan.rows_per_step, plan.shape[2] + 1))
-        batch, started = make_batch(list(rows), plan.shape, None).as_bags(plan.config.tst.bag_size), time.perf_counter()
-        state, _ = jax.block_until_ready(step_fn(state, batch, 1.0))
-        return time.perf_counter() - started
+        while True:
+            started = time.perf_counter()
+            state, arrays = step_fn(state, next(batches), 1.0)
+            metrics = jax.device_get(arrays)
+            seconds = time.perf_counter() - started
+            if _made_an_update(metrics):
+                return seconds, {name: float(metrics[name]) for name in ("loss", "grad_norm")}
 
-    times = [timed_step() for _ in range(config.bench.warmup + config.bench.iters)][config.bench.warmup :]
-    speed, memory = plan.tokens_per_step / statistics.median(times), runtime.peak_memory(plan.device)
-    trace = None
-    if config.bench.profile:
-        trace = str(Path(config.workdir or "", "profile", f"batch_{config.train.batch_size}").expanduser())
-        with jax.profiler.trace(trace):
-            timed_step()
+    with contextlib.closing(_random_batches(plan)) as batches:
+        steps = [timed_step() for _ in range(config.bench.warmup + config.bench.iters)][config.bench.warmup :]
+        memory, trace = runtime.peak_memory(plan.device), None
+        if config.bench.profile:
+            trace = str(Path(config.workdir or "", "profile", f"batch_{config.train.batch_size}").expanduser())
+            with jax.profiler.trace(trace):
+                timed_step()
+    times, metrics = zip(*steps, strict=True)
+    speed = plan.tokens_per_step / statistics.median(times)
 
     listed = data_sheet_flops(facts["device"]) if facts["dtype"] != "float32" else None
     on_cpu = plan.device.platform == "cpu"
@@ -107,6 +124,9 @@ def bench(plan: Plan) -> dict[str, Any]:
     peak = sharing * (listed or matmul_ceiling(facts["dtype"], on_cpu))
     return facts | {
         "tokens_per_second": speed,
+        "positions_per_second": speed,
+        "bag_size": config.tst.bag_size,
+        **metrics[-1],
         "mfu": speed * facts["training_flops_per_token"] / peak,
         "peak_flops": peak,
         "peak_flops_source": "data sheet" if listed else "measured",
@@ -114,6 +134,28 @@ def bench(plan: Plan) -> dict[str, Any]:
         "iters": len(times),
         "profile": trace,
     }
+
+
+def _random_batches(plan: Plan) -> Generator[Batch, None, None]:
+    """Random tokens take the same way to the devices as a run's data, with the loader's default settings."""
+    vocab_size = summary.plan_facts(plan)["vocab_size"]
+    tokens, seq_len = TokenFile.random(vocab_size), plan.shape[2]
+    rows = Tokenized.of("random", [tokens] * (1 + seq_len // tokens.length), vocab_size).rows(seq_len).whole(None)
+    plan = replace(plan, config=replace(plan.config, data=DataConfig()))
+    return feed(plan, RowSet([rows]), None, Progress("", None))
+
+
+def _made_an_update(metrics: dict[str, Any]) -> bool:
+    """Returns False while float16 is lowering its loss scale, and raises for any other step that is not finite."""
+    loss, grad_norm = metrics["loss"], metrics["grad_norm"]
+    if math.isfinite(loss) and math.isfinite(grad_norm):
+        return True
+    if math.isfinite(loss) and metrics.get("loss_scale", 1) > 1:
+        return False
+    raise UserError(
+        f"a step is not finite (loss {loss:.3f}, gradient norm {grad_norm:.3g}), so its speed would mean nothing: try "
+        "lower learning rates (--config.optim.adamw_lr and muon_lr), --config.kernels=chunked or --dtype float32"
+    )
 
 
 def data_sheet_flops(device_kind: str) -> float | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -15,7 +16,12 @@ from oxjax.training.step import batch_sharding
 
 
 def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) -> Generator[Batch, None, None]:
-    """Endlessly, from the position and with the bags of `progress`."""
+    """Yields batches endlessly, from the position and with the bags of `progress`.
+
+    While the caller trains on one batch, a thread expands the next to bags and copies it to the devices. It takes a
+    thread because on a GPU the call of a step returns only once most of its kernels have been launched. An error in
+    preparing a batch is raised when that batch is asked for, and not before.
+    """
     sharding, count = batch_sharding(plan.mesh), plan.shape[1]
     held = [range(count)[index[1]] for index in sharding.addressable_devices_indices_map(plan.shape).values() if index]
     share = slice(min(some.start for some in held), max(some.stop for some in held))
@@ -28,6 +34,14 @@ def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) ->
         return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
 
     reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share, plan.config.diloco.share
-    with contextlib.closing(training_batches(rows, *reading)) as batches:
-        for batch in batches:
-            yield jax.tree.map(place, batch.as_bags(plan.config.tst.bag_size))
+    with contextlib.closing(training_batches(rows, *reading)) as batches, ThreadPoolExecutor(1) as thread:
+
+        def prepare() -> Batch:
+            return jax.tree.map(place, next(batches).as_bags(plan.config.tst.bag_size))
+
+        upcoming = None
+        while True:
+            batch = upcoming.result() if upcoming else prepare()
+            if plan.config.data.prefetch:
+                upcoming = thread.submit(prepare)
+            yield batch

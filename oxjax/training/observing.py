@@ -30,6 +30,7 @@ def step_figures(plan: Plan, progress: Progress, epoch_rows: int, factor: float,
     record["tokens_per_second"] = rows * config.train.seq_len / seconds
     if config.tst.bag_size > 1:
         record["bag_size"] = progress.bag_size
+        record["positions_per_second"] = plan.tokens_per_step / seconds
     if progress.skipped_steps:
         record["skipped_steps"] = progress.skipped_steps
     if load:

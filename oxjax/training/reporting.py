@@ -37,6 +37,8 @@ class Reporter:
     def progress(self, record: Record, seconds: float, total: int) -> None:
         """Shows a step, whether or not it is recorded."""
         step, status = record["step"], f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
+        if record.get("bag_size", 1) > 1:
+            status += f" ({record['positions_per_second']:,.0f} positions/s)"
         self._pace = 0.9 * self._pace + 0.1 * seconds if self._pace else seconds
         status += f", {tqdm.format_interval((total - step) * self._pace)} left"
         if self._headless or not self._file or total == UNKNOWN_LENGTH:

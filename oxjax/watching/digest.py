@@ -16,7 +16,7 @@ from oxjax.watching import records
 from oxjax.watching.records import Record, Stretch, is_number, read_records, thinned
 
 POINTS, SAMPLES = 300, 8  # The most that are kept.
-UNPLOTTED = frozenset({"step", "epoch", "it/s", "bag_size", "phase"})
+UNPLOTTED = frozenset({"step", "epoch", "it/s", "positions_per_second", "bag_size", "phase"})
 
 
 class Phase(NamedTuple):

@@ -80,8 +80,8 @@ def test_the_cpu_can_be_chosen_beside_an_accelerator(monkeypatch):
 
 @pytest.mark.parametrize(("warmup", "iters"), [(0, 3), (4, 1)])
 def test_a_benchmark_takes_its_warm_up_steps_and_times_the_others(warmup, iters, monkeypatch):
-    steps = []
-    monkeypatch.setattr(Plan, "compile_step", lambda _: lambda state, *_: (state, steps.append(1)))
+    steps, metrics = [], {"loss": 1.0, "grad_norm": 1.0}
+    monkeypatch.setattr(Plan, "compile_step", lambda _: lambda state, *_: (steps.append(1) or state, metrics))
     monkeypatch.setattr(bench, "matmul_ceiling", lambda *_: 1e9)
     facts = bench.bench(lay_out(tiny(SMALLEST | {"bench.warmup": warmup, "bench.iters": iters}), 512))
     assert (len(steps), facts["iters"]) == (warmup + iters, iters)
