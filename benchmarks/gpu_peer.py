@@ -199,7 +199,7 @@ def seconds(call: Callable[[], object], count: int, rounds: int) -> float:
     return statistics.median(times[1:])
 
 
-def step_job(config: Settings, parameters: int) -> Callable[[], dict]:
+def step_job(config: Settings, parameters: int) -> dict:
     train = config.train
 
     def micro_step(model: Model) -> None:
@@ -208,28 +208,23 @@ def step_job(config: Settings, parameters: int) -> Callable[[], dict]:
             loss = model(tokens)
         (loss / train.grad_accum).backward()
 
-    def measure() -> dict:
-        model = Model(config.model, config.model.num_layers).to(DEVICE)
-        found = sum(p.numel() for p in model.parameters())
-        if not 0 <= parameters - found <= 2 * config.model.num_layers:  # It has no value residual.
-            raise ValueError(f"The models differ: {parameters:,} and {found:,} parameters")
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    model = Model(config.model, config.model.num_layers).to(DEVICE)
+    found = sum(p.numel() for p in model.parameters())
+    if not 0 <= parameters - found <= 2 * config.model.num_layers:  # It has no value residual.
+        raise ValueError(f"The models differ: {parameters:,} and {found:,} parameters")
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
-        def step() -> None:
-            for _ in range(train.grad_accum):
-                micro_step(model)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+    def step() -> None:
+        for _ in range(train.grad_accum):
+            micro_step(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
-        return {"tokens_per_second": train.grad_accum * train.batch_size * train.seq_len / seconds(step, 1, 3)}
-
-    micro_step(Model(config.model, min(config.model.num_layers, len(config.model.pattern))).to(DEVICE))  # Compiles.
-    torch.cuda.empty_cache()
-    return measure
+    return {"tokens_per_second": train.grad_accum * train.batch_size * train.seq_len / seconds(step, 1, 3)}
 
 
-def kernel_job(operation: str, sizes: dict[str, int]) -> Callable[[], dict]:
+def kernel_job(operation: str, sizes: dict[str, int]) -> dict:
     def draw(axes: str) -> Tensor:
         return torch.randn([sizes[axis] for axis in axes], device=DEVICE, dtype=torch.bfloat16)
 
@@ -250,17 +245,14 @@ def kernel_job(operation: str, sizes: dict[str, int]) -> Callable[[], dict]:
     def both_passes() -> object:
         return torch.autograd.grad(function(*inputs), inputs, cotangent)
 
-    both_passes()
-    return lambda: {"seconds": seconds(both_passes, 20, 5)}
+    return {"ms": 1e3 * seconds(both_passes, 20, 5)}
 
 
 if __name__ == "__main__":
     torch._dynamo.config.recompile_limit = 64  # One program for each kind of sublayer.
     task = json.loads(sys.argv[1])
     if "config" in task:
-        measure = step_job(json.loads(sys.argv[1], object_hook=lambda x: Settings(**x)).config, task["parameters"])
+        figures = step_job(json.loads(sys.argv[1], object_hook=lambda x: Settings(**x)).config, task["parameters"])
     else:
-        measure = kernel_job(**task)
-    print("ready", flush=True)
-    input()
-    print(json.dumps({"torch": measure()}))
+        figures = kernel_job(**task)
+    print(json.dumps(figures | {"torch": torch.__version__, "device": DEVICE}))
