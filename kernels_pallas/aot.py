@@ -9,7 +9,6 @@ Compile for one kind of GPU per process: the first is cached, and a kernel that 
 
 import contextlib
 import importlib.util
-import math
 import os
 import re
 import tempfile
@@ -23,6 +22,7 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kernels_pallas import hlo
 from kernels_pallas.dispatch import OLDEST_JAX
 from kernels_pallas.gpus import GPU, GPUS
 
@@ -36,13 +36,6 @@ class Resources:
     spill_bytes: int
     shared_bytes: int  # Less the few bytes of the barriers.
     moved_bytes: int  # By the whole kernel, at least: each operand is read once and each result written.
-
-
-@dataclass(frozen=True)
-class Collective:
-    name: str
-    shapes: list[tuple[int, ...]]  # Of its results, on each device.
-    result_bytes: int
 
 
 def available() -> bool:
@@ -80,17 +73,9 @@ def _kernel_calls(compiled: jax.stages.Compiled) -> dict[str, str]:
     return {name: types for types, name in re.findall(calls, compiled.as_text() or "")}
 
 
-def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
-    """Those in a compiled program's text, where a loop's body stands once."""
-    names = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-    found = re.findall(rf" = (.*?) ({names})(?:-done)?\(", compiled.as_text() or "")
-    return [Collective(name, *_shapes_and_bytes(results)) for results, name in found]
-
-
-def _shapes_and_bytes(types: str) -> tuple[list[tuple[int, ...]], int]:
-    arrays = re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", types)
-    shapes = [tuple(int(n) for n in sizes.split(",") if n) for _, sizes in arrays]
-    return shapes, sum(int(bits or 8) * math.prod(shape) for (bits, _), shape in zip(arrays, shapes, strict=True)) // 8
+def collectives(compiled: jax.stages.Compiled) -> list[hlo.Launch]:
+    """The collectives of a compiled program, each with the trips of the loops around it."""
+    return [launch for launch in hlo.launches(compiled.as_text() or "") if launch.kind == "collective"]
 
 
 def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: str) -> dict[str, Resources]:
@@ -102,7 +87,7 @@ def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: st
         with jax.set_mesh(mesh), target(gpu):
             compiled = jax.jit(function).lower(*args).compile()
         return {
-            name: _read_dump(Path(folder), name, _shapes_and_bytes(types)[1])
+            name: _read_dump(Path(folder), name, hlo.bytes_of(types))
             for name, types in _kernel_calls(compiled).items()
             if any(Path(folder).glob(f"{name}_[0-9]*.ptxas"))
         }

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 LESS_MEMORY = (
-    "halve --batch-size and double --grad-accum, which changes no result; set --config.train.remat; or lower "
-    "--seq-len. If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
+    "lower --config.train.micro_batch_size, which changes no result; set --config.train.remat; or lower --seq-len. "
+    "If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
 )
 
 

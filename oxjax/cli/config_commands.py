@@ -32,6 +32,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--force", action="store_true", help="let --output replace a file")
     parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
     parser.add_argument("--devices", metavar="N", help="how many of --gpu (default: 1)")
+    parser.add_argument("--hlo", metavar="FILE", help="write the optimised HLO of the step compiled for --gpu")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=info)
 
@@ -66,6 +67,8 @@ def info(args: argparse.Namespace) -> None:
         raise UserError("--force has no meaning without --output")
     if args.devices is not None and args.gpu is None:
         raise UserError("--devices has no meaning without --gpu")
+    if args.hlo is not None and args.gpu is None:
+        raise UserError("--hlo has no meaning without --gpu")
     args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
     if is_model(name):
         return model_info(name, args, overrides)
@@ -82,7 +85,7 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     loaded.warn()
     for obstacle in t.refusals:
         log.warning("Before it can train: %s", obstacle)
-    facts, lines = _plan_info(loaded, args.gpu, args.devices)
+    facts, lines = _plan_info(loaded, args.gpu, args.devices, Path(args.hlo).expanduser() if args.hlo else None)
     if t.trainer:
         origins = loaded.origins()
         facts["translation"] = {"from": t.trainer, "origins": origins, "notices": loaded.notices()}
@@ -92,7 +95,7 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     print(json.dumps(facts) if args.json else printable("\n".join(lines)))
 
 
-def _plan_info(loaded: Loaded, gpu: str | None, count: int) -> tuple[dict[str, Any], list[str]]:
+def _plan_info(loaded: Loaded, gpu: str | None, count: int, hlo: Path | None) -> tuple[dict[str, Any], list[str]]:
     from oxjax.training import absent_gpus, summary
     from oxjax.training.plan import make_plan
 
@@ -101,9 +104,9 @@ def _plan_info(loaded: Loaded, gpu: str | None, count: int) -> tuple[dict[str, A
         facts = summary.plan_facts(plan)
         words = summary.in_words(facts)
     else:
-        plan, foreseen = absent_gpus.foresee(loaded.config, _vocab_size(loaded), gpu, count)
+        plan, foreseen = absent_gpus.foresee(loaded.config, _vocab_size(loaded), gpu, count, hlo)
         facts = summary.plan_facts(plan) | foreseen
-        words = summary.in_words(facts) | absent_gpus.in_words(facts)
+        words = summary.in_words(facts) | absent_gpus.in_words(facts, plan.config.tst.bag_size)
     return facts | {"config": dataclasses.asdict(plan.config)}, [summary.table(words)]
 
 
@@ -134,5 +137,11 @@ def run_bench(loaded: Loaded, as_json: bool) -> None:
         log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
     from oxjax.training import bench, summary
 
-    facts = bench.sweep(config, _vocab_size(loaded), sizes or (config.train.batch_size,))
+    if config.train.micro_batch_size:
+        if sizes:
+            log.warning("bench.batch_sizes has no effect, since train.micro_batch_size is set")
+        sizes = ()
+    elif not sizes and "train.batch_size" in overrides:
+        sizes = (config.train.batch_size,)
+    facts = bench.sweep(config, _vocab_size(loaded), sizes)
     print(json.dumps(facts) if as_json else printable(summary.table(bench.in_words(facts))))

@@ -38,9 +38,9 @@ SHORT_FORMS = {
     "--workdir": Flag("workdir", "DIR", "the run folder (default: runs/<config name>)"),
     "--max-steps": Flag("train.max_steps", "N", "the length of the run; for an oxidizr file, a limit on its epochs"),
     "--max-minutes": Flag("train.max_minutes", "M", "train for so long, with the decay fitted into it"),
-    "--batch-size": Flag("train.batch_size", "N", "rows in a micro-batch: in all, or per device for foreign configs"),
+    "--batch-size": Flag("train.batch_size", "N", "sequences in a step: in all, or per device for foreign configs"),
     "--seq-len": Flag("train.seq_len", "N", "tokens in a row"),
-    "--grad-accum": Flag("train.grad_accum", "N", "micro-batches in a step"),
+    "--grad-accum": Flag("train.grad_accum", "N", "multiplies --batch-size; the run derives its own micro-batches"),
     "--dtype": Flag("train.dtype", "TYPE", "auto, float32, bfloat16 or float16; also f32, bf16, fp16 and so on"),
 }
 OXIDIZR = {

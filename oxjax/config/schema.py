@@ -86,9 +86,10 @@ class DataConfig:
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     seq_len: Count = 512  # Tokens in a row.
-    batch_size: Count = 4  # Rows in a micro-batch, over all devices.
+    batch_size: Count = 4  # A step reads batch_size × grad_accum sequences, over all devices.
     batch_per_device: bool = False  # batch_size is for each device, as in other trainers. The run records the total.
-    grad_accum: Count = 1  # Micro-batches in a step.
+    grad_accum: Count = 1  # Multiplies batch_size. The run chooses its own split of the step into micro-batches.
+    micro_batch_size: Count | None = None  # Sequences on each device at a time. None: derived from the hardware.
     max_steps: Count | None = None  # The run ends at the first of these four lengths. With none, after one epoch.
     max_tokens: Count | None = None  # Tokens to train on.
     epochs: Positive | None = None  # Passes over the training data.
@@ -221,7 +222,7 @@ class HubConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
-    batch_sizes: tuple[Count, ...] = ()  # Each is measured in turn, as train.batch_size. Empty: just that.
+    batch_sizes: tuple[Count, ...] = ()  # Micro-batches to measure, over all devices. Empty: the one a run would use.
     iters: Count = 8  # Timed steps.
     warmup: Natural = 2  # Untimed steps before them.
     profile: bool = False  # Also write a profiler trace of one step, to profile/ in the run folder.

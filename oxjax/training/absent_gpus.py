@@ -5,32 +5,31 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
-import os
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kernels_pallas import aot
+from kernels_pallas import aot, hlo
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import Implementation
 from oxjax import nvidia
+from oxjax.checkpoint import Progress
 from oxjax.config.schema import Config
-from oxjax.config.values import Share, convert
 from oxjax.errors import UserError, suggest
 from oxjax.sharding import ways
-from oxjax.training import summary
+from oxjax.training import fitting, summary, throughput
 from oxjax.training.child import Child, Failure
 from oxjax.training.kernel_cases import cases_of
 from oxjax.training.kernel_choice import pallas_obstacle
 from oxjax.training.plan import Plan, lay_out
 
 KERNEL_SECONDS, STEP_SECONDS = 600, 2 * 3600
-MEMORY_SHARES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# Without a GPU nothing is autotuned, and XLA would give products to Triton that a real run mostly gives to cuBLAS.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+ENDLESS_DATA = 10**15  # Sequences.
 log = logging.getLogger(__name__)
 
 
@@ -50,8 +49,17 @@ class Step:
     """What the compiler made of a train step."""
 
     memory_bytes: int  # On each device.
-    collectives: list[aot.Collective]
-    kernel_names: set[str]
+    text: str  # The optimised HLO.
+
+    @functools.cached_property
+    def launches(self) -> list[hlo.Launch]:
+        return hlo.launches(self.text)
+
+    def of_kind(self, *kinds: str) -> list[hlo.Launch]:
+        return [launch for launch in self.launches if launch.kind in kinds]
+
+    def moved_bytes(self, *kinds: str) -> int:
+        return sum(launch.trips * launch.moved_bytes for launch in self.of_kind(*kinds))
 
 
 def compiler() -> Child:
@@ -90,7 +98,7 @@ def with_kernels(plan: Plan, gpu: str, child: Child) -> Plan:
             obstacles.append(f"pallas for {kind} does not compile: {failure}")
     if obstacles and plan.config.kernels == "pallas":
         raise UserError(f"kernels=pallas cannot run: {'; '.join(obstacles)}")
-    return plan.using(chosen, "; ".join(obstacles))
+    return plan.using(chosen, "; ".join(obstacles)).fitted()
 
 
 def _compile_kernels(case: Case, gpu: str) -> None:
@@ -103,98 +111,112 @@ def _compile_kernels(case: Case, gpu: str) -> None:
 
 
 def compile_step(plan: Plan, gpu: str, child: Child) -> Step:
-    log.info("Compiling the train step at a micro-batch of %d, which can take minutes", plan.shape[1])
-    config = dataclasses.replace(plan.config, train=dataclasses.replace(plan.config.train, batch_size=plan.shape[1]))
-    return child.call(_compile_step, config, dict(plan.model.kernels), gpu, plan.mesh.size, seconds=STEP_SECONDS)
+    log.info("Compiling the train step at a micro-batch of %d, which can take minutes", plan.micro_batch_size)
+    train = dataclasses.replace(plan.config.train, micro_batch_size=plan.micro_batch_size)
+    config = dataclasses.replace(plan.config, train=train)
+    try:
+        return child.call(_compile_step, config, dict(plan.model.kernels), gpu, plan.mesh.size, seconds=STEP_SECONDS)
+    except Failure as failure:
+        raise UserError(f"the train step does not compile for {gpu}: {failure}") from None
 
 
 def _compile_step(config: Config, kernels: dict[str, Implementation], gpu: str, count: int) -> Step:
     assert config.model.vocab_size
     plan = lay_out(config, config.model.vocab_size, aot.devices(gpu, count)).using(kernels, "")
     with aot.target(gpu):
-        compiled = plan.compile_step()
-    memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Step(held + memory.temp_size_in_bytes, aot.collectives(compiled), aot.kernel_names(compiled))
+        compiled = plan.lowered_step.compile(COMPILER_OPTIONS)
+    return Step(fitting.compiled_bytes(compiled), compiled.as_text() or "")
 
 
-def usable_bytes(gpu: str) -> int:
-    """What JAX takes of a GPU's memory: three quarters, unless one of its variables says otherwise."""
-    name = next((name for name in MEMORY_SHARES if os.environ.get(name)), MEMORY_SHARES[0])
-    return int(aot.GPUS[gpu].memory_bytes * convert(Share, os.environ.get(name) or 0.75, name))
+def compile_to_fit(plan: Plan, gpu: str, child: Child) -> tuple[Plan, Step]:
+    """Compiles the step again with a smaller micro-batch if it does not fit, as a run would."""
+    step = compile_step(plan, gpu, child)
+    if smaller := fitting.step_down(plan, step.memory_bytes):
+        return compile_to_fit(smaller, gpu, child)
+    return plan, step
 
 
-def most_rows(memory_at: Callable[[int], int], rows: int, fixed: int, usable: int) -> int:
-    """The most rows on a device that fit in `usable` bytes, from the memory at `rows` and at one other size.
-
-    The other size is the answer if all but the `fixed` bytes grew with the rows, which puts it near the true one.
-    """
-    first = memory_at(rows)
-    other = max(1, rows * (usable - fixed) // max(1, first - fixed))
-    if other == rows or fixed > usable:
-        return rows if first <= usable else 0
-    second = memory_at(other)
-    slope = max(1, (second - first) / (other - rows))
-    # At small sizes the optimiser may set the peak, and then the slope says little about large ones.
-    return max(0, min(other + math.floor((usable - second) / slope), 4 * other))
-
-
-def foresee(config: Config, vocab_size: int, gpu: str, count: int) -> tuple[Plan, dict[str, Any]]:
-    """The plan, and the facts that go beyond `summary.plan_facts`."""
+def foresee(
+    config: Config, vocab_size: int, gpu: str, count: int, hlo_file: Path | None = None
+) -> tuple[Plan, dict[str, Any]]:
+    """Returns the plan, and the facts that go beyond `summary.plan_facts`."""
+    if hlo_file and not aot.available():
+        raise UserError("--hlo needs the compiled step: pip install 'oxjax[aot]'")
+    if hlo_file and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
+        raise UserError(f"--hlo {hlo_file} must name a file in a folder that exists")
     jax.config.update("jax_platforms", "cpu")  # Any GPU that is here may be at work.
-    plan, usable = stand_in_plan(config, vocab_size, gpu, count), usable_bytes(gpu)
+    plan, step = stand_in_plan(config, vocab_size, gpu, count), None
     with contextlib.closing(compiler()) as child:
         plan = with_kernels(plan, gpu, child)
-        step, rows = _compiled(plan, gpu, child, usable) if aot.available() else (None, _estimated(plan, usable))
-    return plan, {
+        if aot.available():
+            plan, step = compile_to_fit(plan, gpu, child)
+        else:
+            log.warning("This is the analytic estimate. To compile the real step: pip install 'oxjax[aot]'")
+    if step and hlo_file:
+        hlo_file.write_text(step.text)
+        log.info("Wrote %s", hlo_file)
+    return plan, step_facts(plan, step, gpu)
+
+
+def step_facts(plan: Plan, step: Step | None, gpu: str) -> dict[str, Any]:
+    assert plan.memory_limit
+    needed = step.memory_bytes if step else plan.memory_estimate()
+    room = plan.memory_limit * plan.memory_estimate() / needed  # The estimate says how memory grows with the batch.
+    largest = bisect.bisect(range(1, 1 << 30), room, key=plan.memory_estimate)
+    facts = {
         "compiled": bool(step),
-        "memory_bytes": step.memory_bytes if step else plan.memory_estimate(),
-        "usable_memory_bytes": usable,
-        "largest_batch_size": rows and rows * ways("batch", plan.mesh),
-        "collectives": step and _totals(step.collectives),
+        "memory_bytes": needed,
+        "largest_batch_size": largest * ways("batch", plan.mesh),
+        "advice": fitting.advice(plan, needed) if needed > plan.memory_limit else None,
+    }
+    if not step:
+        return facts | dict.fromkeys(("collectives", "moved_bytes", "estimated_tokens_per_second", "estimated_hours"))
+    seconds = throughput.step_seconds(plan, step.launches, aot.GPUS[gpu])
+    return facts | {
+        "collectives": _totals(step.of_kind("collective")),
+        "moved_bytes": {"products": step.moved_bytes("product"), "other": step.moved_bytes("pass", "kernel")},
+        "estimated_tokens_per_second": plan.tokens_per_step / seconds,
+        "estimated_hours": run_hours(plan, seconds),
     }
 
 
-def _compiled(plan: Plan, gpu: str, child: Child, usable: int) -> tuple[Step, int | None]:
-    try:
-        step = compile_step(plan, gpu, child)
-    except Failure as failure:
-        raise UserError(f"the train step does not compile for {gpu}: {failure}") from None
-
-    def memory_at(rows: int) -> int:
-        resized = dataclasses.replace(plan, shape=(plan.shape[0], rows * ways("batch", plan.mesh), plan.shape[2]))
-        return (step if resized.shape == plan.shape else compile_step(resized, gpu, child)).memory_bytes
-
-    try:
-        return step, most_rows(memory_at, plan.shape[1] // ways("batch", plan.mesh), plan.state_bytes(), usable)
-    except Failure as failure:
-        log.warning("That size does not compile, so the largest micro-batch is unknown: %s", failure)
-        return step, None
+def run_hours(plan: Plan, step_seconds: float) -> float | None:
+    """Returns None if only the data sets the length. A step of bags takes as long as one of single tokens."""
+    train = plan.config.train
+    if not (train.max_steps or train.max_tokens or train.max_minutes):
+        return None
+    hours = plan.total_steps(ENDLESS_DATA, Progress("", None)) * step_seconds / 3600
+    return min(hours, train.max_minutes / 60) if train.max_minutes else hours
 
 
-def _estimated(plan: Plan, usable: int) -> int:
-    log.warning("This is the analytic estimate. To compile the real step: pip install 'oxjax[aot]'")
-    return bisect.bisect(range(1, 1 << 30), usable, key=plan.memory_estimate)
+def _totals(collectives: list[hlo.Launch]) -> dict[str, dict[str, int]]:
+    totals = {name: {"count": 0, "bytes": 0} for name in sorted({launch.name for launch in collectives})}
+    for launch in collectives:
+        totals[launch.name]["count"] += launch.trips
+        totals[launch.name]["bytes"] += launch.trips * launch.result_bytes
+    return totals
 
 
-def _totals(collectives: list[aot.Collective]) -> dict[str, dict[str, int]]:
-    return {
-        name: {"count": count, "bytes": sum(c.result_bytes for c in collectives if c.name == name)}
-        for name, count in sorted(Counter(c.name for c in collectives).items())
-    }
-
-
-def in_words(facts: dict[str, Any]) -> dict[str, str]:
+def in_words(facts: dict[str, Any], bag_size: int) -> dict[str, str]:
     size, memory, usable = summary.size_in_words, facts["memory_bytes"], facts["usable_memory_bytes"]
     source = "as compiled" if facts["compiled"] else "by the analytic estimate"
     verdict = "fits in" if memory <= usable else "does not fit in"
     lines = {"Memory": f"{size(memory)} on each device {source}, which {verdict} the {size(usable)} that JAX takes"}
+    if facts["advice"]:
+        lines["Memory"] += f"\n{facts['advice']}"
     if largest := facts["largest_batch_size"]:
         how = "extrapolated from the compiled step" if facts["compiled"] else source
-        lines["Batch"] = f"the largest micro-batch is about {largest:,} rows over all devices, {how}"
-    elif largest == 0:
-        lines["Batch"] = "not even one row for each device fits: raise mesh.fsdp, or set train.remat"
-    if facts["compiled"]:
-        totals = (f"{c['count']} × {name} ({size(c['bytes'])})" for name, c in facts["collectives"].items())
-        lines["Traffic"] = ", ".join(totals) or "no collectives"
-    return lines
+        lines["Batch"] = f"the largest micro-batch is about {largest:,} sequences over all devices, {how}"
+    if not facts["compiled"]:
+        return lines
+    moved, hours = facts["moved_bytes"], facts["estimated_hours"]
+    totals = (f"{c['count']:,} × {name} ({size(c['bytes'])})" for name, c in facts["collectives"].items())
+    rounded = float(f"{facts['estimated_tokens_per_second']:.3g}")
+    speed = f"{rounded:,.0f} positions/s" if bag_size > 1 else f"{rounded:,.0f} tokens/s"
+    length = "the length of the run depends on the data" if hours is None else f"{hours:,.2f} hours for the whole run"
+    return lines | {
+        "Bytes": f"a step moves {size(moved['products'])} in matrix products and {size(moved['other'])} outside them, "
+        "on each device",
+        "Traffic": ", ".join(totals) or "no collectives",
+        "Estimate": f"about {speed}; {length}. This is worked out from the compiled step, not measured",
+    }

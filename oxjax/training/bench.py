@@ -27,7 +27,7 @@ from oxjax.data.tokens import TokenFile
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.training import summary
 from oxjax.training.feeding import feed
-from oxjax.training.plan import Plan, make_plan
+from oxjax.training.plan import Plan, make_plan, measuring
 from oxjax.training.state import initial_state
 
 # NVIDIA's figures for dense 16-bit products summed in float32, by the first words of the device's name.
@@ -52,10 +52,8 @@ def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[s
     """The fastest size's result, with every size's figures under "sweep"."""
     results, too_large = [], []
     # Rising, since the peak of memory is that of the whole process so far. All trials come before the first array.
-    plans = {
-        size: make_plan(replace(config, train=replace(config.train, batch_size=size)), vocab_size)
-        for size in sorted({*batch_sizes})
-    }
+    configs = {size: measuring(config, size) for size in sorted({*batch_sizes})} or {config.train.batch_size: config}
+    plans = {size: make_plan(sized, vocab_size) for size, sized in configs.items()}
     for size, plan in plans.items():
         log.info("Measuring batch size %d", size)
         try:

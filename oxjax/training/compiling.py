@@ -1,16 +1,19 @@
-"""The train step, compiled as `config.compile` asks."""
+"""The train step, compiled as `config.compile` asks, with a smaller micro-batch if the planned one does not fit."""
 
+import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
+from oxjax import hosts
 from oxjax.data.batch import Batch
 from oxjax.errors import is_out_of_memory
+from oxjax.training import fitting
 from oxjax.training.plan import Plan
 from oxjax.training.state import TrainState, shardings_of
-from oxjax.training.step import Metrics
+from oxjax.training.step import Metrics, batch_sharding
 
 Step = Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]
 log = logging.getLogger(__name__)
@@ -36,9 +39,32 @@ def _step_for(plan: Plan) -> Step:
     if not plan.config.compile.enabled:
         return eager
     try:
-        return plan.compile_step()
+        return _compile_to_fit(plan)
     except jax.errors.JaxRuntimeError as error:
         if not plan.config.compile.fallback_to_eager or is_out_of_memory(error):
             raise
         log.warning("Compiling failed, so each operation runs by itself, far more slowly: %s", error)
         return eager
+
+
+def _compile_to_fit(planned: Plan) -> Step:
+    """Returns a step that takes batches of the planned shape, whatever micro-batch it has been compiled for."""
+    if not planned.memory_limit:
+        return planned.compile_step()
+    plan = planned
+    while True:
+        compiled = plan.compile_step()
+        needed = max(hosts.from_each(functools.partial(fitting.compiled_bytes, compiled)))
+        if not (smaller := fitting.step_down(plan, needed)):
+            break
+        plan = smaller
+    if needed > planned.memory_limit:
+        raise fitting.refusal(plan, needed)
+    if plan is planned:
+        return compiled
+
+    @functools.partial(jax.jit, out_shardings=batch_sharding(plan.mesh))
+    def split(batch: Batch) -> Batch:
+        return jax.tree.map(lambda x: x.reshape(*plan.shape[:2], *x.shape[2:]), batch)
+
+    return lambda state, batch, factor: compiled(state, split(batch), factor)

@@ -12,23 +12,21 @@ import optax
 from jax.sharding import Mesh
 
 from kernels_pallas.dispatch import Implementation
-from oxjax import costs, runtime
+from oxjax import runtime
 from oxjax.checkpoint import Progress
-from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config
 from oxjax.data.batch import make_batch
 from oxjax.errors import UserError
-from oxjax.loss import chunk_tokens
 from oxjax.model import Model
 from oxjax.optim import make_optimizer
 from oxjax.sharding import make_mesh, ways
+from oxjax.training import memory, micro_batch
 from oxjax.training.clock import UNKNOWN_LENGTH
-from oxjax.training.kernel_choice import Purpose, choose
+from oxjax.training.kernel_choice import Purpose, choose, pallas_obstacle
 from oxjax.training.state import TrainState, abstract_state
 from oxjax.training.step import make_step
 
-CPU_TOKENS = 512  # In a pass through a model 384 or more wide. More are no faster on a CPU, and need more memory.
-EXPERT_TOKENS = 128  # For each expert in a pass. With fewer, the time goes into reading its weights.
+ESTIMATED_SHARE = 0.9  # Of the memory limit. A smaller micro-batch costs less than compiling the step twice.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +35,8 @@ class Plan:
     mesh: Mesh
     model: Model
     kernel_note: str  # What `auto` rejected, and why.
-    shape: tuple[int, int, int]  # Of a step's tokens: passes, rows in each, and T.
+    shape: tuple[int, int, int]  # Of a step's tokens: micro-batches, sequences in each over all devices, and T.
+    memory_limit: int | None = None  # The bytes that JAX may use on each accelerator.
 
     @property
     def device(self) -> jax.Device:
@@ -50,6 +49,15 @@ class Plan:
     @property
     def tokens_per_step(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The sequences on each device in one micro-batch."""
+        return self.shape[1] // ways("batch", self.mesh)
+
+    @property
+    def grad_accum(self) -> int:
+        return self.shape[0]
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
@@ -81,16 +89,23 @@ class Plan:
             runtime.reuse_scratch(memory.temp_size_in_bytes)
         return compiled
 
-    def state_bytes(self) -> int:
-        return _bytes_on_a_device(self.state)
+    def memory_estimate(self, micro_batch_size: int | None = None) -> int:
+        """Returns the bytes that a step needs on each device, by default with the plan's own micro-batch."""
+        sequences = micro_batch_size or self.micro_batch_size
+        return memory.step_bytes(self.config, self.model, self.mesh, sequences, self.memory_limit)
 
-    def memory_estimate(self, rows_on_device: int | None = None) -> int:
-        """Bytes on each device: the state, gradients and updates, activations, and a piece of the logits."""
-        tokens = (rows_on_device or self.shape[1] // ways("batch", self.mesh)) * self.shape[2]
-        vocab = self.model.weights["embed_tokens.weight"].shape[0]
-        logits = 3 * 4 * vocab * min(tokens, chunk_tokens(self.config.loss, vocab))
-        scratch = (tokens * costs.activation_bytes(self.model) + logits) // ways("mlp", self.mesh)
-        return self.state_bytes() + 2 * _bytes_on_a_device(self.state.params) + scratch
+    def resized(self, micro_batch_size: int) -> "Plan":
+        """Returns the same step with another split into micro-batches."""
+        rows = micro_batch_size * ways("batch", self.mesh)
+        return dataclasses.replace(self, shape=(self.rows_per_step // rows, rows, self.shape[2]))
+
+    def fitted(self, below: int | None = None, correction: float = 1.0) -> "Plan":
+        """Shrinks the micro-batch until the estimate, times `correction`, fits, or only one sequence is left."""
+        if not self.memory_limit or self.config.train.micro_batch_size:
+            return self
+        room, below = ESTIMATED_SHARE * self.memory_limit / correction, below or self.micro_batch_size + 1
+        sizes = micro_batch.sizes(self.config.train, ways("batch", self.mesh))
+        return self.resized(max((n for n in sizes if n < below and self.memory_estimate(n) <= room), default=1))
 
     def total_steps(self, rows: int, progress: Progress) -> int:
         """The shortest of the config's lengths, for `rows` rows of data. What has been read counts as it was read."""
@@ -110,20 +125,21 @@ class Plan:
         return math.ceil(min(length for length in lengths if length is not None))
 
 
-def _bytes_on_a_device(tree: Any) -> int:
-    return sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
-
-
-def _tokens_in_a_pass(cfg: ModelConfig) -> int:
-    """On a CPU. A narrow model takes more, so that its operations are long enough to pay for their calls."""
-    routed = EXPERT_TOKENS * cfg.moe.experts // cfg.moe.top_k if "moe" in cfg.kinds else 0
-    return max(CPU_TOKENS * min(4, max(1, 384 // cfg.hidden_size)), routed)
-
-
 def with_global_batch(config: Config, row_shards: int) -> Config:
     train = config.train
     size = train.batch_size * (row_shards if train.batch_per_device else 1)
     return dataclasses.replace(config, train=dataclasses.replace(train, batch_size=size, batch_per_device=False))
+
+
+def measuring(config: Config, batch_size: int) -> Config:
+    """Returns the config with which an accelerator runs micro-batches of exactly `batch_size`, for a benchmark."""
+    mesh, train = make_mesh(config.mesh), dataclasses.replace(config.train, batch_size=batch_size)
+    parts = 1 if train.batch_per_device else ways("batch", mesh)
+    if batch_size % parts:
+        raise UserError(f"the batch size {batch_size} must be a multiple of the {parts} devices that share it")
+    if mesh.devices.flat[0].platform != "cpu":  # A CPU splits it further, as in a run.
+        train = dataclasses.replace(train, micro_batch_size=batch_size // parts)
+    return dataclasses.replace(config, train=train)
 
 
 def make_plan(
@@ -132,11 +148,15 @@ def make_plan(
     """Call it before any array is on a GPU: from then on JAX holds most of the memory that the kernels' trials need."""
     runtime.start()
     plan = lay_out(config, vocab_size, devices)
-    return plan.using(*choose(config.kernels, plan.model, plan.mesh, plan.shape[1:], purpose))
+    plan = plan.using(*choose(config.kernels, plan.model, plan.mesh, plan.shape[1:], purpose))
+    return plan.fitted()  # Again, since a layer that has fallen back to its chunked form needs more memory.
 
 
 def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = None) -> Plan:
-    """A plan with no kernels chosen. It runs nothing, so the devices may be absent."""
+    """Returns a plan with no kernels chosen, whose micro-batch fits with the kernels that are likely to be.
+
+    It runs nothing, so the devices may be absent. With several processes, all must call it.
+    """
     mesh = make_mesh(config.mesh, devices)
     device, parts = mesh.devices.flat[0], ways("batch", mesh)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
@@ -144,16 +164,17 @@ def lay_out(config: Config, vocab_size: int, devices: Sequence[Any] | None = Non
     train = config.train
     if config.mesh.expert > 1 and ("moe" not in config.model.kinds or config.model.moe.experts % config.mesh.expert):
         raise UserError(f"mesh.expert={config.mesh.expert} needs MoE layers, and must divide model.moe.experts")
-    if train.batch_size % parts:
-        raise UserError(
-            f"train.batch_size={train.batch_size} must be a multiple of the {parts} devices that share its rows"
-        )
 
-    rows = train.batch_size
-    if device.platform == "cpu":  # Accumulation is exact, so a micro-batch may be split further.
-        tokens = _tokens_in_a_pass(config.model)
-        fits = (n for n in range(parts, rows, parts) if rows % n == 0 and n // parts * train.seq_len >= tokens)
-        rows = next(fits, rows)
+    limit = micro_batch.memory_limit(list(mesh.devices.flat))
+    rows = parts * micro_batch.preferred_size(config, parts, device.platform, memory_is_known=limit is not None)
     shape = (train.batch_size * train.grad_accum // rows, rows, train.seq_len)
     model = Model(config.model, runtime.compute_dtype(train.dtype, device), remat=train.remat)
-    return Plan(config, mesh, model, "", shape)
+    plan = Plan(config, mesh, model, "", shape, limit)
+    return with_likely_kernels(plan).fitted().using({}, "")
+
+
+def with_likely_kernels(plan: Plan) -> Plan:
+    """Assumes that autotuning will choose the Pallas kernels wherever the device can run them."""
+    if plan.config.kernels not in ("auto", "pallas") or pallas_obstacle(plan.device):
+        return plan
+    return plan.using(dict.fromkeys(plan.model.operations, "pallas"), "")

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import jax
 
@@ -13,16 +14,20 @@ from oxjax import checkpoint, hosts, runtime
 from oxjax.checkpoint import Damaged, Progress
 from oxjax.config.paths import with_absolute_paths
 from oxjax.config.schema import LENGTHS, Config
-from oxjax.data.corpus import Corpus, prepare_corpus
+from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
+from oxjax.data.shards import is_prepared
 from oxjax.errors import UserError
 from oxjax.run_folder import RunFolder, load_tokenizer
 from oxjax.sharding import ways
 from oxjax.tokenizer import Tokenizer
+from oxjax.training import micro_batch
 from oxjax.training.banner import banner
 from oxjax.training.candidates import candidates, download
 from oxjax.training.compiling import Step, start_compiling
+from oxjax.training.fitting import require_fit
+from oxjax.training.kernel_choice import Purpose
 from oxjax.training.origin import adopted, find_origin, first_progress, first_state, restored_state
-from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch
+from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch, with_likely_kernels
 from oxjax.training.resume import AFRESH, require_same_run
 from oxjax.training.state import TrainState
 from oxjax.training.summary import size_in_words
@@ -65,8 +70,11 @@ def start(config: Config, devices: list[jax.Device], run: RunFolder, resume: str
 def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
     if origin := find_origin(config.init):
         config = adopted(config, origin.model.model.cfg, origin.model.tokenizer is not None)
-    corpus = _corpus(config, origin.model.tokenizer if origin else None)
-    plan = make_plan(with_absolute_paths(config), corpus.vocab_size, devices)
+    tokenizer = origin.model.tokenizer if origin else None
+    if micro_batch.memory_limit(devices) and (vocab_size := _expected_vocab_size(config, tokenizer)):
+        _require_fit(config, vocab_size, devices)
+    corpus = _corpus(config, tokenizer)
+    plan = _fitting_plan(with_absolute_paths(config), corpus.vocab_size, devices, "train")
     corpus.require_step(plan.rows_per_step)
     progress = first_progress(origin, plan, corpus)
     progress.run_id = hosts.from_first(lambda: uuid.uuid4().hex)
@@ -90,6 +98,8 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
     config = config if config.init.path else replace(config, init=saved.init)
     config = adopted(config, saved.model, saved.tokenizer.path is None)
     config = with_global_batch(config, progress.row_shards)
+    if micro_batch.memory_limit(devices) and step < progress.total_steps and saved.model.vocab_size:
+        _require_fit(config, saved.model.vocab_size, devices)
     corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
     plan = lay_out(with_absolute_paths(config), corpus.vocab_size, devices)
     changes = require_same_run(source, plan.config, corpus, progress, hub)
@@ -102,12 +112,37 @@ def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: 
         return Start(plan, corpus, restored_state(source, step, plan), progress, None)  # Damage would show.
 
     progress.total_steps, progress.lengths = total, _lengths(plan)
-    plan = make_plan(plan.config, corpus.vocab_size, devices, purpose="resume")
+    plan = _fitting_plan(plan.config, corpus.vocab_size, devices, "resume")
     state = restored_state(source, step, plan)
     log.info("%s", banner(plan, corpus, progress, f"{workdir}, resuming at step {step:,}" + f" from {hub}" * bool(hub)))
     for name, (old, new) in changes.items():
         log.info("%s changes from %r to %r", name, old, new)
     return Start(plan, corpus, state, progress, start_compiling(plan))
+
+
+def _expected_vocab_size(config: Config, inherited: Tokenizer | None) -> int | None:
+    """Returns the size of the vocabulary without reading any data, or None if prepared shards will settle it."""
+    cfg = config.tokenizer
+    if config.model.vocab_size:
+        return config.model.vocab_size
+    if cfg.path and (not cfg.create or Path(cfg.path).expanduser().exists()):
+        return hosts.from_first(lambda: Tokenizer.load(str(cfg.path)).vocab_size)
+    if not inherited and hosts.from_first(lambda: any(is_prepared(Path(p).expanduser()) for p in config.data.paths)):
+        return None
+    return vocab_size_of(config, inherited)
+
+
+def _require_fit(config: Config, vocab_size: int, devices: list[jax.Device]) -> None:
+    require_fit(with_likely_kernels(lay_out(config, vocab_size, devices)))
+
+
+def _fitting_plan(config: Config, vocab_size: int, devices: list[jax.Device], purpose: Purpose) -> Plan:
+    """Checks the fit before autotuning, which is slow, and again with the kernels that it has chosen."""
+    if micro_batch.memory_limit(devices):
+        _require_fit(config, vocab_size, devices)
+    plan = make_plan(config, vocab_size, devices, purpose)
+    require_fit(plan)
+    return plan
 
 
 def _lengths(plan: Plan) -> dict[str, float | None]:

@@ -34,6 +34,9 @@ def plan_facts(plan: Plan) -> dict[str, Any]:
         "kernels": kernels,
         "kernel_note": plan.kernel_note,
         "tokens_per_step": plan.tokens_per_step,
+        "micro_batch_size": plan.micro_batch_size,
+        "grad_accum": plan.grad_accum,
+        "usable_memory_bytes": plan.memory_limit,
         "estimated_memory_bytes": plan.memory_estimate(),
     }
 
@@ -58,10 +61,13 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
     kernels = [
         f"{choice} for {', '.join(some)}" if len(operations) > 1 else choice for choice, some in operations.items()
     ]
+    usable = f", of the {size_in_words(limit)} that JAX may use" if (limit := facts["usable_memory_bytes"]) else ""
     return lines | {
         "Device": f"{facts['device']}{mesh}, {facts['dtype']}",
         "Kernels": "; ".join(kernels) + note,
-        "Memory": f"about {size_in_words(facts['estimated_memory_bytes'])} of arrays on each device",
+        "Step": f"{facts['tokens_per_step']:,} tokens: a micro-batch of {facts['micro_batch_size']:,} × "
+        f"{facts['seq_len']:,} on each device, and gradient accumulation over {facts['grad_accum']:,}",
+        "Memory": f"about {size_in_words(facts['estimated_memory_bytes'])} of arrays on each device{usable}",
     }
 
 

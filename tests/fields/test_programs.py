@@ -43,7 +43,7 @@ PAIRS = {
     **section("model.moe", experts=(4, 3), top_k=(2, 1), width=(8, 4), shared_experts=(0, 1)),
     **section("model.moe", router=("sigmoid", "softmax"), bias_rate=(0.001, 0.01)),
     **section("train", seq_len=(16, 8), batch_size=(2, 4), grad_accum=(1, 2), dtype=("float32", "bfloat16")),
-    **section("train", remat=OFF_ON),
+    **section("train", remat=OFF_ON, micro_batch_size=(None, 1)),
     **section("loss", z_loss=(0, 0.1), balance=(0.01, 0.1), chunk_tokens=(None, 8)),
     **section("optim", name=("muon", "adamw"), grad_clip=(None, 1), skinny_to_adamw=OFF_ON, decay_everything=OFF_ON),
     **section("optim", muon_variant=("muon", "muoneq_r"), muon_scale=("spectral", "rms"), muon_lr=(0.02, 0.01)),

@@ -214,7 +214,7 @@ def test_steps_that_are_not_finite_are_counted_and_push_out_no_checkpoint(run, m
 
 def test_running_out_of_memory_gives_advice(run, monkeypatch):
     at_step(monkeypatch, 17, lambda: jax.numpy.zeros(1 << 45).block_until_ready())
-    with pytest.raises(oxjax.UserError, match="out of memory: halve --batch-size"):
+    with pytest.raises(oxjax.UserError, match=r"out of memory: lower --config\.train\.micro_batch_size"):
         train(run)
 
 

@@ -1,19 +1,21 @@
-"""Compiles real train steps for absent GPUs, and fails unless each holds its kernels, fits and gathers no activation.
+"""Compiles real train steps for absent GPUs, and fails unless each holds its kernels, fits, gathers no activation, and
+takes within 25% of the estimated memory.
 
     python -m tests.training.compile_steps [--layers 4] [TARGET ...]
 
-At full depth each target takes many minutes. It needs the extra `aot`.
+At full depth a target takes from one to several minutes. It needs the extra `aot`.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import sys
 
 import oxjax
-from kernels_pallas import aot
 from oxjax.sharding import ways
 from oxjax.training import absent_gpus, summary
+from oxjax.training.plan import with_likely_kernels
 
 HYBRID_7B = {
     "model.hidden_size": 3840,
@@ -29,35 +31,60 @@ HYBRID_7B = {
     "train.remat": True,
     "mesh.fsdp": 64,
 }
-# The preset, its overrides, the GPU and how many. No weight has a side as long as a row, or as all the rows.
+PRESETS = {"llama": "llama_124m", "oleander": "oleander_150m"}
+MACHINES = {"t4": ("t4", 1), "l4": ("l4", 1), "1": ("h100", 1), "8": ("h100", 8), "64": ("h100", 64)}
+# The preset, its overrides, the GPU and how many.
 TARGETS = {
-    "oleander_1": ("oleander_150m", {"train.batch_size": 32}, "h100", 1),
-    "oleander_8": ("oleander_150m", {"train.batch_size": 32 * 8}, "h100", 8),
-    "oleander_64": ("oleander_150m", {"train.batch_size": 32 * 64}, "h100", 64),
-    "hybrid_7b_64": ("oleander_150m", HYBRID_7B, "h100", 64),
+    f"{model}_{machine}": (preset, {}, gpu, count)
+    for model, preset in PRESETS.items()
+    for machine, (gpu, count) in MACHINES.items()
+} | {
+    "llama_fsdp_8": ("llama_124m", {"mesh.fsdp": 8}, "h100", 8),
+    "hybrid_7b_64": ("oleander_150m", HYBRID_7B | {"train.micro_batch_size": 2}, "h100", 64),
     "nano_8": ("nano", {"train.batch_size": 40, "train.seq_len": 512, "mesh.fsdp": 2}, "h100", 8),
     "nano_t4": ("nano", {}, "t4", 1),
 }
 
 
-def examine(target, layers=None):
+def examine(target, layers=None, kernels_first=True):
+    """With `kernels_first`, each kernel is compiled alone, and one that fails gives way to its chunked form."""
     preset, overrides, gpu, count = TARGETS[target]
     config = oxjax.load_config(preset, overrides | ({"model.num_layers": layers} if layers else {}))
     with contextlib.closing(absent_gpus.compiler()) as child:
         plan = absent_gpus.stand_in_plan(config, config.tokenizer.vocab_size, gpu, count)
-        plan = absent_gpus.with_kernels(plan, gpu, child)
-        step = absent_gpus.compile_step(plan, gpu, child)  # Which serves both phases of token superposition.
+        plan = absent_gpus.with_kernels(plan, gpu, child) if kernels_first else with_likely_kernels(plan)
+        plan, step = absent_gpus.compile_to_fit(plan, gpu, child)  # Which serves both phases of token superposition.
+    facts = summary.plan_facts(plan) | absent_gpus.step_facts(plan, step, gpu)
+    shown = ("parameters", "dtype", "kernels", "kernel_note", "micro_batch_size", "grad_accum", "memory_bytes")
+    shown += ("estimated_memory_bytes", "usable_memory_bytes", "estimated_tokens_per_second", "estimated_hours")
+    collectives = step.of_kind("collective")
+    return {name: facts[name] for name in shown} | {
+        "kernel_names": sorted({launch.name for launch in step.of_kind("kernel")}),
+        "gathered_activations": gathered_activations(plan, collectives),
+        "gigabytes_outside_products": facts["moved_bytes"]["other"] / 1e9,
+        "collectives": sum(launch.trips for launch in collectives),
+        "collective_gigabytes": step.moved_bytes("collective") / 1e9,
+        "embedding_reductions": embedding_reductions(plan, collectives),
+        "collectives_in_inner_loops": sum(launch.trips for launch in collectives if launch.trips > plan.grad_accum),
+    }
+
+
+def gathered_activations(plan, collectives):
+    """Finds them by an axis of positions, in a shape that no weight has."""
     _, rows, length = plan.shape
     positions = {length, rows * length, rows // ways("batch", plan.mesh) * length}
-    gathered = [shape for c in step.collectives if c.name == "all-gather" for shape in c.shapes]
-    tokens = sorted((rows, length, config.tst.bag_size))  # An embedding that FSDP has split looks up every row's ids.
-    facts = summary.plan_facts(plan)
-    return {name: facts[name] for name in ("parameters", "dtype", "kernels", "kernel_note")} | {
-        "kernel_names": sorted(step.kernel_names),
-        "memory_bytes": step.memory_bytes,
-        "estimated_memory_bytes": facts["estimated_memory_bytes"],
-        "gathered_activations": [shape for shape in gathered if positions & set(shape) and sorted(shape) != tokens],
-    }
+    allowed = [sorted(w.shape) for w in plan.model.weights.values()]
+    allowed.append(sorted((rows, length, plan.config.tst.bag_size)))  # A sharded embedding looks up every row's ids.
+    gathered = [shape for launch in collectives if launch.name == "all-gather" for shape in launch.shapes]
+    return [shape for shape in gathered if positions & set(shape) and sorted(shape) not in allowed]
+
+
+def embedding_reductions(plan, collectives):
+    """Counts the sums over devices of the embedding's gradient, which may be padded, and scattered by FSDP."""
+    vocab, width = plan.model.weights["embed_tokens.weight"].shape
+    sizes = {rows * width // parts for rows in (vocab, vocab + -vocab % 128) for parts in (1, plan.mesh.shape["fsdp"])}
+    reductions = [launch for launch in collectives if "reduce" in launch.name]
+    return sum(launch.trips for launch in reductions for shape in launch.shapes if math.prod(shape) in sizes)
 
 
 def faults(target, found):
@@ -72,7 +99,8 @@ def faults(target, found):
         f"is not in {dtype}": found["dtype"] == dtype,
         f"is not all {implementation}": set(kernels.values()) == {implementation},
         "lacks a kernel, or has one too many": inside == wanted,
-        "does not fit": found["memory_bytes"] < min(80e9, aot.GPUS[gpu].memory_bytes),
+        "does not fit": found["memory_bytes"] <= found["usable_memory_bytes"],
+        "is not within 25% of its estimate": abs(found["estimated_memory_bytes"] / found["memory_bytes"] - 1) <= 0.25,
         "gathers activations": not found["gathered_activations"],
     }
     return [f"{target} {fault}" for fault, fine in holds.items() if not fine]
@@ -83,8 +111,10 @@ if __name__ == "__main__":
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"of {', '.join(TARGETS)} (default: all)")
     parser.add_argument("--layers", type=int, help="in place of each model's depth")
     args, all_faults = parser.parse_args(), []
+    if unknown := [name for name in args.targets if name not in TARGETS]:
+        parser.error(f"unknown target {unknown[0]}: choose from {', '.join(TARGETS)}")
     for name in args.targets or TARGETS:
         result = examine(name, args.layers)
-        print(name, json.dumps(result), flush=True)
         all_faults += faults(name, result)
+        print(name, json.dumps(result | {"faults": faults(name, result)}), flush=True)
     sys.exit("\n".join(all_faults) or 0)

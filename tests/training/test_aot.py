@@ -2,15 +2,15 @@
 
 import json
 import os
+from typing import NamedTuple
 
 import pytest
 
-from kernels_pallas import aot
+from kernels_pallas import aot, hlo
 from oxjax.main import main
 from oxjax.training import absent_gpus
-from oxjax.training.absent_gpus import most_rows
 from oxjax.training.bench import data_sheet_flops
-from tests.helpers import TINY, exhaustive
+from tests.helpers import TINY
 from tests.kernels.mosaic_helpers import needs_mosaic
 from tests.training import compile_steps
 
@@ -25,13 +25,63 @@ def info(capsys, *flags):
     return json.loads(out), err
 
 
+class Ceiling(NamedTuple):
+    """For one device and one step of a target of `compile_steps`. Lower these when a change allows it."""
+
+    layers: int
+    gigabytes_outside_products: float
+    collectives: int
+    collective_gigabytes: float
+    embedding_reductions: int
+    collectives_in_inner_loops: int  # Such as the loss's.
+
+
+CEILINGS = {
+    "llama_8": Ceiling(2, 0, 0, 0, 0, 0),
+    "llama_fsdp_8": Ceiling(2, 0, 0, 0, 0, 0),
+    "oleander_1": Ceiling(4, 0, 0, 0, 0, 0),
+    "nano_8": Ceiling(4, 0, 0, 0, 0, 0),
+}
+
+
 @pytest.mark.aot
 @needs_mosaic
 @needs_plugin
-@pytest.mark.parametrize("target", ["nano_8", exhaustive("oleander_8"), exhaustive("nano_t4")])
+@pytest.mark.parametrize("target", CEILINGS)
+def test_a_step_holds_its_kernels_fits_and_stays_under_its_ceilings(target):
+    ceilings = CEILINGS[target]._asdict()
+    found = compile_steps.examine(target, ceilings.pop("layers"), kernels_first=False)
+    assert not compile_steps.faults(target, found), found
+    assert not {name: found[name] for name, ceiling in ceilings.items() if found[name] > ceiling}, ceilings
+
+
+@pytest.mark.aot
+@needs_mosaic
+@needs_plugin
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["oleander_8", "nano_t4"])
 def test_a_step_holds_its_kernels_fits_and_gathers_no_activation(target):
     found = compile_steps.examine(target, layers=4)
     assert not compile_steps.faults(target, found), found
+
+
+@pytest.mark.aot
+@needs_plugin
+def test_info_counts_the_loops_trips_estimates_the_run_and_writes_the_hlo(capsys, tmp_path):
+    model = ["--config.model.pattern=gqa", "--layers=1", "--config.kernels=chunked", "--config.optim.name=adamw"]
+    step = ["--grad-accum=3", "--config.train.micro_batch_size=2", "--config.mesh.fsdp=2"]
+    facts, err = info(capsys, "--gpu=a100-40", "--devices=2", f"--hlo={tmp_path / 'step.hlo'}", *model, *step)
+    assert err.count("Compiling the train step") == 1
+    assert (facts["micro_batch_size"], facts["grad_accum"], facts["usable_memory_bytes"]) == (2, 3, 0.75 * (39 << 30))
+    launches = hlo.launches((tmp_path / "step.hlo").read_text())
+    flops = sum(launch.trips * launch.flops for launch in launches)
+    assert flops == pytest.approx(facts["training_flops_per_token"] * facts["tokens_per_step"] / 2, rel=0.25)
+    collectives = [launch for launch in launches if launch.kind == "collective"]
+    assert sum(total["count"] for total in facts["collectives"].values()) > len(collectives)
+    assert facts["moved_bytes"]["other"] > 6 * facts["weight_bytes"] / 2  # AdamW reads and writes three arrays.
+    seconds = 40 * facts["tokens_per_step"] / facts["estimated_tokens_per_second"]
+    assert facts["estimated_hours"] == pytest.approx(seconds / 3600)
+    assert "not measured" in absent_gpus.in_words(facts, 1)["Estimate"]
 
 
 def aborts_on_ssd(case, gpu):
@@ -65,20 +115,16 @@ def test_without_the_extra_info_gives_the_analytic_estimate_and_says_so(capsys, 
     assert "analytic estimate" in err
     assert (facts["compiled"], facts["collectives"], facts["dtype"]) == (False, None, "float16")
     assert (facts["device"], facts["mesh"]["data"]) == ("Tesla T4", 4)
-    for more, fits in ((0, True), (4, False)):
-        at_size, _ = info(capsys, "--gpu=t4", "--devices=4", f"--batch-size={facts['largest_batch_size'] + more}")
+    for more, fits in ((0, True), (1, False)):
+        size = facts["largest_batch_size"] // 4 + more
+        pinned = [f"--batch-size={4 * size}", f"--config.train.micro_batch_size={size}"]
+        at_size, _ = info(capsys, "--gpu=t4", "--devices=4", *pinned)
         assert (at_size["memory_bytes"] <= facts["usable_memory_bytes"]) == fits
+        assert (at_size["advice"] is None) == fits
+    assert main(["info", *SMALL, "--gpu=t4", "--hlo=step.hlo"]) == 2
+    assert "--hlo needs the compiled step" in capsys.readouterr().err
     assert main(["info", *SMALL, "--gpu=t4"]) == 0
     assert "by the analytic estimate, which fits" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("rows", "usable", "most"), [(4, 1000, 87), (200, 1000, 87), (1, 140, 1), (4, 135, 0), (4, 50, 0)]
-)
-def test_the_largest_batch_comes_from_at_most_two_sizes(rows, usable, most):
-    asked = []
-    assert most_rows(lambda n: asked.append(n) or 130 + 10 * n, rows, 100, usable) == most
-    assert len(asked) <= 2
 
 
 @pytest.mark.parametrize(
@@ -86,6 +132,8 @@ def test_the_largest_batch_comes_from_at_most_two_sizes(rows, usable, most):
     [
         ("--gpu=h10", "did you mean h100?"),
         ("--devices=8", "--devices has no meaning without --gpu"),
+        ("--hlo=step.hlo", "--hlo has no meaning without --gpu"),
+        ("--gpu=h100 --hlo=no/such/folder.hlo", "--hlo "),
         ("--gpu=h100 --devices=0", "--devices=0 must be at least 1"),
         ("--gpu=h100 --devices=3", "train.batch_size=4 must be a multiple of the 3 devices"),
         ("--gpu=h100 --target-device=cpu", "--gpu cannot apply"),

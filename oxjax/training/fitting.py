@@ -1,0 +1,100 @@
+"""Whether a plan fits in its devices' memory: by the estimate at first, and then as the compiler has laid it out."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from oxjax.errors import UserError
+from oxjax.training import memory
+from oxjax.training.plan import Plan
+from oxjax.training.summary import size_in_words
+
+ESTIMATE_ERROR = 1.25  # An estimate that is less far over the limit may be wrong, so the compiler decides.
+COMPILED_SHARE = 0.97  # Of the limit. The rest is for the next batch, and for gaps between arrays.
+MOST_DEVICES = 1024  # That the advice considers.
+log = logging.getLogger(__name__)
+
+
+def compiled_bytes(compiled: jax.stages.Compiled) -> int:
+    """Returns the size of a program's arguments, results and scratch on each device."""
+    found: Any = compiled.memory_analysis()
+    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+    return held + found.temp_size_in_bytes
+
+
+def require_fit(plan: Plan) -> None:
+    """Refuses a plan that the estimate puts clearly beyond the devices' memory."""
+    if plan.memory_limit and (needed := plan.memory_estimate()) > ESTIMATE_ERROR * plan.memory_limit:
+        raise refusal(plan, needed)
+
+
+def step_down(plan: Plan, needed: int) -> Plan | None:
+    """Returns the plan to compile next, if the step takes `needed` bytes and a smaller micro-batch is called for."""
+    if not plan.memory_limit or needed <= COMPILED_SHARE * plan.memory_limit:
+        return None
+    if plan.config.train.micro_batch_size or plan.micro_batch_size == 1:
+        return None
+    smaller = plan.fitted(below=plan.micro_batch_size, correction=needed / plan.memory_estimate())
+    log.warning(
+        "A micro-batch of %d on each device takes %s of the %s available, so the step is compiled again with %d × %d",
+        *(plan.micro_batch_size, size_in_words(needed), size_in_words(plan.memory_limit)),
+        *(smaller.micro_batch_size, smaller.grad_accum),
+    )
+    return smaller
+
+
+def refusal(plan: Plan, needed: int) -> UserError:
+    assert plan.memory_limit
+    size, seq_len = plan.micro_batch_size, plan.config.train.seq_len
+    batch = "even one sequence" if size == 1 else f"a micro-batch of {size} sequences"
+    return UserError(
+        f"the model does not fit: {batch} of {seq_len:,} tokens needs about {size_in_words(needed)} on each device, "
+        f"and JAX may use {size_in_words(plan.memory_limit)}. {advice(plan, needed)}"
+    )
+
+
+def advice(plan: Plan, needed: int) -> str:
+    """Names the changes that would make the plan fit, each with the memory that it would then need."""
+    remedies = [f"{change} ({size_in_words(size)})" for change, size in _remedies(plan, needed)]
+    if not remedies:
+        return "Use a smaller model, or devices with more memory"
+    return f"It would fit with {'; or with '.join(remedies)}"
+
+
+def _remedies(plan: Plan, needed: int) -> Iterator[tuple[str, int]]:
+    assert plan.memory_limit
+    train, limit, correction = plan.config.train, plan.memory_limit, needed / plan.memory_estimate()
+
+    def estimate(remat: bool, seq_len: int = train.seq_len, fsdp: int | None = None) -> int:
+        config = dataclasses.replace(plan.config, train=dataclasses.replace(train, seq_len=seq_len))
+        mesh = _with_fsdp(plan.mesh, fsdp) if fsdp else plan.mesh
+        model = dataclasses.replace(plan.model, remat=remat)
+        return round(correction * memory.step_bytes(config, model, mesh, 1, limit))
+
+    if plan.micro_batch_size > 1 and (size := estimate(train.remat)) <= limit:
+        yield "train.micro_batch_size unset or lower, down to 1", size
+        return
+    settings = {train.remat: ""} | ({} if train.remat else {True: "--config.train.remat and "})
+    if not train.remat and (size := estimate(True)) <= limit:
+        yield "--config.train.remat", size
+        del settings[True]
+
+    shorter = [train.seq_len // n for n in (2, 4, 8) if train.seq_len >= n]
+    wider = [2**n for n in range(1, MOST_DEVICES.bit_length()) if 2**n > plan.mesh.shape["fsdp"]]
+    others = plan.mesh.shape["expert"] * plan.mesh.shape["tensor"]
+    for remat, prefix in settings.items():
+        if fsdp := next((n for n in wider if estimate(remat, fsdp=n) <= limit), None):
+            yield f"{prefix}--config.mesh.fsdp={fsdp} on {fsdp * others} devices", estimate(remat, fsdp=fsdp)
+        if seq_len := next((n for n in shorter if estimate(remat, seq_len=n) <= limit), None):
+            yield f"{prefix}--seq-len {seq_len}", estimate(remat, seq_len=seq_len)
+
+
+def _with_fsdp(mesh: Mesh, fsdp: int) -> Mesh:
+    """Returns a mesh to estimate with. It repeats one device, so nothing can run on it."""
+    shape = dict(mesh.shape) | {"data": 1, "fsdp": fsdp}
+    return Mesh(np.full(tuple(shape.values()), mesh.devices.flat[0], object), mesh.axis_names, mesh.axis_types)
