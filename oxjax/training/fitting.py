@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from oxjax.errors import UserError
 from oxjax.training import memory
-from oxjax.training.plan import Plan
+from oxjax.training.plan import ESTIMATED_SHARE, Plan
 from oxjax.training.summary import size_in_words
 
 ESTIMATE_ERROR = 1.25  # An estimate that is less far over the limit may be wrong, so the compiler decides.
@@ -70,27 +70,32 @@ def _remedies(plan: Plan, needed: int) -> Iterator[tuple[str, int]]:
     assert plan.memory_limit
     train, limit, correction = plan.config.train, plan.memory_limit, needed / plan.memory_estimate()
 
-    def estimate(remat: bool, seq_len: int = train.seq_len, fsdp: int | None = None) -> int:
+    def estimate(remat: bool, seq_len: int = train.seq_len, fsdp: int | None = None, sequences: int = 1) -> int:
         config = dataclasses.replace(plan.config, train=dataclasses.replace(train, seq_len=seq_len))
         mesh = _with_fsdp(plan.mesh, fsdp) if fsdp else plan.mesh
         model = dataclasses.replace(plan.model, remat=remat)
-        return round(correction * memory.step_bytes(config, model, mesh, 1, limit))
+        return round(correction * memory.step_bytes(config, model, mesh, sequences, limit))
 
     if plan.micro_batch_size > 1 and (size := estimate(train.remat)) <= limit:
         yield "train.micro_batch_size unset or lower, down to 1", size
         return
-    settings = {train.remat: ""} | ({} if train.remat else {True: "--config.train.remat and "})
-    if not train.remat and (size := estimate(True)) <= limit:
-        yield "--config.train.remat", size
-        del settings[True]
+    room, choices = ESTIMATED_SHARE * limit, [train.remat]
+    if not train.remat:
+        if (size := estimate(remat=True)) <= room:
+            yield "--config.train.remat", size
+        else:
+            choices.append(True)
 
     shorter = [train.seq_len // n for n in (2, 4, 8) if train.seq_len >= n]
     wider = [2**n for n in range(1, MOST_DEVICES.bit_length()) if 2**n > plan.mesh.shape["fsdp"]]
     others = plan.mesh.shape["expert"] * plan.mesh.shape["tensor"]
-    for remat, prefix in settings.items():
-        if fsdp := next((n for n in wider if estimate(remat, fsdp=n) <= limit), None):
+    for remat in choices:
+        prefix = "--config.train.remat and " if remat != train.remat else ""
+        if fsdp := next((n for n in wider if estimate(remat, fsdp=n) <= room), None):
             yield f"{prefix}--config.mesh.fsdp={fsdp} on {fsdp * others} devices", estimate(remat, fsdp=fsdp)
-        if seq_len := next((n for n in shorter if estimate(remat, seq_len=n) <= limit), None):
+        if estimate(remat, sequences=0) > room:  # Then no length is short enough, and each would need a new trace.
+            continue
+        if seq_len := next((n for n in shorter if estimate(remat, seq_len=n) <= room), None):
             yield f"{prefix}--seq-len {seq_len}", estimate(remat, seq_len=seq_len)
 
 

@@ -74,7 +74,7 @@ def gathered_activations(plan, collectives):
     _, rows, length = plan.shape
     positions = {length, rows * length, rows // ways("batch", plan.mesh) * length}
     allowed = [sorted(w.shape) for w in plan.model.weights.values()]
-    allowed.append(sorted((rows, length, plan.config.tst.bag_size)))  # A sharded embedding looks up every row's ids.
+    allowed += [sorted((rows, length, *bag)) for bag in ((), (plan.config.tst.bag_size,))]  # A sharded lookup's ids.
     gathered = [shape for launch in collectives if launch.name == "all-gather" for shape in launch.shapes]
     return [shape for shape in gathered if positions & set(shape) and sorted(shape) not in allowed]
 
