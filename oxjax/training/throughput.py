@@ -1,7 +1,7 @@
 """A roofline estimate of a train step's time on a GPU, from the launches of its compiled program.
 
-A launch takes the longer of its arithmetic and its memory traffic, and nothing overlaps. The rates are an H100's (see
-docs/performance.md), and other GPUs get the same shares of their data sheets' figures.
+A launch takes the longer of its arithmetic and its memory traffic, and nothing overlaps. The rates are an H100's, those
+of the kernels from docs/performance.md. Other GPUs get the same shares of their data sheets' figures.
 """
 
 import collections
@@ -14,8 +14,8 @@ from oxjax.sharding import ways
 from oxjax.training.plan import Plan
 
 H100 = GPUS["h100"]
-PRODUCT_FLOPS = 640e12  # A large square product reaches 798e12.
-PASS_BYTES = 2.7e12  # A plain copy reaches 3.0e12.
+PRODUCT_FLOPS = 640e12  # This and the next two are assumptions.
+PASS_BYTES = 2.7e12
 LAUNCH_SECONDS = 2e-6
 # Bytes per second through an operation's kernels, forward and backward: what they move, over their measured time.
 SCAN_BYTES = {"delta_rule": 1.37e12, "ssd": 1.33e12, "selective_scan": 0.52e12, "short_conv": 0.8e12}
