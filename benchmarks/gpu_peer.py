@@ -182,7 +182,8 @@ class Model(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         block, sources = self.cfg.attn_res_block, [F.embedding(tokens[:, :-1], self.table)]
-        sources[0] = sources[0].to(getattr(torch, self.cfg.residual_dtype))
+        stream = "bfloat16" if self.cfg.residual_dtype == "auto" else self.cfg.residual_dtype
+        sources[0] = sources[0].to(getattr(torch, stream))
         for i, part in enumerate(self.parts):
             sources = part(sources, i == len(self.parts) - 1 or bool(block and i % block == 0))
         return _loss(sources[-1], self.table, tokens[:, 1:])
