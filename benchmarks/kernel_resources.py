@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import json
 import math
+import re
 from types import SimpleNamespace
 
 import jax
@@ -24,11 +25,19 @@ def flops(kernel: str, case: Case) -> float:
     s = SimpleNamespace(**case.sizes | {a: -(-n // 64) * 64 for a, n in case.sizes.items() if a in "KVP"})
     if case.operation == "grouped_matmul":
         return 2 * s.M * s.I * s.O
-    if case.operation == "attention":
+    if case.operation == "cross_entropy":
+        return 7 * s.B * s.V
+    if case.operation in ("qkv_attention", "gated_delta_rule"):
+        s.V = s.K
+    if case.operation == "qkv_attention":
+        s.H *= s.S - (1 if case.options["separate_values"] else 2)
+    if case.operation.endswith("attention"):
         reach = math.ceil((case.options.get("window", s.T) - 1) / 64) + 1
         keys = 64 * sum(min(i + 1, reach) for i in range(s.T // 64)) / (s.T // 64)
         for_a_pair = {"forward": s.K + s.V, "backward_queries": 2 * s.K + s.V, "backward_keys": 2 * s.K + 2 * s.V}
         return 2 * s.B * s.T * s.H * keys * for_a_pair[kernel.removeprefix("attention_")]
+    sources = case.sizes.get("S", 0) + bool(case.options.get("mixture"))
+    attended = sources if sources > 1 else 0
     for_a_token = {
         "ssd_forward": lambda: 2 * s.H * s.P * (3 * s.N + 64),
         "ssd_backward": lambda: 2 * s.H * s.P * (7 * s.N + 128),
@@ -39,8 +48,12 @@ def flops(kernel: str, case: Case) -> float:
         "selective_scan_backward": lambda: 22 * s.E * s.N,
         "short_conv_forward": lambda: s.H * s.K * (2 * s.W + 9),
         "short_conv_backward": lambda: s.H * s.K * (6 * s.W + 20),
-        "residual_norm_forward": lambda: s.D * (6 * s.S * (s.S > 1) + 4),
-        "residual_norm_backward": lambda: s.D * (16 * s.S * (s.S > 1) + 14),
+        "gated_norm_forward": lambda: 10 * s.H * s.K,
+        "gated_norm_backward": lambda: 22 * s.H * s.K,
+        "residual_norm_forward": lambda: s.D * (6 * attended + 4),
+        "residual_norm_backward": lambda: s.D * (16 * attended + 14),
+        "residual_mix_forward": lambda: s.D * s.S * (4 * s.Q + 2),
+        "residual_mix_backward": lambda: s.D * s.S * (8 * s.Q + 4),
     }
     return s.B * s.T * next(count() for name, count in for_a_token.items() if kernel.startswith(name))
 
@@ -78,7 +91,7 @@ def main() -> None:
         if hasattr(row, "refused"):
             print(f"| {row.case} | {row.refused} |")
             continue
-        kernel = row.kernel.removeprefix(CASES[row.case].operation + "_")
+        kernel = re.sub(r"^\w*?_(?=(chunks_|states_)?(for|back)ward)", "", row.kernel)
         used = f"{row.registers} | {row.spill_bytes} | {row.shared_bytes >> 10}"
         print(f"| {row.case} | {kernel} | {used} | {row.flops / 1e9:.1f} | {row.moved_bytes / 1e6:.0f} |")
 

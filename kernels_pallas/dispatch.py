@@ -1,11 +1,13 @@
 """Which implementation of an operation runs, and on which share of the devices."""
 
+import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,41 @@ class MeshAxes:
 
 UNSHARDED = MeshAxes()
 OLDEST_JAX = (0, 11, 2)  # For the Pallas kernels.
+PALLAS = ("pallas", "pallas_interpret")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Recorder = Callable[[str, tuple[Any, ...], dict[str, Any]], None]
+_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder | None) -> Iterator[None]:
+    """Passes the name and the arguments of each operation that is traced inside to `recorder`.
+
+    Autotuning learns a model's shapes this way. The operations themselves take their chunked form, which never refuses.
+    """
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks the public function of an operation, so that `recording` sees its calls."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **settings: Any) -> R:
+        recorder = _recorder.get()
+        if recorder is None:
+            return function(*args, **settings)
+        recorder(function.__name__, args, settings)
+        with recording(None):  # An operation that is built on another counts once.
+            chunked: dict[str, Any] = settings | {"implementation": "chunked"}
+            return function(*args, **chunked)
+
+    return call
 
 
 def require_mosaic() -> None:
@@ -31,31 +68,39 @@ def require_mosaic() -> None:
         raise ValueError(f"the Pallas kernels need jax 0.11.2 or later (Python 3.12+), and this is {jax.__version__}")
 
 
-def select(operation: str, implementation: Implementation, **tuning: int) -> Callable[..., Any]:
-    """`tuning` goes to the chunked form. Imports late: Mosaic GPU is slow to load, and absent from older JAX."""
+def select(operation: str, implementation: Implementation, name: str = "", **tuning: int) -> Callable[..., Any]:
+    """Finds the function `name`, by default the operation's own, in the module of that implementation.
+
+    `tuning` goes to the chunked form. The import is late: Mosaic GPU is slow to load, and absent from older JAX.
+    """
+    name = name or operation
     if implementation not in get_args(Implementation):
         raise ValueError(f"implementation={implementation!r} must be one of {', '.join(get_args(Implementation))}")
     if implementation == "cudnn" and operation != "attention":
         raise ValueError(f"cuDNN has no {operation}")
     if implementation in ("reference", "chunked", "cudnn"):
-        fn = getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), operation)
+        fn = getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), name)
         return functools.partial(fn, **tuning) if implementation == "chunked" else fn
     require_mosaic()
-    kernel = getattr(importlib.import_module(f"{__package__}.{operation}.mosaic"), operation)
+    kernel = getattr(importlib.import_module(f"{__package__}.{operation}.mosaic"), name)
     return functools.partial(kernel, interpret=implementation == "pallas_interpret")
 
 
-def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: jax.Array) -> Any:
+def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: Any) -> Any:
     """Calls `fn` on each device's rows and heads. Without this, XLA would gather a kernel's inputs on every device.
 
-    `signature` names the axes as an einsum does. B is the batch, H the heads and G the groups of heads.
+    `signature` names the axes as an einsum does. B is the batch, H the heads and G the groups of heads. An
+    optional argument may be None.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1:
         return fn(*args)
     inputs, outputs = (side.split(",") for side in signature.split("->"))
     size = {
-        letter: n for layout, x in zip(inputs, args, strict=True) for letter, n in zip(layout, x.shape, strict=True)
+        letter: n
+        for layout, x in zip(inputs, args, strict=True)
+        if x is not None
+        for letter, n in zip(layout, x.shape, strict=True)
     }
 
     def divides(letter: str, names: tuple[str, ...]) -> bool:

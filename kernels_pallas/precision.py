@@ -33,6 +33,19 @@ def _unfused_gradient(x: jax.Array) -> jax.Array:
 _unfused_gradient.defvjp(lambda x: (x, None), lambda _, g: (unfused(g),))
 
 
+@jax.custom_vjp
+def fork(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns x twice: first for one matrix product, and then for any others.
+
+    XLA lets cuBLAS add a product to a running sum only if the product is the first term. Autodiff puts it second, and
+    then the third gradient of x costs a pass over memory.
+    """
+    return x, x
+
+
+fork.defvjp(lambda x: ((x, x), None), lambda _, g: (g[0] + g[1],))
+
+
 def matmul(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, result: DTypeLike = jnp.float32) -> jax.Array:
     """A two-operand einsum in which every axis appears in at least two of the three tensors.
 

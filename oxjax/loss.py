@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.precision import additive_mask, matmul
+from kernels_pallas import cross_entropy as softmax
+from kernels_pallas.dispatch import Implementation
+from kernels_pallas.precision import matmul
 from oxjax.config.schema import LossConfig
-from oxjax.sharding import constrain, ways
+from oxjax.sharding import copy_for_each_device, on_each_device, spread_tokens
 
 
 def chunk_tokens(cfg: LossConfig, vocab_size: int) -> int:
@@ -28,64 +30,67 @@ def equalise_slots(valid: Float[Array, "... G"]) -> Float[Array, "... G"]:
     return valid * (counts.sum() / jnp.maximum(counts * (counts > 0).sum(), 1))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def cross_entropy(
     hidden: Float[Array, "B T D"],
-    head: Float[Array, "V D"],
+    head: Float[Array, "*devices V D"],
     targets: Int[Array, "B T G"],
     weights: Float[Array, "B T G"],
     cfg: LossConfig,
+    kernels: Implementation = "chunked",
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Weighted sums of the loss, and of the cross-entropy alone. The second is for reporting and has no gradient."""
-    return _forward(hidden, head, targets, weights, cfg, exact=True)[0]  # XLA drops the unused gradients.
+    """Returns weighted sums of the loss, and of the cross-entropy alone, which is for reporting and has no gradient.
+
+    Each device scores its own tokens against a whole copy of the LM head, so the loop over chunks has no collective.
+    """
+    heads = head if head.ndim == 3 else copy_for_each_device(head)
+    hidden, targets, weights = map(spread_tokens, (hidden, targets, weights))
+    loss, entropy = on_each_device(functools.partial(_chunked_loss, cfg, kernels), hidden, heads, targets, weights)
+    return loss.sum(), entropy.sum()
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked_loss(
+    cfg: LossConfig, kernels: Implementation, hidden: Array, head: Array, targets: Array, weights: Array
+) -> tuple[Array, Array]:
+    return _forward(cfg, "chunked", hidden, head, targets, weights, exact=True)[0]  # XLA drops the unused gradients.
 
 
 def _forward(
-    hidden: Array, head: Array, targets: Array, weights: Array, cfg: LossConfig, exact: bool = False
+    cfg: LossConfig,
+    kernels: Implementation,
+    hidden: Float[Array, "N D"],
+    head: Float[Array, "V D"],
+    targets: Int[Array, "N G"],
+    weights: Float[Array, "N G"],
+    exact: bool = False,
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
-    dtype, (batch, length, _) = hidden.dtype, hidden.shape
+    dtype, positions, vocab_size = hidden.dtype, len(hidden), len(head)
     # Rows of logits that are not aligned take a GPU nearly twice as long.
-    table = constrain(jnp.pad(head.astype(dtype), ((0, -len(head) % 128), (0, 0))), "vocab", None)
-    ids = jnp.arange(len(table))
-    # Each device cuts its own positions into pieces, so no piece crosses devices.
-    devices = ways("batch") if batch % ways("batch") == 0 else 1
-    positions = batch * length // devices
-    count = -(-positions // chunk_tokens(cfg, len(head)))
+    table = jnp.pad(head.astype(dtype), ((0, -vocab_size % 128), (0, 0)))
+    count = -(-positions // chunk_tokens(cfg, vocab_size))
 
-    def pieces(x: Array) -> Array:
-        x = jnp.pad(x.reshape(devices, positions, -1), ((0, 0), (0, -positions % count), (0, 0)))
-        return x.reshape(devices, count, -1, x.shape[-1]).swapaxes(0, 1)
+    def in_chunks(x: Array) -> Array:
+        return jnp.pad(x, ((0, -positions % count), (0, 0))).reshape(count, -1, x.shape[-1])
 
-    def piece(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
+    def chunk(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
-        logits = constrain(
-            matmul("BTD,VD->BTV", h, table, dtype, "float32" if exact else dtype), "batch", None, "vocab"
-        )
-        z = logits + additive_mask(ids < len(head)) if len(table) > len(head) else logits.astype(jnp.float32)
-        top = z.max(-1, keepdims=True)
-        exp = jnp.exp(z - top)
-        total = exp.sum(-1, keepdims=True)
-        lse, w_sum = top + jnp.log(total), w.sum(-1, keepdims=True)
-        entropy = (w * (lse - jnp.take_along_axis(logits, y, -1))).sum()
-        dz = w_sum * (1 + 2 * cfg.z_loss * lse) / total * exp
-        for slot in range(y.shape[-1]):
-            dz -= jnp.where(y[..., slot, None] == ids, w[..., slot, None], 0)
-        d_head += matmul("BTV,BTD->VD", dz, h, dtype)
-        return d_head, (matmul("BTV,VD->BTD", dz, table, dtype), entropy, (w_sum * lse**2).sum())
+        logits = matmul("ND,VD->NV", h, table, dtype, "float32" if exact else dtype)
+        lse, dz = softmax.cross_entropy(logits, w, y, vocab_size=vocab_size, z_loss=cfg.z_loss, implementation=kernels)
+        entropy = (w * (lse[:, None] - jnp.take_along_axis(logits, y, 1))).sum()
+        d_head += matmul("NV,ND->VD", dz, h, dtype)
+        return d_head, (matmul("NV,VD->ND", dz, table, dtype), entropy, (w.sum(1) * lse**2).sum())
 
-    inputs = (pieces(hidden), pieces(targets), pieces(weights))
-    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(piece, jnp.zeros(table.shape), inputs)
-    d_hidden = d_hidden.swapaxes(0, 1).reshape(devices, -1, hidden.shape[-1])[:, :positions].reshape(hidden.shape)
-    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (
-        d_hidden,
-        d_head[: len(head)],
-        jnp.zeros((), dtype),
-    )
+    inputs = (in_chunks(hidden), in_chunks(targets), in_chunks(weights))
+    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(chunk, jnp.zeros(table.shape), inputs)
+    gradients = d_hidden.reshape(-1, hidden.shape[-1])[:positions], d_head[:vocab_size]
+    return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (*gradients, jnp.zeros((), dtype))
 
 
-def _backward(cfg: LossConfig, saved: tuple[Array, Array, Array], g: tuple[Array, Array]) -> tuple[Array | None, ...]:
+def _backward(
+    cfg: LossConfig, kernels: Implementation, saved: tuple[Array, Array, Array], g: tuple[Array, Array]
+) -> tuple[Array | None, ...]:
     d_hidden, d_head, like_hidden = saved
     return (g[0] * d_hidden).astype(like_hidden.dtype), g[0] * d_head, None, None
 
 
-cross_entropy.defvjp(_forward, _backward)
+_chunked_loss.defvjp(_forward, _backward)

@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
@@ -26,6 +27,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
     "matrices": MESH_AXES,  # A stack of Muon's matrices: each device iterates on its own share.
+    "devices": MESH_AXES,
     None: (),
 }
 KERNEL_AXES = MeshAxes(batch=RULES["batch"], heads=RULES["heads"])
@@ -77,3 +79,35 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
     return jax.lax.with_sharding_constraint(x, partition(x.shape, axes))
+
+
+def device_count() -> int:
+    return max(1, jax.sharding.get_abstract_mesh().size)
+
+
+def copy_for_each_device(table: jax.Array) -> jax.Array:
+    """Adds a leading axis of devices. The gradient then stays on each device, until the caller sums over that axis."""
+    return constrain(jnp.broadcast_to(table, (device_count(), *table.shape)), "devices", None, None)
+
+
+def spread_tokens(x: jax.Array) -> jax.Array:
+    """Turns `[B T ...]` into `[devices N ...]`, padded with zeros. A device keeps a share of the tokens that it has."""
+    x, count = x.reshape(-1, *x.shape[2:]), device_count()
+    return jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
+
+
+def gather_tokens(x: jax.Array, batch: int, length: int) -> jax.Array:
+    """Undoes `spread_tokens`."""
+    return x.reshape(-1, *x.shape[2:])[: batch * length].reshape(batch, length, *x.shape[2:])
+
+
+def on_each_device(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """Maps `function` over a leading axis of devices. Nothing inside it can communicate."""
+
+    def local(*shares: jax.Array) -> Any:
+        return jax.tree.map(lambda y: y[None], function(*(x[0] for x in shares)))
+
+    if device_count() == 1:
+        return local(*arrays)
+    spec = PartitionSpec(RULES["devices"])
+    return jax.shard_map(local, in_specs=spec, out_specs=spec, check_vma=False)(*arrays)

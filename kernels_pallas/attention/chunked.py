@@ -79,6 +79,8 @@ def _forward(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, win
 
 def _backward(scale: float, window: int, saved: tuple, dy: Array) -> tuple[Array, Array, Array, None]:
     q, k, v, segment_ids, y, softmaxes = saved
+    if platform() != "cpu":  # Without this, XLA keeps every layer's T × T scores from the forward pass.
+        q, k, dy = jax.lax.optimization_barrier((q, k, dy))
     mean = (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
     dq, dk, dv = [], jnp.zeros(k.shape), jnp.zeros(v.shape)
     for (rows, keys), (weights, lse) in zip(_blocks(q, k, window), softmaxes, strict=True):

@@ -4,13 +4,16 @@ y_i = Σ_j softmax_j(scale · q_i·k_j) v_j      over the j with i − window < 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.attention.mosaic_backward import backward
+from kernels_pallas.attention.mosaic_backward import backward, packed_backward
 from kernels_pallas.attention.mosaic_forward import Reach, forward
+from kernels_pallas.attention.mosaic_packing import PAIRS, Projection
+from kernels_pallas.attention.packing import Packing
 from kernels_pallas.mosaic.launch import check_operands, check_shapes
 from kernels_pallas.mosaic.tiles import pad
 
@@ -29,8 +32,16 @@ def attention(
     *,
     interpret: bool,
 ) -> Float[Array, "B T H V"]:
+    y = _attention(*_padded(q, k, v, segment_ids, window, interpret), float(scale), interpret)
+    return y[:, : q.shape[1], :, : v.shape[3]]
+
+
+def _padded(
+    q: Array, k: Array, v: Array, segment_ids: Array, window: int | None, interpret: bool
+) -> tuple[Array, Array, Array, Reach]:
+    """Checks the operands, and extends them to whole blocks."""
     check_operands("attention", interpret, q=q, k=k, v=v)
-    (_, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
+    (heads, key_size), (groups, value_size) = q.shape[2:], v.shape[2:]
     sizes = dict(zip("BTHKGV", (*q.shape, groups, value_size), strict=True))
     check_shapes(sizes, k=(k, "BTGK"), v=(v, "BTGV"), segment_ids=(segment_ids, "BT"))
     if heads % groups:
@@ -42,8 +53,7 @@ def attention(
         )
     # The added tokens come last, where the causal mask hides them.
     q, k, v = (pad(x, 1, 3) for x in (q, k, v))
-    y = _attention(q, k, v, _reach(pad(segment_ids, 1, mode="edge"), window), float(scale), interpret)
-    return y[:, :length, :, :value_size]
+    return q, k, v, _reach(pad(segment_ids, 1, mode="edge"), window)
 
 
 def _reach(ids: Int[Array, "B T"], window: int | None) -> Reach:
@@ -69,3 +79,48 @@ def _backward_rule(scale: float, interpret: bool, saved: tuple, dy: Array) -> tu
 
 
 _attention.defvjp(_forward_rule, _backward_rule)
+
+
+def qkv_attention(
+    packed: Float[Array, "B T G S K"],
+    v: Float[Array, "B T G K"] | None,
+    norms: Float[Array, "2 K"] | None,
+    positions: Int[Array, "B T"],
+    segment_ids: Int[Array, "B T"],
+    packing: Packing,
+    window: int | None,
+    *,
+    interpret: bool,
+) -> Float[Array, "B T H K"]:
+    """XLA unpacks and rotates in the forward pass. Rotating inside the kernel would repeat that for each block."""
+    if len(packing.frequencies) % PAIRS:  # Then XLA undoes the rotation too.
+        q, k, v = packing.unpack(packed, v, norms, positions)
+        return attention(q, k, v, segment_ids, packing.size**-0.5, window, interpret=interpret)
+    return _packed_attention(packing, window, interpret, packed, v, norms, positions, segment_ids)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _packed_attention(packing: Packing, window: int | None, interpret: bool, *inputs: Any) -> Array:
+    return _packed_forward_rule(packing, window, interpret, *inputs)[0]
+
+
+def _packed_forward_rule(packing: Packing, window: int | None, interpret: bool, *inputs: Any) -> tuple[Array, tuple]:
+    packed, v, norms, positions, segment_ids = inputs
+    operands = _padded(*packing.unpack(packed, v, norms, positions), segment_ids, window, interpret)
+    y, saved = _forward_rule(*operands, packing.size**-0.5, interpret)
+    return y[:, : packed.shape[1], :, : packing.size], (saved, Projection.of(packing, packed, norms, positions))
+
+
+def _packed_backward_rule(packing: Packing, window: int | None, interpret: bool, saved: tuple, dy: Array) -> tuple:
+    (batch, length, _, size), (operands, projection) = dy.shape, saved
+    d_packed, dv, d_norms = packed_backward(operands, pad(dy, 1, 3), projection, packing, interpret)
+    return (
+        d_packed[:, :length, :, :size].reshape(batch, length, -1, packing.slots, size),
+        None if dv is None else dv[:, :length, :, :size],
+        None if d_norms is None else d_norms[:, :size],
+        None,
+        None,
+    )
+
+
+_packed_attention.defvjp(_packed_forward_rule, _packed_backward_rule)

@@ -8,6 +8,7 @@ One kernel sums over j and another over i, so that no two blocks add to one plac
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas.attention.mosaic_forward import Reach, masking
+from kernels_pallas.attention.mosaic_packing import Projection
+from kernels_pallas.attention.packing import Packing
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import tokens
 from kernels_pallas.mosaic.launch import launch
@@ -35,9 +38,31 @@ def backward(
     scale: float,
     interpret: bool,
 ) -> tuple[Float[Array, "B T H K"], Float[Array, "B T G K"], Float[Array, "B T G V"]]:
-    dq, vectors = _queries([q, k, v, reach.first, reach.itself, dy, y, log_sum], scale, interpret)
-    dk, dv = _keys_and_values([q, k, v, reach.itself, reach.last, dy, vectors], scale, interpret)
+    dq, vectors, _ = _queries([q, k, v, reach.first, reach.itself, dy, y, log_sum, None], scale, interpret)
+    dk, dv, _ = _keys_and_values([q, k, v, reach.itself, reach.last, dy, vectors, None], scale, interpret)
     return dq, dk, dv
+
+
+@functools.partial(jax.jit, static_argnames=("packing", "interpret"))
+def packed_backward(
+    saved: tuple, dy: Float[Array, "B T H K"], projection: Projection, packing: Packing, interpret: bool
+) -> tuple[Float[Array, "B T GS K"], Float[Array, "B T G K"] | None, Float[Array, "2 K"] | None]:
+    """Returns the gradients of the packed heads, of v if that is not among them, and of the norms' weights."""
+    (q, k, v, reach, y, log_sum), scale = saved, packing.size**-0.5
+    inputs = [q, k, v, reach.first, reach.itself, dy, y, log_sum, projection]
+    d_packed, vectors, d_query_norm = _queries(inputs, scale, interpret, packing)
+    inputs = [q, k, v, reach.itself, reach.last, dy, vectors, projection]
+    d_packed, dv, d_key_norm = _keys_and_values(inputs, scale, interpret, packing, d_packed)
+    d_norms = None if projection.norms is None else jnp.stack([d.sum((0, 1, 2)) for d in (d_query_norm, d_key_norm)])
+    return d_packed, dv, d_norms
+
+
+def _by_block(x: Array, projection: Projection | None) -> jax.ShapeDtypeStruct | None:
+    """Describes the gradient of a norm's weight, as one sum for each block of `x`."""
+    if projection is None or projection.norms is None:
+        return None
+    batch, length, heads, size = x.shape
+    return jax.ShapeDtypeStruct((batch, heads, length // BLOCK, size), jnp.float32)
 
 
 def _scratch(k: Array, v: Array) -> list[Ref]:
@@ -45,14 +70,14 @@ def _scratch(k: Array, v: Array) -> list[Ref]:
     return [*(tiles.shared((BLOCK, x.shape[3]), x.dtype) for x in (k, v)), plgpu.Barrier(num_arrivals=2)]
 
 
-def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence[Array]:
+def _queries(inputs: Sequence[Any], scale: float, interpret: bool, packing: Packing | None = None) -> Sequence[Array]:
     """Also sets each block's log_sum and δ side by side, for the other kernel to fetch at once."""
     q, k, v = inputs[:3]
     (batch, length, heads, key_size), groups = q.shape, k.shape[2]
     blocks = length // BLOCK
 
     def kernel(point: list[Array], *refs: Ref) -> None:
-        q, k, v, low, high, dy, y, log_sum, dq, vectors, q_tile, dy_tile, barrier = refs
+        q, k, v, low, high, dy, y, log_sum, projection, dq, vectors, d_norm, q_tile, dy_tile, barrier = refs
         row, head, block = point
         group = lax.div(head, jnp.int32(heads // groups))
         i = blocks - 1 - block  # The blocks with the most keys start first.
@@ -71,15 +96,22 @@ def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence
             weights = jnp.exp2(mask(dot(q_tile, transposed(k_tile)), first + n) * (scale * LOG2_E) - per_row(log_sum))
             return dot(weights * dot(dy_tile, transposed(v_tile), per_row(-delta)), k_tile, dq_sum)
 
-        copies.store(scale * copies.pipeline(step, sources, count, tiles.zeros(key_size)), q_tile, dq.at[here])
+        gradient = scale * copies.pipeline(step, sources, count, tiles.zeros(key_size))
+        slot: Any = head
+        if packing:
+            slot = head + group * (packing.slots - packing.queries)
+            d_weight = None if d_norm is None else d_norm.at[row, head, i]
+            gradient = projection.pull_back(gradient, packing, (row, i, slot), 0, d_weight)
+        copies.store(gradient, q_tile, dq.at[row, tokens(i), slot])
 
     return launch(
         "attention_backward_queries",
         kernel,
         inputs,
         outputs=[
-            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            jax.ShapeDtypeStruct((batch, length, groups * packing.slots if packing else heads, key_size), q.dtype),
             jax.ShapeDtypeStruct((batch, heads, blocks, 2, BLOCK), jnp.float32),
+            _by_block(q, inputs[-1]),
         ],
         scratch=_scratch(k, v),
         grid={"batch": batch, "head": heads, "block": blocks},
@@ -87,14 +119,19 @@ def _queries(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence
     )
 
 
-def _keys_and_values(inputs: Sequence[Array], scale: float, interpret: bool) -> Sequence[Array]:
-    """Here rows are keys and columns are queries, since registers cannot be transposed."""
+def _keys_and_values(
+    inputs: Sequence[Any], scale: float, interpret: bool, packing: Packing | None = None, d_packed: Array | None = None
+) -> Sequence[Array]:
+    """Here rows are keys and columns are queries, since registers cannot be transposed.
+
+    With a `packing`, the gradients join those of the queries in `d_packed`.
+    """
     q, k, v = inputs[:3]
     (batch, length, heads, key_size), (groups, value_size) = q.shape, v.shape[2:]
     blocks, group_size = length // BLOCK, heads // groups
 
     def kernel(point: list[Array], *refs: Ref) -> None:
-        q, k, v, low, high, dy, vectors, dk, dv, k_tile, v_tile, barrier = refs
+        q, k, v, low, high, dy, vectors, projection, dk, dv, d_norm, k_tile, v_tile, barrier = refs
         row, group, j = point
         here = row, tokens(j), group
         first, count, mask = masking(low.at[row, tokens(j)], high.at[row, tokens(j)])
@@ -117,13 +154,22 @@ def _keys_and_values(inputs: Sequence[Array], scale: float, interpret: bool) -> 
 
         start = tiles.zeros(key_size), tiles.zeros(value_size)
         dk_sum, dv_sum = copies.pipeline(step, sources, count * group_size, start)
-        copies.store_all([scale * dk_sum, dv_sum], [k_tile, v_tile], [dk.at[here], dv.at[here]])
+        dk_sum, slot = scale * dk_sum, group
+        if packing:
+            slot = group * packing.slots + packing.queries
+            d_weight = None if d_norm is None else d_norm.at[row, group, j]
+            dk_sum = projection.pull_back(dk_sum, packing, (row, j, slot), 1, d_weight)
+        destinations = [dk.at[row, tokens(j), slot], dk.at[row, tokens(j), slot + 1] if dv is None else dv.at[here]]
+        copies.store_all([dk_sum, dv_sum], [k_tile, v_tile], destinations)
 
+    values_are_packed = packing is not None and packing.slots > packing.queries + 1
+    outputs = [None if values_are_packed else v, _by_block(k, inputs[-1])]
     return launch(
         "attention_backward_keys",
         kernel,
         inputs,
-        outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)],
+        outputs=[k, *outputs] if d_packed is None else outputs,
+        updated=[] if d_packed is None else [d_packed],
         scratch=_scratch(k, v),
         grid={"batch": batch, "head": groups, "block": blocks},
         interpret=interpret,

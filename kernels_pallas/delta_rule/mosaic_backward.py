@@ -1,4 +1,4 @@
-"""The gradients of q, k, x and g, for all chunks at once and 64 key channels to a warpgroup.
+"""The gradients of q, k, v and the three gates, for all chunks at once and 64 key channels to a warpgroup.
 
     dQ = dO Uᵀ        dA = −dz Uᵀ        d(q ⊙ e) = dO Sᵀ        d(x ⊙ e) = −dz Sᵀ        d(writers) = U dS'ᵀ
 
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
@@ -27,6 +28,7 @@ from kernels_pallas.delta_rule.mosaic_decay import (
     pivots,
     spanning,
 )
+from kernels_pallas.delta_rule.mosaic_gates import Inputs, gates
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, store_directly, tokens
 from kernels_pallas.mosaic.launch import launch
@@ -34,25 +36,40 @@ from kernels_pallas.mosaic.product import dot
 from kernels_pallas.mosaic.tiles import BLOCK, Ref, load, transposed
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("erase_limit", "interpret"))
 def backward(
-    keyed: tuple[Array, ...], decay: Decay, valued: tuple[Array, ...], states: tuple[Array, ...], interpret: bool
-) -> tuple[tuple[Array, ...], Decay]:
-    """`keyed` is q, k and x; `valued` is dO, dz and U; `states` is S and dS'. Returns the first two's gradients."""
-    (batch, length, heads, key_size), dtype = keyed[0].shape, keyed[0].dtype
-    key_parts, value_parts = key_size // BLOCK, valued[0].shape[2] // heads
+    inputs: Inputs,
+    decay: Decay,
+    valued: tuple[Array, ...],
+    states: tuple[Array, ...],
+    erase_limit: float | None,
+    interpret: bool,
+) -> tuple[Inputs, Decay]:
+    """Returns the gradients of `inputs` and `decay`. `valued` is dO, dz and U, and `states` is S and dS'."""
+    (batch, length, heads, _), dtype = inputs.qkv.shape, inputs.qkv.dtype
+    key_parts, value_parts = inputs.key_parts, inputs.value_parts
 
     def kernel(point: list[Array], *refs: Ref) -> None:
-        keyed, decay, valued, states, d_keyed, d_decay, q, k, x, d_scores, d_a, g, barrier, *others = refs
+        inputs, decay, valued, states, d_inputs, d_decay, q, k, x, d_scores, d_a, g, barrier, *others = refs
         row, n, part = point
-        head, channels = lax.div(part, jnp.int32(key_parts)), tokens(lax.rem(part, jnp.int32(key_parts)))
-        here, value_heads = (row, tokens(n), head, channels), [head * value_parts + i for i in range(value_parts)]
+        head, key_part = lax.div(part, jnp.int32(key_parts)), lax.rem(part, jnp.int32(key_parts))
+        place, channels = (row, tokens(n), head), tokens(key_part)
+        value_heads = [head * value_parts + i for i in range(value_parts)]
         sources = [ref.at[row, tokens(n), i] for ref in valued for i in value_heads]
         sources += [ref.at[row, tokens(n), i, channels] for ref in states for i in value_heads]
         log_decay = decay.tile(row, tokens(n), part)
-        copies.fetch([*(ref.at[here] for ref in keyed), *sources], [q, k, x, *others], barrier)
+        copies.fetch([*inputs.keyed(place, key_part), *sources], [q, k, x, *others], barrier)
         do, dz, u, state, d_state = (others[i * value_parts : (i + 1) * value_parts] for i in range(5))
         work = others[:5]  # Once their first contents have served.
+        erase, write = gates(erase_limit, decay.real_tokens(row, tokens(n)))
+
+        def through_write_gate(i: int) -> None:
+            v, w = map(tiles.load_global, inputs.valued(place, i))
+            copies.store_all(write.gradients(v, w, load(dz[i])), [d_scores, d_a], d_inputs.valued(place, i))
+
+        for i in range(value_parts):  # The warpgroups of a head share these out, while registers are still free.
+            pl.when(key_part == i % key_parts)(functools.partial(through_write_gate, i))
+        stage(erase.apply(load(k), load(x)), x)  # Until here, x has held b.
 
         def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> Array:
             total = tiles.zeros()
@@ -92,8 +109,12 @@ def backward(
             dx, by_x = passed(dot(d_a_here, ke), dx, xe)
             return dq, dk, dx, to_decays(terms + by_x, pivots(half), half, dg)
 
-        *gradients, dg = lax.fori_loop(0, LEVELS, level, (dq, dk, dx, dg))
-        copies.store_all(gradients, [q, k, x], [ref.at[here] for ref in d_keyed])
+        dq, dk, dx, dg = lax.fori_loop(0, LEVELS, level, (dq, dk, dx, dg))
+        destinations = d_inputs.keyed(place, key_part)
+        copies.store(dq, q, destinations[0])
+        erase = gates(erase_limit, decay.real_tokens(row, tokens(n)))[0]
+        dk_erased, db = erase.gradients(load(k), tiles.load_global(inputs.keyed(place, key_part)[2]), dx)
+        copies.store_all([dk + dk_erased, db], [k, x], destinations[1:])
         if decay.gate is not None:
             rate, argument, softplus = decay.gated(row, tokens(n), part)
             store_directly((dg * softplus).sum(axis=0), d_decay.gate.at[row, n, part, 0])
@@ -103,14 +124,11 @@ def backward(
 
     by_chunk = (batch, length // BLOCK, heads * key_parts)
     d_gate = None if decay.gate is None else jax.ShapeDtypeStruct((*by_chunk, 2, BLOCK), jnp.float32)
-    d_keyed, d_decay = launch(
+    d_inputs, d_decay = launch(
         "delta_rule_chunks_backward",
         kernel,
-        [keyed, decay, valued, states],
-        outputs=[
-            (jax.ShapeDtypeStruct(keyed[0].shape, dtype),) * 3,
-            Decay(jax.ShapeDtypeStruct(decay.g.shape, decay.g.dtype), None, d_gate),
-        ],
+        [inputs, decay, valued, states],
+        outputs=[inputs, Decay(decay.g, None, d_gate)],
         scratch=[
             *(tiles.shared((BLOCK, BLOCK), kind) for kind in [dtype] * 5 + [fine_type(dtype)]),
             plgpu.Barrier(num_arrivals=3 + 5 * value_parts),
@@ -119,4 +137,4 @@ def backward(
         grid=dict(zip(("batch", "chunk", "head"), by_chunk, strict=True)),
         interpret=interpret,
     )
-    return d_keyed, d_decay._replace(gate=None if d_gate is None else d_decay.gate.sum((0, 1)))
+    return d_inputs, d_decay._replace(gate=None if d_gate is None else d_decay.gate.sum((0, 1)))

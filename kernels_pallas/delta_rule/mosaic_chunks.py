@@ -6,13 +6,14 @@
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from kernels_pallas.delta_rule.mosaic_decay import (
     END,
@@ -25,6 +26,7 @@ from kernels_pallas.delta_rule.mosaic_decay import (
     parted,
     pivots,
 )
+from kernels_pallas.delta_rule.mosaic_gates import Inputs, gates
 from kernels_pallas.mosaic import copies, tiles
 from kernels_pallas.mosaic.copies import stage, tokens
 from kernels_pallas.mosaic.launch import launch
@@ -43,16 +45,20 @@ class Chunks(NamedTuple):
     through: Any  # [B chunks H K]: e_L, in float32
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
-def prepare(
-    q: Float[Array, "B T H K"], k: Float[Array, "B T H K"], x: Float[Array, "B T H K"], decay: Decay, interpret: bool
-) -> Chunks:
-    (batch, length, heads, key_size), dtype = q.shape, q.dtype
-    parts = key_size // BLOCK
+@functools.partial(jax.jit, static_argnames=("erase_limit", "interpret"))
+def prepare(inputs: Inputs, decay: Decay, erase_limit: float | None, interpret: bool) -> Sequence[Any]:
+    """Returns the `Chunks`, and z = w ⊙ v with 64 channels to a head."""
+    (batch, length, heads, _), dtype = inputs.qkv.shape, inputs.qkv.dtype
+    parts, value_parts = inputs.key_parts, inputs.value_parts
+    key_size = parts * BLOCK
 
-    def kernel(point: list[Array], inputs: tuple[Ref, ...], decay: Decay, out: Chunks, *scratch: Ref) -> None:
+    def kernel(point: list[Array], inputs: Inputs, decay: Decay, out: Chunks, z: Ref, *scratch: Ref) -> None:
         *operands, work, g, spare, barrier = scratch
         (row, n, head), (q, k, x) = point, operands
+        erase, write = gates(erase_limit, decay.real_tokens(row, tokens(n)))
+        for part in range(value_parts):
+            v, w = map(tiles.load_global, inputs.valued((row, tokens(n), head), part))
+            copies.store(write.apply(v, w), work, z.at[row, tokens(n), head * value_parts + part])
 
         def level(power: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             e, pairs = factors(g, pivots(1 << power), dtype), parted(1 << power, g.dtype)
@@ -64,8 +70,8 @@ def prepare(
         for part in range(parts):
             here: tuple = row, tokens(n), head, tokens(part)
             log_decay = decay.tile(row, tokens(n), head * parts + part)
-            copies.fetch([ref.at[here] for ref in inputs], operands, barrier, used=part > 0)
-            stage(log_decay, g)
+            copies.fetch(inputs.keyed(here[:3], part), operands, barrier, used=part > 0)
+            copies.stage_all([log_decay, erase.apply(load(k), load(x))], [g, x])  # Until here, x has held b.
             copies.store_directly(jnp.exp2(log_decay.sum(axis=0)), out.through.at[row, n, head, tokens(part)])
             a, scores = lax.fori_loop(0, LEVELS, level, (a, scores))
             scores += dot(q, transposed(k)).astype(g.dtype) * diagonal(g.dtype)
@@ -84,11 +90,12 @@ def prepare(
 
     square, like_q = (jax.ShapeDtypeStruct((batch, length, heads, size), dtype) for size in (BLOCK, key_size))
     through = jax.ShapeDtypeStruct((batch, length // BLOCK, heads, key_size), jnp.float32)
-    (chunks,) = launch(
+    z = jax.ShapeDtypeStruct((batch, length, heads * value_parts, BLOCK), dtype)
+    return launch(
         "delta_rule_chunks_forward",
         kernel,
-        [(q, k, x), decay],
-        outputs=[Chunks(square, square, like_q, like_q, like_q, through)],
+        [inputs, decay],
+        outputs=[Chunks(square, square, like_q, like_q, like_q, through), z],
         scratch=[
             *(tiles.shared((BLOCK, BLOCK), kind) for kind in [dtype] * 4 + [fine_type(dtype)] * 2),
             plgpu.Barrier(num_arrivals=3),
@@ -96,4 +103,3 @@ def prepare(
         grid={"batch": batch, "chunk": length // BLOCK, "head": heads},
         interpret=interpret,
     )
-    return chunks

@@ -37,6 +37,10 @@ class Decay(NamedTuple):
     g: Any  # [B T H 64]: the log-decays, or with a gate the f in g = rate · softplus(f + bias).
     wipes: Any  # [B T]: WIPE at the first token of a document, otherwise 0.
     gate: Any  # [H 2 64]: rate and bias; or None.
+    real: Any = None  # [B T]: 1 for a token and 0 for padding; or None. It needs a gate.
+
+    def real_tokens(self, row: Array, time: Any) -> Float[Array, " BLOCK"] | None:
+        return None if self.real is None else load_per_row(self.real.at[row, time])
 
     def tile(self, row: Array, time: Any, head: Array) -> Float[Array, "BLOCK BLOCK"]:
         """In base 2."""
@@ -51,6 +55,8 @@ class Decay(NamedTuple):
         """The rate, x = f + bias, and softplus(x)."""
         rate, bias = (per_column(load_per_column(self.gate.at[head, i])) for i in range(2))
         x = load_global(self.g.at[row, time, head]) + bias
+        if self.real is not None:  # The softplus of padding is zero, and so is its slope.
+            x = jnp.where(per_row(load_per_row(self.real.at[row, time])) > 0, x, -jnp.inf)
         small = jnp.exp(-jnp.abs(x))
         log1p = jnp.where(small < 2**-7, small * (1 - small * (0.5 - small * (1 / 3))), jnp.log(1 + small))
         return rate, x, jnp.maximum(x, 0.0) + log1p

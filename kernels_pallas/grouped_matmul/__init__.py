@@ -2,9 +2,10 @@
 
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import Implementation, select
+from kernels_pallas.dispatch import Implementation, operation, select
 
 
+@operation
 def grouped_matmul(
     x: Float[Array, "M I"],
     w: Float[Array, "E O I"],

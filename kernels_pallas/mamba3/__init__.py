@@ -5,12 +5,13 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, operation, per_device
 from kernels_pallas.mamba3 import chunked, reference, via_ssd
 from kernels_pallas.mamba3.reference import State
 from kernels_pallas.ssd import ssd
 
 
+@operation
 def mamba3(
     x: Float[Array, "B T H R P"],
     log_decay: Float[Array, "B T H"],

@@ -102,10 +102,19 @@ def store_all(values: Iterable[Array], tiles: Sequence[Ref], destinations: Seque
 
 def store_directly(value: Array, destination: Ref) -> None:
     """Writes from registers to global memory, which suits vectors and what is written only once."""
-    if hasattr(plgpu, "store"):
+    if value.shape == (1,):  # Pallas takes this for a scalar, and can store that only as one.
+        destination[0] = value.max(axis=0).astype(destination.dtype)
+    elif hasattr(plgpu, "store"):
         plgpu.store(destination, value.astype(destination.dtype), optimized=False)
     else:  # Before jax 0.12, assignment does not insist on an optimised transfer.
         destination[...] = value.astype(destination.dtype)
+
+
+def exchange(values: Sequence[Array], buffer: Ref) -> None:
+    """Writes `values` to an unused buffer of shared memory, from which any thread can then read them in any layout."""
+    for i, value in enumerate(values):
+        store_directly(value, buffer.at[i])
+    _commit()
 
 
 def finish_stores() -> None:

@@ -14,6 +14,12 @@ from kernels_pallas.mosaic import copies, interpreter, target
 from kernels_pallas.mosaic.tiles import bytes_of
 
 _GRID_LIMIT = 65535  # CUDA's, on every axis of the grid but the last.
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    approx_math=True,
+    unsafe_no_auto_barriers=True,  # `copies` has all that are needed, which is far fewer.
+)
 
 
 def check_operands(kernel: str, interpret: bool, **operands: Array) -> None:
@@ -38,13 +44,15 @@ def launch(
     inputs: Sequence[Any],
     *,
     outputs: Sequence[Any],
+    updated: Sequence[Array] = (),
     scratch: Sequence[Any] = (),
     grid: dict[str, int],
     interpret: bool,
 ) -> Sequence[Any]:
-    """Calls `body(point, *inputs, *outputs, *scratch)` on one warpgroup for each point of the grid.
+    """Calls `body(point, *inputs, *updated, *outputs, *scratch)` on one warpgroup for each point of the grid.
 
-    Inputs are trees of arrays, and outputs trees of anything with a shape and a type.
+    Inputs are trees of arrays, and outputs trees of anything with a shape and a type. The `updated` arrays are
+    written in place, and come first among the results.
     """
     for axis, size in list(grid.items())[:-1]:
         if size > _GRID_LIMIT:
@@ -58,33 +66,32 @@ def launch(
     if spare < 0:
         raise ValueError(f"{name} lacks {-spare:,} bytes of shared memory on this GPU")
 
-    leaves, tree = jax.tree.flatten((*inputs, *outputs))
+    leaves, tree = jax.tree.flatten((*inputs, *updated, *outputs))
     arrays = jax.tree.leaves(inputs)
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves[len(arrays) :])
 
-    def kernel(*refs: Any) -> None:
-        with target.tracing(dataclasses.replace(gpu, shared_bytes=spare)):
-            body(
-                [lax.axis_index(axis) for axis in axes],
-                *jax.tree.unflatten(tree, refs[: len(leaves)]),
-                *refs[len(leaves) :],
-            )
-            copies.finish_stores()
+    def call(*operands: Array) -> list[Array]:
+        in_place = [jax.new_ref(x) for x in operands[len(arrays) :]]
 
-    call = plgpu.kernel(
-        kernel,
-        out_type=results,
-        scratch_types=tuple(scratch),
-        grid=tuple(grid.values()),
-        grid_names=axes,
-        kernel_name=name,
-        compiler_params=plgpu.CompilerParams(
-            # Lane semantics takes the layouts as written; the default infers them, and does not finish on the scans.
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            approx_math=True,
-            unsafe_no_auto_barriers=True,  # `copies` has all that are needed, which is far fewer.
-        ),
-        interpret=interpreter.settings() if interpret else None,
-    )
-    found = interpreter.call(call, arrays, results) if interpret else call(*arrays)
-    return jax.tree.unflatten(jax.tree.structure(outputs), found)
+        def kernel(*refs: Any) -> None:
+            refs = (*refs[: len(arrays)], *in_place, *refs[len(arrays) :])
+            with target.tracing(dataclasses.replace(gpu, shared_bytes=spare)):
+                point = [lax.axis_index(axis) for axis in axes]
+                body(point, *jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[len(leaves) :])
+                copies.finish_stores()
+
+        written = plgpu.kernel(
+            kernel,
+            out_type=results[len(updated) :],
+            scratch_types=tuple(scratch),
+            grid=tuple(grid.values()),
+            grid_names=axes,
+            kernel_name=name,
+            compiler_params=_COMPILER_PARAMS,
+            interpret=interpreter.settings() if interpret else None,
+        )(*operands[: len(arrays)])
+        return [*map(jax.freeze, in_place), *written]
+
+    operands = [*arrays, *updated]
+    found = interpreter.call(call, operands, results) if interpret else call(*operands)
+    return jax.tree.unflatten(jax.tree.structure([*updated, *outputs]), found)

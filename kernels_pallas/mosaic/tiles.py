@@ -37,6 +37,15 @@ def bytes_of(buffers: Sequence[Any]) -> int:
     return sum(-(-math.prod(x.shape) * jnp.dtype(x.dtype).itemsize // 1024) * 1024 for x in buffers)
 
 
+def reciprocal(x: Array) -> Array:
+    """Of a positive x. Dividing takes many instructions, and rsqrt one."""
+    return jnp.square(lax.rsqrt(x))
+
+
+def sigmoid(x: Array) -> Array:
+    return reciprocal(1 + jnp.exp(-x.astype(jnp.float32)))
+
+
 def transposed(tile: Ref) -> Ref:
     return tile.transpose((1, 0))
 

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, per_device, select
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, operation, per_device, select
 
 
+@operation
 def selective_scan(
     x: Float[Array, "B T E"],
     dt: Float[Array, "B T E"],

@@ -12,17 +12,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import unfused
-from kernels_pallas.short_conv.reference import with_length
+from kernels_pallas.short_conv.reference import with_lengths
 
 
 def short_conv(
     x: Float[Array, "B T H K"],
     taps: Float[Array, "W H K"],
-    bias: Float[Array, "H K"],
+    bias: Float[Array, "H K"] | None,
     positions: Int[Array, "B T"],
-    length: float | None,
+    lengths: tuple[float | None, ...],
 ) -> Float[Array, "B T H K"]:
-    return with_length(jax.nn.silu(_convolve(x, taps, positions[..., None, None]) + bias), length).astype(x.dtype)
+    y = _convolve(x, taps, positions[..., None, None])
+    return with_lengths(jax.nn.silu(y if bias is None else y + bias), lengths).astype(x.dtype)
 
 
 def _shifted(x: Array, before: int, after: int) -> list[Array]:

@@ -10,16 +10,22 @@ EPS = 1e-6
 def short_conv(
     x: Float[Array, "B T H K"],
     taps: Float[Array, "W H K"],
-    bias: Float[Array, "H K"],
+    bias: Float[Array, "H K"] | None,
     positions: Int[Array, "B T"],
-    length: float | None,
+    lengths: tuple[float | None, ...],
 ) -> Float[Array, "B T H K"]:
-    history, y = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0), (0, 0))).astype(jnp.float32), bias
+    history = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0), (0, 0))).astype(jnp.float32)
+    y = jnp.zeros(()) if bias is None else bias
     for i, tap in enumerate(taps):
         in_document = positions[..., None, None] >= len(taps) - 1 - i
         y += tap * jnp.where(in_document, history[:, i : i + x.shape[1]], 0)
-    return with_length(jax.nn.silu(y), length).astype(x.dtype)
+    return with_lengths(jax.nn.silu(y), lengths).astype(x.dtype)
 
 
-def with_length(y: Float[Array, "... K"], length: float | None) -> Float[Array, "... K"]:
-    return y if length is None else y * (length * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + EPS))
+def with_lengths(y: Float[Array, "... K"], lengths: tuple[float | None, ...]) -> Float[Array, "... K"]:
+    """Scales each of the equal parts of the last axis to its length."""
+    if not any(lengths):
+        return y
+    parts, wanted = y.reshape(*y.shape[:-1], len(lengths), -1), jnp.array([[length or 0.0] for length in lengths])
+    factor = jnp.where(wanted > 0, wanted * jax.lax.rsqrt(jnp.square(parts).sum(-1, keepdims=True) + EPS), 1)
+    return (parts * factor).reshape(y.shape)

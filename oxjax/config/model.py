@@ -8,6 +8,7 @@ from oxjax.errors import UserError, suggest
 
 MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")
 FEED_FORWARDS = ("mlp", "moe")
+ResidualType = Literal["float32", "bfloat16", "auto"]
 
 
 def _require_divisor(section: Any, part: str, whole: str) -> None:
@@ -106,7 +107,7 @@ class GDN2Config:
     conv_size: Count = 4  # Taps of the causal convolutions.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     allow_neg_eigval: bool = False  # The erase gate reaches 2, so the state can reflect as well as shrink.
-    gate_in_kernel: bool = False  # Form the log-decay inside the scan, which stores less. The result is the same.
+    gate_in_kernel: bool = False  # The chunked scan forms the log-decay itself, as Pallas always does, to store less.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +139,7 @@ class ModelConfig:
     norm_eps: Positive = 1e-6  # Of every RMSNorm whose section has no norm_eps of its own.
     init_std: Positive = 0.02  # Of the embedding, the head, and the matrices of attention, MLPs and experts.
     attn_res_block: Count | None = None  # Attention residuals, with this many sublayers to a block; 1 is the full form.
-    residual_dtype: Literal["float32", "bfloat16"] = "float32"  # In which the residual stream is kept.
+    residual_dtype: ResidualType = "float32"  # Of the residual stream. "auto": bfloat16 if the products are.
     gqa: GQAConfig = GQAConfig()
     mla: MLAConfig = MLAConfig()
     mamba1: Mamba1Config = Mamba1Config()

@@ -6,7 +6,7 @@ from oxjax.config.schema import Config
 DECAY = ("schedule.stable_until", "schedule.decay_shape", "schedule.min_lr_ratio", "checkpoint.cpt")
 NEW_TOKENIZER = tuple(f"tokenizer.{name}" for name in ("vocab_size", "kind", "special_tokens", "nfkc", "sample_bytes"))
 ROPE_SCALING = tuple(f"model.gqa.rope_{name}" for name in ("original_len", "low_turns", "high_turns"))
-CHUNKS = ("model.mamba2.chunk_size", "model.mamba3.chunk_size")
+CHUNKS = ("model.mamba2.chunk_size", "model.mamba3.chunk_size", "model.gdn2.gate_in_kernel")
 SAMPLING = ("sample.every", "sample.prompt", "sample.temperature", "sample.top_k")
 
 

@@ -58,6 +58,7 @@ def essence(cfg: ModelConfig) -> ModelConfig:
         cfg,
         pattern=tuple("+".join(filter(None, block)) for block in cfg.blocks),
         init_std=plain.init_std,
+        residual_dtype="float32" if cfg.residual_dtype == "auto" else cfg.residual_dtype,  # It follows the precision.
         gqa=gqa,
         mamba1=dataclasses.replace(cfg.mamba1, dt_rank=cfg.mamba1.dt_rank or math.ceil(cfg.hidden_size / 16)),
         mamba2=dataclasses.replace(cfg.mamba2, chunk_size=plain.mamba2.chunk_size),

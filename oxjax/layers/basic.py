@@ -1,5 +1,7 @@
 """Projections, RMSNorm (arXiv 1910.07467) and the SwiGLU MLP (arXiv 2002.05202)."""
 
+from collections.abc import Sequence
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,14 +20,29 @@ class Linear(nn.Module):
     initialiser: Initialiser
     bias: Initialiser | None = None
 
-    @nn.compact
     def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
-        shape = (self.features, x.shape[-1])
-        w = param(self, "weight", shape, axes=self.axes, role=Role.MATRIX, init=self.initialiser)
-        y = matmul("BTI,OI->BTO", x, w, x.dtype, jnp.float32 if self.bias else x.dtype)
+        y = matmul("BTI,OI->BTO", x, self.weight(x.shape[-1]), x.dtype, jnp.float32 if self.bias else x.dtype)
         if self.bias:
-            y += param(self, "bias", shape[:1], axes=(None,), role=Role.OTHER, init=self.bias)
+            y += param(self, "bias", (self.features,), axes=(None,), role=Role.OTHER, init=self.bias)
         return y.astype(x.dtype)
+
+    def weight(self, inputs: int) -> Float[Array, "O I"]:
+        return param(self, "weight", (self.features, inputs), axes=self.axes, role=Role.MATRIX, init=self.initialiser)
+
+
+def project_together(
+    x: Float[Array, "B T I"], layers: Sequence[Linear], groups: int, fused: bool
+) -> Float[Array, "B T groups O"]:
+    """Applies layers that have no bias. Each group of the result holds its share of every layer's outputs in turn.
+
+    If `fused`, this is one matrix product, and the gradient of x needs no additions. That copies the weights, which
+    costs little in training but would dominate decoding. The weights stay separate, so Muon sees each by itself.
+    """
+    if not fused:
+        return jnp.concatenate([layer(x).reshape(*x.shape[:2], groups, -1) for layer in layers], axis=-1)
+    width = x.shape[-1]
+    w = jnp.concatenate([layer.weight(width).reshape(groups, -1, width) for layer in layers], axis=1)
+    return matmul("BTI,OI->BTO", x, w.reshape(-1, width), x.dtype, x.dtype).reshape(*x.shape[:2], groups, -1)
 
 
 class RMSNorm(nn.Module):
@@ -34,12 +51,13 @@ class RMSNorm(nn.Module):
     eps: float
     groups: int = 1
 
-    @nn.compact
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        w = param(self, "weight", x.shape[-1:], axes=(None,), role=Role.OTHER, init=ones)
         y = x.astype(jnp.float32).reshape(*x.shape[:-1], self.groups, -1)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        return (w * y.reshape(x.shape)).astype(x.dtype)
+        return (self.weight(x.shape[-1]) * y.reshape(x.shape)).astype(x.dtype)
+
+    def weight(self, width: int) -> Float[Array, " D"]:
+        return param(self, "weight", (width,), axes=(None,), role=Role.OTHER, init=ones)
 
 
 @jax.checkpoint

@@ -33,6 +33,7 @@ class Context(struct.PyTreeNode):
     before: Cursor
     kernels: Implementation = struct.field(pytree_node=False)  # Of the mixer's own operation.
     conv_kernels: Implementation = struct.field(pytree_node=False, default="chunked")
+    gated_norm_kernels: Implementation = struct.field(pytree_node=False, default="chunked")
     first_values: Float[Array, "B T G V"] | None = None  # Of the first GQA layer, for value residual.
 
     @classmethod

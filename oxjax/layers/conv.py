@@ -17,35 +17,47 @@ class CausalConv(nn.Module):
     size: int
     bias: bool = True
     initialiser: Initialiser | None = None  # None: uniform, as in PyTorch.
-    heads: int | None = None  # Each head's output is scaled to `length`.
-    length: float | None = None
 
-    @nn.compact
     def __call__(
         self, x: Float[Array, "B T C"], ctx: Context, window: Float[Array, "B W C"] | None
     ) -> tuple[Float[Array, "B T C"], Float[Array, "B W C"] | None]:
         """`window` holds the last `size` − 1 real inputs, or is None in training."""
-        init, channels = self.initialiser or uniform(self.size**-0.5), x.shape[-1]
-        w = param(self, "weight", (channels, 1, self.size), axes=(None, None, None), role=Role.OTHER, init=init)
-        bias = jnp.zeros(channels)
+        channels = x.shape[-1]
+        heads, bias = math.gcd(channels, ways("heads")), None  # Any share of the channels will do for a device.
         if self.bias:
-            bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=init)
+            bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=self._init).reshape(heads, -1)
+        return causal_conv(x, self.taps(channels).reshape(self.size, heads, -1), bias, ctx, window)
 
-        heads = self.heads or math.gcd(channels, ways("heads"))  # Without heads, any share of the channels will do.
+    def taps(self, channels: int) -> Float[Array, "W C"]:
+        shape = (channels, 1, self.size)  # As in PyTorch.
+        return param(self, "weight", shape, axes=(None, None, None), role=Role.OTHER, init=self._init)[:, 0].T
 
-        def convolve(x: Array, positions: Array, implementation: Implementation) -> Array:
-            x, taps, offset = (v.reshape(*v.shape[:-1], heads, -1) for v in (x, w[:, 0].T, bias))
-            y = short_conv(
-                x, taps, offset, positions, length=self.length, implementation=implementation, axes=KERNEL_AXES
-            )
-            return y.reshape(*y.shape[:2], channels)
+    @property
+    def _init(self) -> Initialiser:
+        return self.initialiser or uniform(self.size**-0.5)
 
-        if window is None:
-            return convolve(x, ctx.positions, ctx.conv_kernels), None
 
-        # Real tokens move to the front, so that padding neither separates them nor enters the window.
-        rows, order = jnp.arange(len(x))[:, None], jnp.argsort(~ctx.real, axis=1, stable=True)
-        history = jnp.concatenate([window, x[rows, order]], axis=1)
-        y = convolve(history, jnp.pad(ctx.positions[rows, order], ((0, 0), (self.size - 1, 0))), "chunked")
-        window = history[rows, ctx.real.sum(1, keepdims=True) + jnp.arange(self.size - 1)]
-        return y[rows, self.size - 1 + jnp.argsort(order, axis=1)], window
+def causal_conv(
+    x: Float[Array, "B T C"],
+    taps: Float[Array, "W H K"],
+    bias: Float[Array, "H K"] | None,
+    ctx: Context,
+    window: Float[Array, "B W C"] | None,
+    lengths: tuple[float | None, ...] = (None,),
+) -> tuple[Float[Array, "B T C"], Float[Array, "B W C"] | None]:
+    """Returns the output and the next window. `lengths` is explained at `short_conv`."""
+
+    def convolve(x: Array, positions: Array, implementation: Implementation) -> Array:
+        heads = x.reshape(*x.shape[:2], *taps.shape[1:])
+        y = short_conv(heads, taps, bias, positions, lengths=lengths, implementation=implementation, axes=KERNEL_AXES)
+        return y.reshape(x.shape)
+
+    if window is None:
+        return convolve(x, ctx.positions, ctx.conv_kernels), None
+
+    # Real tokens move to the front, so that padding neither separates them nor enters the window.
+    rows, order, kept = jnp.arange(len(x))[:, None], jnp.argsort(~ctx.real, axis=1, stable=True), len(taps) - 1
+    history = jnp.concatenate([window, x[rows, order]], axis=1)
+    y = convolve(history, jnp.pad(ctx.positions[rows, order], ((0, 0), (kept, 0))), "chunked")
+    window = history[rows, ctx.real.sum(1, keepdims=True) + jnp.arange(kept)]
+    return y[rows, kept + jnp.argsort(order, axis=1)], window

@@ -1,4 +1,4 @@
-"""Which implementation each kind of layer gets. With `kernels=auto`, the fastest that has passed its trials."""
+"""Which implementation each kind of layer gets. With `kernels=auto`, Pallas wherever it passes its trials."""
 
 import contextlib
 import dataclasses
@@ -24,6 +24,7 @@ Choice = tuple[dict[str, Implementation], str]  # By kind of layer, and what was
 FORGET_FAILURE_AFTER = {"train": 24 * 3600, "resume": math.inf, "doctor": 0, "info": math.inf}
 TRIAL_SECONDS = 180
 SPARE_SECONDS = 30  # For the chunked form once a kernel has passed: it is slow to compile, and seldom the faster.
+CLEAR_WIN = 1.25  # A trial cannot see what XLA fuses around the chunked form, so a smaller lead over Pallas is noise.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def candidates(operation: str, device: jax.Device) -> list[Implementation]:
     """In the order of their trials."""
     if not _ampere_or_later(device):
         return ["chunked"]
-    return ["pallas", "cudnn", "chunked"] if operation == "attention" else ["pallas", "chunked"]
+    return ["pallas", "cudnn", "chunked"] if operation in ("attention", "qkv_attention") else ["pallas", "chunked"]
 
 
 def _ampere_or_later(device: jax.Device) -> bool:
@@ -82,11 +83,10 @@ def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpo
 
     def hold_trials() -> list[dict[str, Any]]:
         with contextlib.closing(Trials(device)) as trials:
-            return [
-                dataclasses.asdict(Row(kind, case, _try_all(trials, case, candidates(case.operation, device), purpose)))
-                for kind in model.operations
-                for case in cases_of(model, kind, mesh, shape)
-            ]
+            by_kind = (
+                [Row(kind, case, {}) for case in cases_of(model, kind, mesh, shape)] for kind in model.operations
+            )
+            return [dataclasses.asdict(row) for rows in by_kind for row in _try_all(trials, rows, device, purpose)]
 
     return [
         Row(row["kind"], Case(**row["case"]), {name: Trial(**trial) for name, trial in row["trials"].items()})
@@ -94,17 +94,23 @@ def trial_table(model: Model, mesh: Mesh, shape: tuple[int, int], purpose: Purpo
     ]
 
 
-def _try_all(trials: Trials, case: Case, names: list[Implementation], purpose: Purpose) -> dict[Implementation, Trial]:
-    results: dict[Implementation, Trial] = {}
-    for name in names:
-        if known := trials.remembered(case, name, FORGET_FAILURE_AFTER[purpose]):
-            results[name] = known
-        elif purpose == "info":
-            results[name] = Trial("untried", "`oxjax doctor` or the first run will try it")
+def _try_all(trials: Trials, rows: list[Row], device: jax.Device, purpose: Purpose) -> list[Row]:
+    """Fills in the rows of one kind of layer. Only `doctor` tries anything more once Pallas has passed them all."""
+    passed: list[Implementation] = []
+    for name in candidates(rows[0].case.operation, device):
+        known = [trials.remembered(row.case, name, FORGET_FAILURE_AFTER[purpose]) for row in rows]
+        if "pallas" in passed and purpose != "doctor" and not all(known):
+            continue
+        seconds = SPARE_SECONDS if name == "chunked" and passed and purpose != "doctor" else TRIAL_SECONDS
+        for row, trial in zip(rows, known, strict=True):
+            if trial is None and purpose == "info":
+                trial = Trial("untried", "`oxjax doctor` or the first run will try it")
+            row.trials[name] = trial or trials.run(row.case, name, seconds)
+            if row.trials[name].verdict != "passed" and purpose != "doctor":
+                break
         else:
-            spare = name == "chunked" and purpose != "doctor" and any(t.verdict == "passed" for t in results.values())
-            results[name] = trials.run(case, name, SPARE_SECONDS if spare else TRIAL_SECONDS)
-    return results
+            passed.append(name)
+    return rows
 
 
 def fastest(rows: list[Row]) -> Choice:
@@ -114,11 +120,14 @@ def fastest(rows: list[Row]) -> Choice:
     for kind in dict.fromkeys(row.kind for row in rows):
         tables, seconds = [row.trials for row in rows if row.kind == kind], {}
         for name in tables[0]:
-            if bad := [table[name] for table in tables if table[name].verdict != "passed"]:
+            if bad := [table[name] for table in tables if name in table and table[name].verdict != "passed"]:
                 rejected.setdefault(f"{bad[0].verdict}: {bad[0].reason}", []).append(f"{name} for {kind}")
             else:
-                seconds[name] = sum(table[name].seconds or 0 for table in tables)
-        if not seconds and (wrong := [table["chunked"] for table in tables if table["chunked"].verdict == "wrong"]):
+                seconds[name] = sum(table[name].seconds or 0 for table in tables) / (
+                    CLEAR_WIN if name == "pallas" else 1
+                )
+        wrong = [table["chunked"] for table in tables if "chunked" in table and table["chunked"].verdict == "wrong"]
+        if wrong and not seconds:
             raise UserError(
                 f"no implementation of {kind} passes on this device, and even in the chunked form {wrong[0].reason}: "
                 "try another --dtype, or give --config.kernels=chunked to train without the check"

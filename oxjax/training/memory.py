@@ -59,6 +59,9 @@ def step_bytes(config: Config, model: Model, mesh: Mesh, sequences: int, limit: 
     itemsize = jnp.dtype(model.dtype).itemsize
     kept, backward = _activation_bytes(model, mesh, sequences, config.train.seq_len)
     tables = (4 + itemsize) * vocab * width  # The LM head's gradient, and its copy in the compute type.
+    # Each device has the whole of the embedding and the LM head, and of their summed gradients.
+    embeddings = [w for w in weights if w.role is Role.EMBEDDING]
+    tables += 2 * (4 * sum(w.size for w in embeddings) - _bytes_on_a_device(embeddings, mesh))
     loss = 2 * itemsize * logits
     update = parameters + _muon_bytes(momentum_only, mesh)
     needed = state + parameters + max(update, kept + tables + max(loss, backward))
@@ -83,7 +86,7 @@ def _muon_bytes(matrices: list[Weight], mesh: Mesh) -> int:
 def _activation_bytes(model: Model, mesh: Mesh, sequences: int, seq_len: int) -> tuple[float, float]:
     """Returns what all blocks keep, and what the backward pass through one of them needs besides."""
     cfg, tensor = model.cfg, ways("mlp", mesh)
-    stream = sequences * seq_len * cfg.hidden_size * jnp.dtype(cfg.residual_dtype).itemsize
+    stream = sequences * seq_len * cfg.hidden_size * jnp.dtype(model.residual_dtype).itemsize
     blocks = []
     for mixer, feed_forward in cfg.blocks:
         name = f"{mixer}+{feed_forward}" if feed_forward else mixer
@@ -95,6 +98,8 @@ def _activation_bytes(model: Model, mesh: Mesh, sequences: int, seq_len: int) ->
         whole = min(activations, 4 * stream)  # Tensor parallelism does not split the norms' inputs and outputs.
         blocks.append(whole + (activations - whole + kept.weights / sharing) / tensor)
     sources = 1 + (math.ceil(2 * cfg.num_layers / cfg.attn_res_block) if cfg.attn_res_block else 0)
+    if "mix" in model.operations and cfg.attn_res_block:  # A block's mixtures, and their gradients.
+        sources += cfg.attn_res_block
     backward = sources * stream + max(blocks) / 2
     if model.remat:
         return (cfg.num_layers + 1) * stream, max(blocks) + backward

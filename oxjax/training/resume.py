@@ -67,7 +67,8 @@ def require_same_run(
             f"{hub or run.path} holds a run {what.format('; '.join(fields) or 'the files differ')}: {advice}"
         )
 
-    if any(name.startswith(FIXED) for name in changes):
+    # Like `train.dtype`, the type of the residual stream changes only the rounding.
+    if any(name.startswith(FIXED) for name in changes.keys() - {"model.residual_dtype"}):
         raise refuse("with {}", *FIXED)
     if (corpus.tokenizer and corpus.tokenizer.sha256) != progress.tokenizer_sha256:
         raise refuse("with another tokenizer ({})", "tokenizer.")

@@ -12,8 +12,8 @@ from oxjax.config.schema import LossConfig
 from oxjax.data.batch import Batch
 from oxjax.loss import cross_entropy, equalise_slots
 from oxjax.model import Model
-from oxjax.params import Params
-from oxjax.sharding import RULES
+from oxjax.params import Params, Role
+from oxjax.sharding import RULES, constrain, copy_for_each_device, device_count
 from oxjax.training.state import TrainState, abstract_state, shardings_of
 
 Metrics = dict[str, Any]
@@ -31,7 +31,8 @@ def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale
 
     def objective(params: Params, micro: Batch) -> tuple[jax.Array, Metrics]:
         out = model(params, micro.tokens, micro.segment_ids)
-        loss, entropy = cross_entropy(out.hidden, model.head(params), micro.targets, micro.weights, cfg)
+        head, kernels = model.head(params), model.implementation("loss")
+        loss, entropy = cross_entropy(out.hidden, head, micro.targets, micro.weights, cfg, kernels)
         metrics: Metrics = {"loss": entropy / targets}
         if out.routing:
             by_row = jnp.stack([layer.balance for layer in out.routing.values()]).mean(0)
@@ -44,7 +45,12 @@ def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale
         grads, metrics = jax.grad(objective, has_aux=True)(params, micro)
         return optax.tree.add(total, grads), metrics
 
-    grads, metrics = jax.lax.scan(accumulate, optax.tree.zeros_like(params), batch)
+    # XLA moves the layers' all-reduces out of the loop by itself, but not those of the embedding and the LM head.
+    tables = [name for name, w in model.weights.items() if w.role is Role.EMBEDDING and device_count() > 1]
+    zeros = optax.tree.zeros_like(params)
+    params, zeros = (tree | {name: copy_for_each_device(tree[name]) for name in tables} for tree in (params, zeros))
+    grads, metrics = jax.lax.scan(accumulate, zeros, batch)
+    grads |= {name: constrain(grads[name].sum(0), *model.weights[name].axes) for name in tables}
     return optax.tree.scale(1 / scale, grads), jax.tree.map(lambda x: x.sum(0), metrics)
 
 

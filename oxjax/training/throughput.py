@@ -17,7 +17,8 @@ H100 = GPUS["h100"]
 PRODUCT_FLOPS = 640e12  # This and the next two are assumptions.
 PASS_BYTES = 2.7e12
 LAUNCH_SECONDS = 2e-6
-# Bytes per second through an operation's kernels, forward and backward: what they move, over their measured time.
+# Bytes per second through an operation's kernels, forward and backward: what they move, over their measured time. The
+# convolution and the delta rule have changed since, and keep these rates until they are measured again.
 SCAN_BYTES = {"delta_rule": 1.37e12, "ssd": 1.33e12, "selective_scan": 0.52e12, "short_conv": 0.8e12}
 KERNEL_BYTES = 2.1e12  # The norm's rate, which every other kernel gets too.
 # These are bound by arithmetic. The FLOPs are the model's, without those that the kernels repeat or spend on padding.

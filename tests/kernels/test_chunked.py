@@ -70,7 +70,9 @@ def test_short_conv(tokens, taps, length, dtype, tolerance):
     positions = np.array([[np.sum(row[:t] == row[t]) for t in range(tokens)] for row in EDGES], np.int32)
     got, want = (
         with_gradients(
-            lambda *v, i=i: short_conv(*v, positions, length=length, implementation=i), jnp.asarray(x, dtype), *weights
+            lambda *v, i=i: short_conv(*v, positions, lengths=[length], implementation=i),
+            jnp.asarray(x, dtype),
+            *weights,
         )
         for i in ("chunked", "reference")
     )

@@ -16,7 +16,7 @@ pytestmark = [
 ]
 
 KERNELS = ["attention_backward_keys", "attention_backward_queries", "attention_forward", "ssd_backward", "ssd_forward"]
-PRESETS = ["llama_124m", "nano", "delta_rule, oleander", "short_conv", "selective_scan"]
+PRESETS = ["llama_124m", "nano", "delta_rule, oleander", "gated_norm", "residual_mix", "selective_scan"]
 
 
 def resources(*flags):

@@ -5,8 +5,18 @@ import numpy as np
 import pytest
 
 from kernels_pallas.attention import mosaic, reference
+from kernels_pallas.cases import Case
+from oxjax.layers.rotary import frequencies
 from tests.helpers import exhaustive
-from tests.kernels.mosaic_helpers import TOLERANCE, assert_all_close, documents, needs_mosaic, normal, with_gradients
+from tests.kernels.mosaic_helpers import (
+    TOLERANCE,
+    assert_all_close,
+    assert_kernel_equals_reference,
+    documents,
+    needs_mosaic,
+    normal,
+    with_gradients,
+)
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
 
@@ -105,3 +115,19 @@ def test_refuses_a_grid_that_cuda_cannot_launch():
     x, ids = jax.ShapeDtypeStruct((65536, 1, 1, 1), "bfloat16"), jax.ShapeDtypeStruct((65536, 1), "int32")
     with pytest.raises(ValueError, match="batch axis of at most 65535"):
         jax.eval_shape(lambda x, ids: mosaic.attention(x, x, x, ids, 1.0, interpret=False), x, ids)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "rotary", "options"),
+    [
+        ("float32", {"T": 70, "H": 2, "S": 4, "K": 48}, 32, {"qk_norm": True}),
+        exhaustive("bfloat16", {"T": 64, "H": 1, "S": 2, "K": 64}, 64, {"separate_values": True, "window": 9}),
+        exhaustive("float32", {"T": 9, "H": 1, "S": 3, "K": 8}, 0, {"qk_norm": True}),
+        exhaustive("float32", {"T": 9, "H": 1, "S": 3, "K": 8}, 4, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.older_jax
+def test_the_gradients_go_back_through_rope_and_qk_norm(dtype, sizes, rotary, options):
+    usual = {"frequencies": frequencies(rotary, 100), "eps": 1e-2, "qk_norm": False, "separate_values": False}
+    assert_kernel_equals_reference(Case("qkv_attention", dtype, {"B": 1} | sizes, usual | options))

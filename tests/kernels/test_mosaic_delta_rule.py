@@ -75,3 +75,13 @@ def test_refuses_what_it_cannot_take(sizes, implementation, message):
 def test_refuses_a_state_of_another_shape():
     with pytest.raises(ValueError, match="Shapes disagree: state"):
         CASE.forward("pallas_interpret", CASE.inputs[0], CASE.inputs[1] | {"state": normal(0, 1, 1, 64, 32)})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("float32", {"T": 70, "K": 16}), exhaustive("bfloat16", {"T": 64, "H": 2, "K": 128})], ids=str
+)
+@pytest.mark.older_jax
+def test_the_gates_are_formed_inside_and_skip_padding(dtype, sizes):
+    case = Case("gated_delta_rule", dtype, {"B": 1, "H": 1} | sizes, {"erase_limit": 2.0})
+    logits = case.inputs[1]["logits"].at[:, 3].set(200).at[:, 8].set(-200)
+    assert_kernel_equals_reference(case, tolerance=ILL_CONDITIONED[dtype], logits=logits)

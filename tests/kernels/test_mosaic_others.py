@@ -53,21 +53,22 @@ def test_grouped_matmul_with_wide_tiles_and_groups_summed_in_shares():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "sizes", "length"),
+    ("dtype", "sizes", "options"),
     [
-        ("float32", {"B": 2, "T": 20, "H": 1, "K": 64, "W": 4}, 0.5),
-        exhaustive("float32", {"B": 1, "T": 32, "H": 3, "K": 24, "W": 3}, 1.0),
-        ("bfloat16", {"B": 8, "T": 16, "H": 2, "K": 128, "W": 4}, 1.0),
-        exhaustive("float16", {"B": 8, "T": 1, "H": 1, "K": 70, "W": 1}, None),
+        ("float32", {"B": 2, "T": 36, "H": 1, "K": 128, "W": 4}, {"lengths": [0.5, None], "bias": False}),
+        exhaustive("float32", {"B": 1, "T": 32, "H": 3, "K": 24, "W": 3}, {"lengths": [1.0]}),
+        ("bfloat16", {"B": 16, "T": 18, "H": 1, "K": 64, "W": 4}, {}),
+        exhaustive("bfloat16", {"B": 8, "T": 16, "H": 2, "K": 128, "W": 4}, {"lengths": [1.0]}),
+        exhaustive("float16", {"B": 8, "T": 1, "H": 1, "K": 70, "W": 1}, {}),
     ],
     ids=str,
 )
 @pytest.mark.older_jax
-def test_short_conv(dtype, sizes, length):
+def test_short_conv(dtype, sizes, options):
     at = np.arange(sizes["T"])
-    starts = [np.isin(at, ([15, 16, 17], [14], [])[row % 3]) for row in range(sizes["B"])]
+    starts = [np.isin(at, ([15, 16, 31, 32, 33], [14, 30], [])[row % 3]) for row in range(sizes["B"])]
     positions = (at - np.maximum.accumulate(at * np.array(starts), axis=1)).astype(np.int32)
-    assert_kernel_equals_reference(Case("short_conv", dtype, sizes, {"length": length}), positions)
+    assert_kernel_equals_reference(Case("short_conv", dtype, sizes, options), positions)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,42 @@ def test_short_conv(dtype, sizes, length):
 def test_residual_norm(dtype, kept, sources, width):
     sizes = {"B": 1, "T": 5, "S": sources, "D": width}
     assert_kernel_equals_reference(Case("residual_norm", dtype, sizes, {"eps": 1e-2, "kept": kept}))
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype", "sizes"),
+    [
+        ("residual_mix", "float32", {"S": 2, "Q": 3, "D": 72}),
+        ("residual_norm", "float32", {"S": 1, "D": 72}),
+        exhaustive("residual_norm", "bfloat16", {"S": 0, "D": 1100}),
+        exhaustive("residual_mix", "bfloat16", {"S": 3, "Q": 2, "D": 1100}),
+    ],
+    ids=str,
+)
+@pytest.mark.older_jax
+def test_the_two_phases_of_attention_residuals(operation, dtype, sizes):
+    options = {"eps": 1e-2, "kept": dtype, "mixture": dtype}
+    assert_kernel_equals_reference(Case(operation, dtype, {"B": 1, "T": 5} | sizes, options))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 24), exhaustive("bfloat16", 128)])
+@pytest.mark.older_jax
+def test_gated_norm(dtype, size):
+    case = Case("gated_norm", dtype, {"B": 1, "T": 5, "H": 2, "K": size}, {"eps": 1e-2})
+    assert_kernel_equals_reference(case, gate=case.inputs[1]["gate"].at[:, 1].set(200).at[:, 2].set(-200))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocab_size", "columns"),
+    [("float32", 150, 200), ("bfloat16", 2 * 8192 + 2, 2 * 8192 + 128), ("float32", 5 * 8192, 5 * 8192)],
+    ids=["one strip", "kept in shared memory", "read twice"],
+)
+@pytest.mark.older_jax
+def test_cross_entropy(dtype, vocab_size, columns):
+    """The targets repeat and include the last token, a logit is huge, and the padding is larger still."""
+    case = Case("cross_entropy", dtype, {"B": 2, "V": columns, "S": 3}, {"vocab_size": vocab_size, "z_loss": 0.01})
+    logits = case.inputs[1]["logits"].at[1, 100].set(500).at[:, vocab_size:].set(1000)
+    assert_kernel_equals_reference(case, np.int32([[7, vocab_size - 1, 7], [0, 100, 1]]), logits=logits)
 
 
 @pytest.mark.parametrize(

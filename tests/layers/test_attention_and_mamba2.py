@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from kernels_pallas.rotary import angles
 from oxjax.config.model import GQAConfig, Mamba2Config, MLAConfig, ModelConfig
 from oxjax.layers.context import Context, Cursor
-from oxjax.layers.rotary import angles
+from oxjax.layers.rotary import frequencies
 from oxjax.model import Model
 from tests.helpers import Vectors
 from tests.layers.mixer_helpers import assert_matches_upstream
@@ -58,7 +59,7 @@ def test_mla_caches_only_the_latent_and_one_rotary_key():
 def test_angles_against_float64_at_long_positions():
     positions = np.array([[255, 256, 257, 32_766, 32_767]])
     want = positions[..., None, None] * 1e6 ** (-np.arange(0, 64, 2) / 64)
-    np.testing.assert_allclose(angles(positions, 64, 1e6), want, rtol=2e-7)
+    np.testing.assert_allclose(angles(positions, frequencies(64, 1e6)), want, rtol=2e-7)
 
 
 def test_positions_count_real_tokens_and_restart_with_each_document():

@@ -9,7 +9,8 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
-from kernels_pallas.residual_norm.reference import mixture
+import oxjax.model
+from kernels_pallas.residual_norm.reference import attend
 from oxjax.config.model import ModelConfig
 from oxjax.config.values import build
 from oxjax.layers.context import Context
@@ -37,7 +38,7 @@ def test_op_attnres():
     v = Vectors("op_attnres")
 
     def read(i):
-        return mixture(tuple(i["sources"]), i["query"] * i["norm_weight"], v.config["eps"])
+        return attend(tuple(i["sources"]), i["query"] * i["norm_weight"], v.config["eps"])
 
     y, pull = jax.vjp(jax.jit(read), v.under("in."))
     assert_close(y, v["out.y"], 2e-5)
@@ -106,3 +107,38 @@ def test_a_bfloat16_residual_stream_rounds_and_no_more():
         for dtype in ("float32", "bfloat16")
     )
     assert 1e-4 < np.abs(rounded - exact).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stream"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")]
+)
+def test_a_residual_stream_of_type_auto_is_bfloat16_only_beside_bfloat16_products(dtype, stream):
+    def program(residual_dtype):
+        model = Model(
+            tiny(vocab_size=8, pattern=("gqa+mlp",), num_layers=1, residual_dtype=residual_dtype).model, dtype
+        )
+        ids = np.ones((1, 4), np.int32)
+        return jax.jit(lambda params: model(params, ids[..., None], ids)).lower(random_params(model.weights)).as_text()
+
+    assert [program("auto") == program(kind) for kind in ("bfloat16", "float32")] == [
+        stream == "bfloat16",
+        stream == "float32",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "pattern", "layers"), [(3, ("gqa+mlp",), 6), (9, ("gqa", "gqa+mlp"), 12)])
+def test_reading_in_two_phases_equals_reading_in_one(block, pattern, layers, monkeypatch):
+    """The first has blocks that end inside a layer, and the second more reads than one pass takes."""
+    model = Model(tiny(vocab_size=8, pattern=pattern, num_layers=layers, attn_res_block=block).model)
+    params, ids = random_params(model.weights), np.arange(8)[None]
+
+    def outcome():
+        return jax.jit(jax.value_and_grad(lambda p: model(p, ids[..., None], np.ones_like(ids)).hidden[0, :, 0].sum()))(
+            params
+        )
+
+    assert "mix" in model.operations
+    two = outcome()
+    monkeypatch.setattr(oxjax.model, "_reads_in_two_phases", lambda *_: False)
+    assert_close(two, outcome(), 2e-4)

@@ -10,10 +10,11 @@ import optax
 import pytest
 
 from kernels_pallas.attention import attention
+from kernels_pallas.rotary import angles, rotate
 from oxjax.config.model import MIXERS
 from oxjax.config.schema import MeshConfig
 from oxjax.data.batch import make_batch
-from oxjax.layers.rotary import Scaling, angles, rotate
+from oxjax.layers.rotary import Scaling, frequencies
 from oxjax.model import Model
 from oxjax.params import initialise
 from oxjax.sharding import make_mesh
@@ -128,5 +129,5 @@ def test_bfloat16_heads_turn_by_the_float64_angles_at_the_longest_context(scalin
         kept = np.clip((8192 * rates / (2 * np.pi) - 1) / 3, 0, 1)
         rates *= kept + (1 - kept) / 8
     want = (1 + 1j) * np.exp(1j * positions[..., None, None] * rates)
-    got = rotate(x, angles(positions, 64, 5e5, scaling), "half")
+    got = rotate(x, angles(positions, frequencies(64, 5e5, scaling)), "half")
     assert_close(got, np.concatenate([want.real, want.imag], -1), 0.015)  # The next position is off by up to 1.

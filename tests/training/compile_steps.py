@@ -92,7 +92,7 @@ def faults(target, found):
     dtype, implementation = ("float16", "chunked") if gpu == "t4" else ("bfloat16", "pallas")
     kernels = dict(found["kernels"])
     if target == "hybrid_7b_64" and "The Pallas norm has no room" in found["kernel_note"]:  # Beyond 5 sources so wide.
-        del kernels["residual_norm"]
+        kernels = {operation: used for operation, used in kernels.items() if not operation.startswith("residual")}
     inside = {name.partition("_")[0] for name in found["kernel_names"]}
     wanted = {operation.partition("_")[0] for operation in kernels} if implementation == "pallas" else set()
     holds = {

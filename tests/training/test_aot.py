@@ -37,9 +37,9 @@ class Ceiling(NamedTuple):
 
 
 CEILINGS = {
-    "llama_8": Ceiling(2, 54, 37, 0.87, 4, 0),
-    "llama_fsdp_8": Ceiling(2, 50, 37, 2.05, 8, 8),
-    "oleander_1": Ceiling(4, 520, 0, 0, 0, 0),
+    "llama_8": Ceiling(2, 35, 37, 0.42, 1, 0),
+    "llama_fsdp_8": Ceiling(2, 33, 27, 0.57, 1, 0),
+    "oleander_1": Ceiling(4, 375, 0, 0, 0, 0),
     "nano_8": Ceiling(4, 2.2, 47, 0.15, 1, 0),
 }
 

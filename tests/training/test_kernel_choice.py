@@ -11,7 +11,7 @@ import pytest
 
 import kernels_pallas.attention
 from kernels_pallas.cases import Case
-from oxjax import UserError, nvidia, runtime
+from oxjax import UserError, load_config, nvidia, runtime
 from oxjax.main import main
 from oxjax.training import kernel_choice, kernel_trials
 from oxjax.training.absent_gpus import StandIn
@@ -32,7 +32,7 @@ def passed(seconds):
 
 
 def offered(*names):
-    return lambda operation, _: list(names) if operation == "attention" else ["chunked"]
+    return lambda operation, _: list(names) if operation.endswith("attention") else ["chunked"]
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
     assert main([*train, "--max-steps=2"]) == 0
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Kernels")]
     for report in (
-        "sound for attention; chunked for residual_norm (",
+        "sound for attention; chunked for residual_norm, cross_entropy (",
         "refuses for gqa refused: it takes only heads of 64",
         "aborts for gqa failed: crashed (Abort",
         "hangs for gqa failed: no result in 5 s",
@@ -80,11 +80,11 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
 def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
     assert main(["doctor", *FLAGS, "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    trial, _ = facts["trials"]
+    trial, _, _ = facts["trials"]
     assert (trial["implementation"], trial["verdict"], trial["sizes"]["T"]) == ("chunked", "passed", 32)
     assert 0 < trial["error"] < 1e-5
     assert (facts["kernels"], facts["dtype"], facts["problem"]) == (
-        dict.fromkeys(["attention", "residual_norm"], "chunked"),
+        dict.fromkeys(["attention", "residual_norm", "cross_entropy"], "chunked"),
         "float32",
         None,
     )
@@ -127,20 +127,48 @@ def outcome(script, purpose="train", **overrides):
 
 
 def test_a_verdict_is_kept_until_the_case_the_versions_or_its_file_change(script, cache, monkeypatch):
-    everything = ["pallas", "cudnn", "chunked"]
+    tried = ("pallas", ["pallas"])
     assert outcome(script, "info") == ("chunked", [])
-    assert outcome(script) == ("pallas", everything)
-    assert script["asked"]["chunked"] < script["asked"]["pallas"]
-    script["pallas"] = passed(9.0)
+    assert outcome(script) == tried
     assert outcome(script) == outcome(script, "info") == ("pallas", [])
 
-    (path,) = cache.glob("*-pallas.json")
+    (path,) = cache.glob("*attention-*-pallas.json")
     for damage in ("{", '{"verdict": "passed"}', '{"verdict": "passed", "seconds": "few"}', '{"format_version": 99}'):
         path.write_text(damage)
-        assert outcome(script) == ("chunked", ["pallas"])
-    assert outcome(script, **{"model.gqa.window": 8}) == ("chunked", everything)
+        assert outcome(script) == tried
+    assert outcome(script, **{"model.gqa.window": 8}) == tried
     monkeypatch.setattr(nvidia, "versions", lambda: {"driver": "999.1"})
-    assert outcome(script) == ("chunked", everything)
+    assert outcome(script) == tried
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(2.2, "pallas"), (9.0, "chunked")])
+def test_only_doctor_races_a_kernel_that_passes_and_only_a_clear_win_counts(script, seconds, winner):
+    script["pallas"] = passed(seconds)
+    assert outcome(script) == ("pallas", ["pallas"])
+    assert outcome(script, "doctor") == (winner, ["cudnn", "chunked"])
+    assert outcome(script) == (winner, [])
+
+
+def test_the_chunked_form_gets_little_time_once_cudnn_has_passed(script):
+    script["pallas"] = Trial("refused", "no")
+    assert outcome(script) == ("chunked", ["pallas", "cudnn", "chunked"])
+    assert script["asked"]["chunked"] < script["asked"]["cudnn"]
+
+
+@pytest.mark.slow
+def test_a_first_oleander_run_holds_at_most_13_trials(cache, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Child, "call", lambda _, __, case, name, seconds: asked.append(name) or passed(1.0))
+    monkeypatch.setattr(kernel_choice, "_ampere_or_later", lambda _: True)
+    plan = lay_out(load_config("oleander_150m"), 32_770)
+    chosen, _ = kernel_choice.choose("auto", plan.model, plan.mesh, (32, 1024), "train")
+    assert set(chosen.values()) == set(asked) == {"pallas"}
+    assert len(chosen) == 7 < len(asked) <= 13
+
+
+def test_kernels_are_timed_on_dense_cotangents():
+    case = Case("attention", "float32", {"B": 3, "T": 4, "H": 9, "G": 9, "K": 2, "V": 2})
+    assert case.inputs[2][0].all()
 
 
 def test_a_failure_is_tried_again_by_doctor_or_after_a_day_but_not_on_resuming(script, cache):
@@ -162,7 +190,7 @@ def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(scri
     plan = make_plan(tiny(ATTENTION), 20)
     assert plan.model.implementation("gqa") == "chunked"
     assert "exclusive-process mode" in plan.kernel_note
-    assert not list(cache.glob("attention-*"))
+    assert not list(cache.glob("*attention-*"))
 
 
 def test_a_layer_takes_what_is_fastest_over_all_its_cases_and_never_what_is_wrong():
@@ -195,17 +223,24 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
         {"M": 128, "I": 24, "E": 4, "O": 32},
     ]
     (gqa,), (mamba3,), (gdn2,) = cases["gqa"], cases["mamba3"], cases["gdn2"]
-    assert (gqa.sizes, gqa.options) == ({"B": 2, "T": 32, "H": 2, "G": 1, "K": 8, "V": 8}, {"window": 8})
-    assert (mamba3.operation, mamba3.sizes["R"], gdn2.options["gate"]) == ("mamba3", 2, True)
-    assert [(case.sizes["H"], case.options["length"]) for case in cases["conv"]][-3:] == [(3, 1 / 8), (3, 1), (3, None)]
+    assert (gqa.sizes, gqa.options["window"]) == ({"B": 2, "T": 32, "H": 1, "S": 4, "K": 8}, 8)
+    assert (mamba3.operation, mamba3.sizes["R"], gdn2.operation, gdn2.sizes["H"]) == (
+        "mamba3",
+        2,
+        "gated_delta_rule",
+        3,
+    )
+    assert (cases["conv"][-1].sizes["H"], cases["conv"][-1].options["lengths"]) == (3, (1 / 8, 1, None))
     assert [(case.sizes, case.options["kept"]) for case in cases["norm"]] == [
         ({"S": 1, "B": 2, "T": 32, "D": 32}, "float32")
     ]
-    assert len(cases) == 9
+    assert [case.sizes for case in cases["loss"]] == [{"B": 32, "V": 128, "S": 1}]
+    assert len(cases) == 11
     for case in (case for group in cases.values() for case in group):
         assert case.dtype == "bfloat16"
         case = Case(**json.loads(json.dumps(vars(case))))
-        assert jax.eval_shape(case.arguments, jax.random.key(0))[2][0].dtype == "bfloat16"
+        outputs = jax.eval_shape(lambda case=case: case.forward("chunked", *case.draw(jax.random.key(0))))
+        assert "bfloat16" in [x.dtype for x in outputs]
 
 
 HOST = """

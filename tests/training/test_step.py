@@ -104,17 +104,36 @@ def test_float16_skips_an_overflow_and_halves_its_scale():
     assert (state.scale.loss_scale, state.scale.good_steps) == (2**11, 0)
 
 
+HYBRIDS = {
+    "mamba2 and mla": {"model.mamba2.heads": 1, "model.mla.heads": 1, "model.num_layers": 2},
+    # The fourth block of attention residuals has enough sources and sublayers to be read in two phases.
+    "gdn2 and gqa": {"model.pattern": ["gdn2+mlp", "gqa+mlp", "gqa+mlp", "gqa+mlp"], "model.num_layers": 4}
+    | {"model.attn_res_block": 2, "model.gdn2.heads": 1, "model.gqa.heads": 1, "model.gqa.kv_heads": 1}
+    | {"model.gqa.head_dim": 16, "model.gqa.qk_norm": True, "model.gqa.value_residual": True},
+}
+
+
 @needs_mosaic
 @pytest.mark.slow
-def test_training_through_the_interpreted_kernels_gives_the_chunked_losses():
-    small = {"train.batch_size": 2, "model.mamba2.heads": 1, "model.mla.heads": 1, "model.num_layers": 2}
+@pytest.mark.parametrize("hybrid", HYBRIDS)
+def test_training_through_the_interpreted_kernels_gives_the_chunked_losses(hybrid):
     histories = []
     for kernels in ("pallas_interpret", "chunked"):
-        plan, step = compiled(*small.items(), ("kernels", kernels))
+        plan = make_plan(tiny(BASE | {"train.batch_size": 1, "kernels": kernels} | HYBRIDS[hybrid]), 20)
+        step = plan.compile_step()
         assert ("callback" in step.as_text()) == (kernels == "pallas_interpret")
         state, history = start(plan), []
         for _ in range(3):
-            state, metrics = step(state, make_batch([ROWS[0], ROWS[4]], plan.shape, 1), 1.0)
+            state, metrics = step(state, make_batch([ROWS[0]], plan.shape, 1), 1.0)
             history.append(metrics | {"load": {}})  # A count, which a near tie may change.
         histories.append(history)
     assert_close(*histories, 1e-3)
+    assert hybrid == "mamba2 and mla" or set(plan.model.operations) == {
+        "gdn2",
+        "gqa",
+        "conv",
+        "gated_norm",
+        "mix",
+        "norm",
+        "loss",
+    }

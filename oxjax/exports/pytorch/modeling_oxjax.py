@@ -79,7 +79,8 @@ class OxjaxForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         model = config.architecture()
         blocks = [model.pattern[i % len(model.pattern)].split("+") for i in range(model.num_layers)]
-        self.residual_dtype, self.loss_type = getattr(torch, model.residual_dtype), "ForCausalLM"
+        self.residual_dtype = torch.bfloat16 if model.residual_dtype == "bfloat16" else torch.float32
+        self.loss_type = "ForCausalLM"
         self.embed_tokens = nn.Embedding(config.vocab_size, model.hidden_size)
         self.layers = nn.ModuleList(OxjaxBlock(model, blocks[:i], *block) for i, block in enumerate(blocks))
         self.read, self.norm = Read(model, sum(map(len, blocks))), RMSNorm(model.hidden_size, model.norm_eps)

@@ -18,12 +18,12 @@ from jaxtyping import Array, Bool, Float
 
 from kernels_pallas.mamba3 import State, mamba3
 from kernels_pallas.mamba3.phase import phase
+from kernels_pallas.rotary import rotate
 from oxjax.layers.basic import Linear, RMSNorm
 from oxjax.layers.context import Context
 from oxjax.layers.conv import CausalConv
 from oxjax.layers.mixers.base import Mixer
 from oxjax.layers.mixers.ssm_init import dt_init, out_proj_init
-from oxjax.layers.rotary import rotate
 from oxjax.params import Initialiser, Role, constant, ones, param, uniform
 from oxjax.sharding import KERNEL_AXES
 

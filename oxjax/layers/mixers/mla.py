@@ -12,11 +12,12 @@ from jaxtyping import Array, Float
 
 from kernels_pallas.attention import attention
 from kernels_pallas.precision import matmul
+from kernels_pallas.rotary import angles, rotate
 from oxjax.layers.basic import Linear, RMSNorm
 from oxjax.layers.context import Context
 from oxjax.layers.kv_cache import KVCache, attend_to_cache
 from oxjax.layers.mixers.base import Mixer
-from oxjax.layers.rotary import angles, rotate
+from oxjax.layers.rotary import frequencies
 from oxjax.params import normal
 from oxjax.sharding import KERNEL_AXES
 
@@ -44,7 +45,7 @@ class MLA(Mixer):
         latent = Linear(cfg.kv_latent_dim + cfg.rotary_dim, (None, "embed"), init, name="kv_a_proj_with_mqa")(x)
         c, k_r = jnp.split(latent, [cfg.kv_latent_dim], axis=-1)
         c = RMSNorm(LATENT_EPS, name="kv_a_layernorm")(c) if cfg.latent_norm else c
-        angle = angles(ctx.positions, cfg.rotary_dim, cfg.rope_theta)
+        angle = angles(ctx.positions, frequencies(cfg.rotary_dim, cfg.rope_theta))
         q_r, k_r = rotate(q_r, angle, "adjacent"), rotate(k_r[:, :, None], angle, "adjacent")
 
         unfold = Linear(cfg.heads * (cfg.head_dim + cfg.value_dim), ("heads", "embed"), init, name="kv_b_proj")
@@ -54,7 +55,7 @@ class MLA(Mixer):
             k = jnp.concatenate([k_n, jnp.broadcast_to(k_r, q_r.shape)], axis=-1)
             y = attention(q, k, v, ctx.segment_ids, implementation=ctx.kernels, axes=KERNEL_AXES)
         else:
-            u: Array = unfold.get_variable("params", "weight")
+            u = unfold.weight(cfg.kv_latent_dim)
             u_k, u_v = jnp.split(u.reshape(cfg.heads, -1, cfg.kv_latent_dim), [cfg.head_dim], axis=1)
             q = jnp.concatenate([matmul("BTHK,HKC->BTHC", q_n, u_k, x.dtype).astype(x.dtype), q_r], axis=-1)
             cache, places = cache.append(ctx, jnp.concatenate([c[:, :, None], k_r], axis=-1))
