@@ -18,7 +18,8 @@ import matplotlib.pyplot as plt
 import oxjax
 from benchmarks.measuring import train
 from benchmarks.time_to_quality import DENSE, bits_per_byte, corpus_of
-from oxjax import costs, runtime
+from oxjax.model import costs
+from oxjax.runtime import devices
 
 COMMON = {"tokenizer.vocab_size": 4096, "train.seq_len": 256, "train.batch_size": 8}
 COMMON |= {"optim.muon_variant": "muon", "optim.muon_momentum": 0.8, "optim.muon_ns_steps": 5, "optim.adamw_lr": 0.02}
@@ -83,7 +84,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    runtime.start()
+    devices.start()
 
     for name in RUNS:
         one_run(name, {"data.paths": args.text, "train.max_steps": 1})  # Fills the caches.

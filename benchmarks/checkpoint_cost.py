@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 import oxjax
-from oxjax.checkpoint import Writer
+from oxjax.storage.checkpoint import Writer
 from oxjax.training.loop import Loop
 
 seconds: dict[str, list[float]] = defaultdict(list)

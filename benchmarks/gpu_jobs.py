@@ -13,7 +13,7 @@ import jax
 
 from kernels_pallas import aot
 from kernels_pallas.cases import Case
-from oxjax import nvidia, runtime
+from oxjax.runtime import devices
 
 PROFILE_ROWS = 50
 
@@ -23,9 +23,9 @@ def report(**figures: object) -> None:
 
 
 def machine() -> None:
-    runtime.start()
+    devices.start()
     jax.device_put(0).block_until_ready()
-    report(platform=jax.default_backend(), device=jax.devices()[0].device_kind, **nvidia.versions())
+    report(platform=jax.default_backend(), device=jax.devices()[0].device_kind, **devices.versions())
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def phase(name: str) -> Iterator[None]:
 
 def kernel(fields: str, implementation: str, instructions: str | None = None) -> None:
     """Checks and times one implementation of one case, as it is written for the GPU `instructions` if that is given."""
-    runtime.start()
+    devices.start()
     case = Case(**json.loads(fields))
     with aot.target(instructions) if instructions else contextlib.nullcontext():
         with phase("inputs"):

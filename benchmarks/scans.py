@@ -23,7 +23,7 @@ from kernels_pallas.dispatch import Implementation
 from kernels_pallas.mamba3 import mamba3
 from kernels_pallas.selective_scan import selective_scan
 from kernels_pallas.ssd import ssd
-from oxjax import runtime
+from oxjax.runtime import devices
 
 LENGTHS, COMPARED_AT, REPEATS = (1024, 2048, 4096, 8192, 16384), 2048, 5
 HEADS, SIZE = 4, 64  # SIZE is that of a head and of its state. Mamba-1 has HEADS × SIZE channels and a state of 16.
@@ -95,7 +95,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.scans) - set(SCANS):
         parser.error(f"unknown scan {min(unknown)!r}: choose from {', '.join(SCANS)}")
-    runtime.start()
+    devices.start()
     results = {name: [row for length in LENGTHS for row in measure(name, length)] for name in args.scans or SCANS}
     if args.json:
         print(json.dumps([row for rows in results.values() for row in rows]))

@@ -14,8 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from oxjax.checkpoint import UNFINISHED
 from oxjax.files import CHECKPOINT_RECORD, saved_steps
+from oxjax.storage.checkpoint import UNFINISHED
 
 TIMES = ("it/s", "tokens_per_second", "positions_per_second")
 MOMENTS = ("save", "step", "start", "save", "step")  # In turn. The last kill comes as the run is ending.

@@ -16,10 +16,10 @@ import numpy as np
 
 import oxjax
 from benchmarks.measuring import train
-from oxjax import runtime
-from oxjax.data.batch import make_batch
-from oxjax.layers.moe import MoE
-from oxjax.params import initialise, normal
+from oxjax.data.dataset import make_batch
+from oxjax.model.moe import MoE
+from oxjax.model.params import initialise, normal
+from oxjax.runtime import devices
 from oxjax.training.plan import Plan, lay_out
 from oxjax.training.step import COMPILER_OPTIONS, gradients
 
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    runtime.start()
+    devices.start()
 
     runs = [[real_step(name, args.steps) for name in ("muon", "adamw")] for _ in range(args.rounds)]
     (muon, adamw), (alone,) = np.median(runs, axis=0), alternate([update(nano())], args.steps)

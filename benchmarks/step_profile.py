@@ -16,9 +16,9 @@ import numpy as np
 import oxjax
 from benchmarks.measuring import defaults_in
 from benchmarks.train_speed import MODELS
-from oxjax.data.batch import make_batch
+from oxjax.data.dataset import make_batch
 from oxjax.training.plan import make_plan
-from oxjax.training.state import initial_state
+from oxjax.training.step import initial_state
 
 # An operation is of the first kind whose pattern is found in its line of the compiled program.
 KINDS = {

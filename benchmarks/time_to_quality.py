@@ -18,11 +18,11 @@ import numpy as np
 
 import oxjax
 from benchmarks.measuring import measure, train
-from oxjax import runtime
 from oxjax.config.schema import LossConfig
 from oxjax.data.corpus import Corpus, prepare_corpus
-from oxjax.evaluation import score
-from oxjax.run_folder import RunFolder
+from oxjax.evaluation.perplexity import score
+from oxjax.runtime import devices
+from oxjax.storage.run_folder import RunFolder
 
 # In five minutes on two cores, a model of about this size gets further than a larger one.
 DENSE = {"model.hidden_size": 192, "model.num_layers": 4, "model.gqa.heads": 3, "model.gqa.kv_heads": 1}
@@ -56,8 +56,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="oxjax's")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    runtime.start()
-    dtype, settings = runtime.compute_dtype("auto", jax.devices()[0]), DENSE | UNWATCHED | {"data.paths": args.text}
+    devices.start()
+    dtype, settings = devices.compute_dtype("auto", jax.devices()[0]), DENSE | UNWATCHED | {"data.paths": args.text}
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -15,9 +15,9 @@ from pathlib import Path
 import jax
 
 from benchmarks.measuring import measure, train
-from oxjax import runtime
-from oxjax.run_folder import RunFolder
-from oxjax.training.bench import matmul_ceiling
+from oxjax.runtime import devices
+from oxjax.storage.run_folder import RunFolder
+from oxjax.tools.bench import matmul_ceiling
 from oxjax.training.plan import lay_out
 from oxjax.training.summary import plan_facts
 
@@ -55,7 +55,7 @@ def one_round(name: str, args: argparse.Namespace, run: RunFolder) -> dict[str, 
 
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
-    dtype = runtime.compute_dtype("auto", jax.devices()[0])
+    dtype = devices.compute_dtype("auto", jax.devices()[0])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument(
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8, help="timed steps in each run")
     args = parser.parse_args()
 
-    runtime.start()
+    devices.start()
     ceiling = matmul_ceiling(dtype, True)
     print(f"The matrix ceiling is {ceiling / 1e9:.0f} GFLOP/s in {dtype}. The peer computes in {args.dtype}.\n")
     print("| Model | tokens/s | Of the ceiling | Peer's | Of it | Ratio | By round | Peak MB | Peer's | Ratio |")

@@ -10,15 +10,16 @@ from oxjax.errors import UserError
 from oxjax.version import __version__
 
 if TYPE_CHECKING:
-    from oxjax.config import Config, default_config, load_config
-    from oxjax.evaluation import Evaluation, evaluate
-    from oxjax.exports.folder import export
-    from oxjax.exports.loading import load_model
-    from oxjax.generation import generate, stream
-    from oxjax.harness import evaluate_tasks
-    from oxjax.trained import TrainedModel
+    from oxjax.config.load import default_config, load_config
+    from oxjax.config.schema import Config
+    from oxjax.evaluation.perplexity import Evaluation, evaluate
+    from oxjax.evaluation.tasks import evaluate_tasks
+    from oxjax.formats.export import export
+    from oxjax.formats.load import load_model
+    from oxjax.inference.generate import generate, stream
+    from oxjax.model.trained import TrainedModel
+    from oxjax.storage.metrics import load_metrics
     from oxjax.training.run import TrainResult, train
-    from oxjax.watching.records import load_metrics
 
 __all__ = [
     "Config",
@@ -41,15 +42,16 @@ __all__ = [
 
 # Imported at first use, so that `--help` and config mistakes do not wait for JAX.
 _HOMES = {
-    "config": ("Config", "default_config", "load_config"),
-    "evaluation": ("Evaluation", "evaluate"),
-    "exports.folder": ("export",),
-    "exports.loading": ("load_model",),
-    "generation": ("generate", "stream"),
-    "harness": ("evaluate_tasks",),
-    "trained": ("TrainedModel",),
+    "config.load": ("default_config", "load_config"),
+    "config.schema": ("Config",),
+    "evaluation.perplexity": ("Evaluation", "evaluate"),
+    "formats.export": ("export",),
+    "formats.load": ("load_model",),
+    "inference.generate": ("generate", "stream"),
+    "evaluation.tasks": ("evaluate_tasks",),
+    "model.trained": ("TrainedModel",),
     "training.run": ("TrainResult", "train"),
-    "watching.records": ("load_metrics",),
+    "storage.metrics": ("load_metrics",),
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

@@ -5,18 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import (
-    config_commands,
-    data_commands,
-    decode_command,
-    evaluate_command,
-    generate_command,
-    pack_command,
-    push_command,
-    report_command,
-    serve_command,
-    train_command,
-)
+from oxjax.cli import data, decode, evaluate, generate, info, pack, push, report, serve, train
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.version import __version__
@@ -28,16 +17,16 @@ def make_parser() -> Parser:
     parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in (
-        train_command,
-        config_commands,
-        data_commands,
-        decode_command,
-        generate_command,
-        evaluate_command,
-        report_command,
-        pack_command,
-        push_command,
-        serve_command,
+        train,
+        info,
+        data,
+        decode,
+        generate,
+        evaluate,
+        report,
+        pack,
+        push,
+        serve,
     ):
         module.add_commands(commands)
     return parser

@@ -86,8 +86,8 @@ def _queries(inputs: Sequence[Any], scale: float, interpret: bool, packing: Pack
         y, log_sum = tiles.load_global(y.at[here]), tiles.load_per_row(log_sum.at[row, head, tokens(i)])
         copies.fetch([q.at[here], dy.at[here]], [q_tile, dy_tile], barrier)
         delta = (y.astype(jnp.float32) * tiles.load(dy_tile)).sum(axis=1)
-        for slot, vector in enumerate((log_sum, delta)):
-            copies.store_directly(vector, vectors.at[row, head, i, slot])
+        for n, vector in enumerate((log_sum, delta)):
+            copies.store_directly(vector, vectors.at[row, head, i, n])
 
         def sources(n: Array) -> list[Ref]:
             return [x.at[row, tokens(first + n), group] for x in (k, v)]
@@ -97,7 +97,7 @@ def _queries(inputs: Sequence[Any], scale: float, interpret: bool, packing: Pack
             return dot(weights * dot(dy_tile, transposed(v_tile), per_row(-delta)), k_tile, dq_sum)
 
         gradient = scale * copies.pipeline(step, sources, count, tiles.zeros(key_size))
-        slot: Any = head
+        slot = head
         if packing:
             slot = head + group * (packing.slots - packing.queries)
             d_weight = None if d_norm is None else d_norm.at[row, head, i]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from oxjax.cli.arguments import PREFIX, only_one
-from oxjax.config.importers import oxidizr
-from oxjax.config.loading import Loaded, Source
+from oxjax.compat import oxidizr
+from oxjax.config.fields import Count, convert
+from oxjax.config.load import Loaded, Source
 from oxjax.config.schema import Config
-from oxjax.config.values import Count, convert
 from oxjax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any]) ->
     loaded = source.load(overrides)
     config = loaded.config
     if config.init.architecture and "resume" not in args:  # `train` does this itself, unless it resumes.
-        from oxjax.training.origin import as_it_would_start
+        from oxjax.training.start import as_it_would_start
 
         loaded = dataclasses.replace(loaded, config=as_it_would_start(config))
     if "--gpus" in given and config.mesh.platform == "cpu":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from oxjax.config.values import Count, Natural, NonNegative, Positive, Share
+from oxjax.config.fields import Count, Natural, NonNegative, Positive, Share
 from oxjax.errors import UserError, suggest
 
 MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from oxjax.config.schema import Config, DataConfig
-from oxjax.data.inputs import Input
+from oxjax.data.dataset import Rows, RowSet
 from oxjax.data.preprocess import SETTINGS, Job, Preprocessor
-from oxjax.data.rows import Rows, RowSet
-from oxjax.data.shards import VALIDATION, Shards, is_prepared
-from oxjax.data.sources import Source, training_sources, validation_source
-from oxjax.data.tokens import TokenFile, TokenStream
+from oxjax.data.shards import VALIDATION, Shards, TokenFile, TokenStream, is_prepared
+from oxjax.data.sources import Input, Source, training_sources, validation_source
 from oxjax.data.vocabulary import choose_tokenizer
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer

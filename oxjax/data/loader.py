@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from oxjax.config.schema import DataConfig
-from oxjax.data.batch import Batch, make_batch
-from oxjax.data.rows import Rows, RowSet
+from oxjax.data.dataset import Batch, Rows, RowSet, make_batch
 
 if TYPE_CHECKING:
     import grain

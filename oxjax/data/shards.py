@@ -1,6 +1,18 @@
-"""The stored form of preprocessed data: a folder of token files, their manifest and their tokenizer."""
+"""The stored form of preprocessed data: a folder of token files, their manifest and their tokenizer.
 
+Files of little-endian token ids, read in place, and several of them as one stream.
+"""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import os
 import re
+import struct
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,9 +20,119 @@ from typing import Any, Self
 import numpy as np
 
 from oxjax import files
-from oxjax.data.tokens import TokenFile
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
+
+PROBES, PROBE_TOKENS = 256, 1 << 14  # A stream larger than this is sampled.
+HEADER_BYTES = 1024  # Of llm.c's shards, which begin with a magic number, a version and their length.
+LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+NAMING = ".bin is uint32, .u16.bin is uint16"
+
+
+@dataclass(frozen=True, eq=False)
+class TokenFile:
+    path: Path
+    dtype: np.dtype
+    length: int
+    offset: int = 0  # Bytes before the first id.
+    sha256: str | None = None  # Of a shard, from its manifest.
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not (size := path.stat().st_size):
+            raise UserError(f"{path} is empty")
+        with path.open("rb") as file:
+            magic, version, length = struct.unpack("<3I", file.read(12).ljust(12, b"\0"))
+        if any(magic == known for known, _ in LLM_C):
+            if (magic, version) not in LLM_C:
+                raise UserError(f"{path} is an llm.c shard of version {version}, which oxjax does not know")
+            dtype = np.dtype(LLM_C[magic, version])
+            if size != HEADER_BYTES + length * dtype.itemsize:
+                raise UserError(f"{path} has {size:,} bytes, and its header says {length:,} tokens: it is truncated")
+            return cls(path, dtype, length, HEADER_BYTES)
+        dtype = np.dtype("<u2" if path.name.lower().endswith(".u16.bin") else "<u4")
+        if size % dtype.itemsize:
+            raise UserError(
+                f"{path} has {size:,} bytes, which is no whole number of {dtype.name} ids: "
+                f"it is truncated, or misnamed ({NAMING})"
+            )
+        return cls(path, dtype, size // dtype.itemsize)
+
+    @classmethod
+    def random(cls, vocab_size: int) -> Self:
+        """A million uniform ids, the same each time."""
+        path = files.cache_dir("tokens") / f"random-{vocab_size}.bin"
+        if not path.exists():
+            files.write_bytes(path, np.random.RandomState(0).randint(vocab_size, size=10**6).astype("<u4").tobytes())
+        return cls.open(path)
+
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        size = (min(stop, self.length) - start) * self.dtype.itemsize
+        data = _reader(self).read(self.offset + start * self.dtype.itemsize, size)
+        if len(data) < size:
+            raise UserError(f"{self.path} has become shorter since it was opened")
+        ids = np.frombuffer(data, self.dtype)
+        if ids.item(at := ids.argmax()) >= vocab_size:
+            width = ", or name the file .u16.bin if it is uint16" if ids[at] >= 1 << 20 else ""
+            raise UserError(
+                f"{self.path} has the token id {ids[at]} at position {start + at:,}, beyond the vocabulary of "
+                f"{vocab_size}: give the --tokenizer that made it, or set model.vocab_size{width}"
+            )
+        return ids
+
+    def probe(self, vocab_size: int, probes: int) -> str:
+        """Checks evenly spaced stretches, and gives a digest of them by which the file is known again."""
+        digest, count = hashlib.sha256(str(self.length).encode()), min(probes, -(-self.length // PROBE_TOKENS))
+        for start in np.linspace(0, max(0, self.length - PROBE_TOKENS), count).astype(np.int64).tolist():
+            ids = self.read(start, start + PROBE_TOKENS, vocab_size)
+            # The upper half of a uint32 id is at most 4 in any vocabulary so far.
+            if ids.itemsize == 2 and not start and len(ids) >= 32 and ids[1::2].max() <= 4 < np.median(ids[::2]):
+                raise UserError(f"{self.path} has nearly 0 for every second id, so it seems to be uint32: {NAMING}")
+            digest.update(ids.astype("<u4").tobytes())
+        return digest.hexdigest()
+
+
+class _Reader:
+    """Not a memory map, whose pages would add to the process's size as a run goes on."""
+
+    def __init__(self, file: TokenFile) -> None:
+        self._file, self._lock = file.path.open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, size: int) -> bytes:
+        if hasattr(os, "pread"):  # Windows has none.
+            return os.pread(self._file.fileno(), size, offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+
+_reader = functools.lru_cache(maxsize=128)(_Reader)  # Each holds a file descriptor.
+
+
+class TokenStream:
+    """Token files end to end. Every read is checked against the vocabulary, since an accelerator would not complain."""
+
+    def __init__(self, token_files: Sequence[TokenFile], vocab_size: int) -> None:
+        self._files, self._vocab_size = [file for file in token_files if file.length], vocab_size
+        self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
+        digests = (f.sha256 or f.probe(vocab_size, -(-PROBES * f.length // len(self))) for f in self._files)
+        self.fingerprint = hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:
+            i = bisect.bisect_right(self._starts, start) - 1
+            parts.append(self._files[i].read(start - self._starts[i], stop - self._starts[i], self._vocab_size))
+            start += len(parts[-1])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def blocks(self, stop: int, size: int = 1 << 20) -> Iterator[np.ndarray]:
+        return (self.read(start, min(start + size, stop)) for start in range(0, stop, size))
+
 
 FORMAT_VERSION = 1
 MANIFEST, VALIDATION = "manifest.json", "validation"

@@ -9,13 +9,11 @@ import numpy as np
 
 from oxjax import console, files
 from oxjax.config.schema import Config, DataConfig
-from oxjax.data.documents import KEPT, documents, pieces
-from oxjax.data.inputs import identity, key_of
-from oxjax.data.preprocess import settings_of
+from oxjax.data.preprocess import KEPT, documents, pieces, settings_of
 from oxjax.data.shards import Shards
-from oxjax.data.sources import Source
+from oxjax.data.sources import Source, identity, key_of
 from oxjax.errors import UserError
-from oxjax.names import is_hub_id, is_tokenizer_name
+from oxjax.files import is_hub_id, is_tokenizer_name
 from oxjax.tokenizer import SETTINGS_FILE, Tokenizer
 
 FORMAT_VERSION = 1  # Of the cached tokenizers.

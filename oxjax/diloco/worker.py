@@ -1,34 +1,97 @@
 """Drives a training loop as one worker: inner steps, an exchange, and then whatever is due on the new θ.
 
 A worker may be a run of several processes. Only the first of them touches the store.
+
+Bringing a worker that is behind to the newest round, with its stored optimiser state if it has one.
 """
 
 import dataclasses
 import logging
 import shutil
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from oxjax import hosts
-from oxjax.config.diloco import DiLoCoConfig
-from oxjax.config.values import flatten
-from oxjax.diloco import joining
-from oxjax.diloco.member import Member
-from oxjax.diloco.shelf import checksum_of
+import jax
+import numpy as np
+import safetensors.numpy
+
+from oxjax.config.fields import flatten
+from oxjax.config.schema import DiLoCoConfig
+from oxjax.diloco.protocol import Arrays, Member
+from oxjax.diloco.records import checksum_of
 from oxjax.errors import Stopped, UserError
-from oxjax.store import FolderStore, HubStore, Store
+from oxjax.runtime import distributed
+from oxjax.storage.remote import FolderStore, HubStore, Store
 from oxjax.training.loop import Loop, Periodic
-from oxjax.training.phases import leave_bags, phases
 from oxjax.training.resume import ORDER
+from oxjax.training.schedule import leave_bags, phases
+from oxjax.training.step import TrainState, from_named, named
+
+SCRATCH = ".diloco"  # In the run folder.
+CURSOR = ("step", "rows", "tokens", "bag_size")  # Of `Progress`.
+log = logging.getLogger(__name__)
+
+
+def take_snapshot(loop: Loop) -> Arrays:
+    """All that a worker has of its own. The weights are everyone's."""
+    return distributed.gathered(_own(loop.state)) | _cursor(loop)
+
+
+def snapshot_shapes(loop: Loop) -> dict[str, Any]:
+    return _own(loop.plan.state) | _cursor(loop)
+
+
+def jump(loop: Loop, step: int, stored: Arrays | None, bag_size: int) -> bool:
+    """Tells whether the optimiser's state is of that very step. Only the first process has `stored`."""
+    progress, config = loop.progress, loop.plan.config
+    cursor = distributed.from_first(lambda: stored and stored.pop("cursor").tolist())
+    if cursor and min(cursor) > 0 and cursor[0] <= step and cursor[-1] in (1, config.tst.bag_size):
+        own = spread(loop, stored, _own(loop.plan.state))
+        loop.state = from_named(loop.state, named(loop.state) | own)
+        progress.step, progress.rows, progress.tokens, progress.bag_size = cursor
+    current = progress.step == step
+    state = f"the optimiser's state of step {progress.step}" if progress.step else "a new optimiser state"
+    log.info("Joining at step %d with %s", step, state)
+    if progress.bag_size > bag_size:
+        loop.state = leave_bags(config.tst, loop.state, progress.bag_size)
+    # The rows of the missed steps are skipped, so that all workers stay in the same epoch and end at the same step.
+    for phase in phases(config.tst, progress):
+        steps = min(phase.until, step) - progress.step
+        progress.step += steps
+        progress.rows += (rows := steps * loop.plan.rows_per_step * phase.bag_size)
+        progress.tokens += rows * config.train.seq_len
+    return current
+
+
+def spread(loop: Loop, arrays: Arrays | None, like: dict[str, Any]) -> dict[str, Any]:
+    """The first process's arrays, in the shardings of `like`. They reach the others through the shared run folder."""
+    found = arrays or {}
+    if jax.process_count() > 1:
+        path = loop.workdir / SCRATCH / distributed.from_first(lambda: uuid.uuid4().hex)
+        distributed.from_first(lambda: safetensors.numpy.save_file(found, path))
+        found = safetensors.numpy.load_file(path)
+        distributed.from_each(lambda: None)
+        distributed.from_first(path.unlink)
+    # Copies, since a step consumes its state, which on a CPU may share their memory.
+    return {k: jax.make_array_from_callback(x.shape, x.sharding, found[k].copy().__getitem__) for k, x in like.items()}
+
+
+def _own(state: TrainState) -> dict[str, Any]:
+    return named(state._replace(params={}))
+
+
+def _cursor(loop: Loop) -> Arrays:
+    return {"cursor": np.array([getattr(loop.progress, name) for name in CURSOR], np.int64)}
+
 
 # Workers may differ in anything else, such as the mesh, the precision, the batch size and the data's files.
 ROUNDS = ("n_workers", "inner_steps", "outer_lr", "outer_momentum", "outer_nesterov")
 SHARED = ("model.", "schedule.", "tst.", *ORDER, *(f"diloco.{name}" for name in ROUNDS))
 PATIENCE, PATIENCE_AT_EXIT = 60, 5  # Seconds. A worker goes on waiting after the first, and says so.
-log = logging.getLogger(__name__)
 
 
 class Overtaken(Exception):
@@ -37,17 +100,17 @@ class Overtaken(Exception):
 
 def work(loop: Loop) -> None:
     """To the end of the run. The loop is then left with the final θ, which it has saved."""
-    cfg, scratch, cancel = loop.plan.config.diloco, loop.workdir / joining.SCRATCH, threading.Event()
+    cfg, scratch, cancel = loop.plan.config.diloco, loop.workdir / SCRATCH, threading.Event()
     fields = flatten(dataclasses.asdict(loop.plan.config))
     settings = {"steps": loop.progress.total_steps, "tokenizer": loop.progress.tokenizer_sha256}
     settings |= {name: value for name, value in fields if name.startswith(SHARED)}
     member = Member(_store(cfg, PATIENCE, cancel), cfg, settings, scratch, cancel)
-    if hosts.is_first():  # What a crash left there may be incomplete.
+    if distributed.is_first():  # What a crash left there may be incomplete.
         shutil.rmtree(scratch, ignore_errors=True)
     try:
         Worker(loop, member).run()
     finally:
-        if hosts.is_first():
+        if distributed.is_first():
             member.leave(_store(cfg, PATIENCE_AT_EXIT, threading.Event()))
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -106,7 +169,7 @@ class Worker:
     def _adopt(self) -> int:
         """Moves the loop to the member's round, unless it was resumed within that. Gives the round's first step."""
         loop, progress, member, cfg = self.loop, self.progress, self.member, self.cfg
-        now: dict[str, Any] = hosts.from_first(
+        now: dict[str, Any] = distributed.from_first(
             lambda: dataclasses.asdict(member.round) | {"weights": checksum_of(member.round.weights)}
         )
         step, number, before = now["step"], now["number"], progress.extra.get("diloco", {})
@@ -119,10 +182,10 @@ class Worker:
             )
         took_part, ramp = bool(before) and progress.step == step, before.get("ramp")
         if progress.step < step:
-            snapshot = self._wait(lambda: member.load_snapshot(joining.snapshot_shapes(loop), after=progress.step))
-            ramp = ramp if joining.jump(loop, step, snapshot, now["bag_size"]) else step
+            snapshot = self._wait(lambda: member.load_snapshot(snapshot_shapes(loop), after=progress.step))
+            ramp = ramp if jump(loop, step, snapshot, now["bag_size"]) else step
         loop.state = loop.state._replace(
-            params=joining.spread(loop, member.weights if hosts.is_first() else None, loop.plan.state.params)
+            params=spread(loop, member.weights if distributed.is_first() else None, loop.plan.state.params)
         )
         progress.bag_size, progress.validation, loop.bad_steps = now["bag_size"], None, 0
         progress.publishes = now["leader"] == cfg.worker_id
@@ -153,18 +216,21 @@ class Worker:
         if leads and due(cfg.og_push_rounds):
             loop.uploads.model(loop.trained())
         if took_part and due(cfg.opt_snapshot_rounds):
-            snapshot = joining.snapshot(loop)
+            snapshot = take_snapshot(loop)
             self._wait(lambda: self.member.save_snapshot(snapshot))
 
     def _weights(self) -> Any:
-        return hosts.gathered(self.loop.state.params)
+        return distributed.gathered(self.loop.state.params)
 
     def _ramp(self, step: int) -> float:
         joined = self.progress.extra["diloco"]["ramp"]
         return 1.0 if joined is None else min(1.0, (step - joined + 1) / max(1, self.cfg.ramp_steps))
 
     def _is_overtaken(self) -> bool:
-        return bool(hosts.numbers(hosts.is_first() and self.member.overtaken).any()) and self.progress.step < self.end
+        return (
+            bool(distributed.numbers(distributed.is_first() and self.member.overtaken).any())
+            and self.progress.step < self.end
+        )
 
     def _abandon(self) -> None:
         raise Overtaken
@@ -175,15 +241,15 @@ class Worker:
 
         def settle() -> None:
             try:
-                future.set_result(call() if hosts.is_first() else None)
+                future.set_result(call() if distributed.is_first() else None)
             except Exception as error:
                 future.set_exception(error)
 
         threading.Thread(target=settle, daemon=True).start()
-        while not hosts.numbers(bool(wait([future], 0.2).done)).all():
+        while not distributed.numbers(bool(wait([future], 0.2).done)).all():
             self._check_stop()
         try:
-            hosts.from_first(lambda: future.result() is None)
+            distributed.from_first(lambda: future.result() is None)
         except UserError:
             if not self._awaits_final_weights:
                 self.loop.save_if_new()
@@ -193,7 +259,7 @@ class Worker:
     def _check_stop(self) -> None:
         if not self._awaits_final_weights:
             self.loop.check_stop()
-        elif hosts.numbers(len(self.loop.signals)).any():
+        elif distributed.numbers(len(self.loop.signals)).any():
             raise Stopped(self.loop.saved_step)
 
     @property

@@ -13,10 +13,10 @@ import numpy as np
 
 from oxjax import files
 from oxjax.config.schema import TokenizerConfig
-from oxjax.tokenizer import loading
+from oxjax.tokenizer import load as loading
 from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE, SETTINGS_FILE, Codec
-from oxjax.tokenizer.json_model import JsonModel
-from oxjax.tokenizer.sentence_piece import SentencePiece
+from oxjax.tokenizer.hf import JsonModel
+from oxjax.tokenizer.sentencepiece import SentencePiece
 
 FILE_NAMES = (MODEL_FILE, JSON_FILE, SETTINGS_FILE)
 

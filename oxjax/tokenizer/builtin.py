@@ -10,7 +10,7 @@ import numpy as np
 from oxjax import files
 from oxjax.errors import import_extra
 from oxjax.tokenizer.codec import merges
-from oxjax.tokenizer.json_model import ALPHABET, JsonModel, byte_level
+from oxjax.tokenizer.hf import ALPHABET, JsonModel, byte_level
 
 FORMAT_VERSION = 1  # Of the cached conversions.
 PATTERNS = {"cl100k_base": "CL100K_BASE_PATTERN", "o200k_base": "O200K_BASE_PATTERN", "llama3": "LLAMA3_PATTERN"}

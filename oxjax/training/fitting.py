@@ -1,17 +1,25 @@
-"""Whether a plan fits in its devices' memory: by the estimate at first, and then as the compiler has laid it out."""
+"""The train step, compiled as `config.compile` asks, with a smaller micro-batch if the planned one does not fit.
+
+Whether a plan fits in its devices' memory: by the estimate at first, and then as the compiler has laid it out.
+"""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from oxjax.errors import UserError
+from oxjax.data.dataset import Batch
+from oxjax.errors import UserError, is_out_of_memory
+from oxjax.runtime import distributed
 from oxjax.training import memory
 from oxjax.training.plan import ESTIMATED_SHARE, Plan
+from oxjax.training.step import Metrics, TrainState, batch_sharding, shardings_of
 from oxjax.training.summary import size_in_words
 
 ESTIMATE_ERROR = 1.25  # An estimate that is less far over the limit may be wrong, so the compiler decides.
@@ -103,3 +111,57 @@ def _with_fsdp(mesh: Mesh, fsdp: int) -> Mesh:
     """Returns a mesh to estimate with. It repeats one device, so nothing can run on it."""
     shape = dict(mesh.shape) | {"data": 1, "fsdp": fsdp}
     return Mesh(np.full(tuple(shape.values()), mesh.devices.flat[0], object), mesh.axis_names, mesh.axis_types)
+
+
+Step = Callable[[TrainState, Batch, float], tuple[TrainState, Metrics]]
+
+
+def start_compiling(plan: Plan) -> Future[Step]:
+    """The compiler needs no Python and mostly one core, so the rest of the start goes on beside it."""
+    if plan.config.compile.enabled:
+        log.info("Compiling the train step")
+        _ = plan.lowered_step  # Which does need Python, and would only take turns with the caller.
+    pool = ThreadPoolExecutor(1)
+    step = pool.submit(_step_for, plan)
+    pool.shutdown(wait=jax.process_count() > 1)  # Processes keep to one order in all that they do.
+    return step
+
+
+def _step_for(plan: Plan) -> Step:
+    def eager(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
+        with jax.disable_jit(), jax.set_mesh(plan.mesh):
+            state, metrics = plan.step(state, batch, factor)
+        return jax.device_put(state, shardings_of(plan.state)), metrics
+
+    if not plan.config.compile.enabled:
+        return eager
+    try:
+        return _compile_to_fit(plan)
+    except jax.errors.JaxRuntimeError as error:
+        if not plan.config.compile.fallback_to_eager or is_out_of_memory(error):
+            raise
+        log.warning("Compiling failed, so each operation runs by itself, far more slowly: %s", error)
+        return eager
+
+
+def _compile_to_fit(planned: Plan) -> Step:
+    """Returns a step that takes batches of the planned shape, whatever micro-batch it has been compiled for."""
+    if not planned.memory_limit:
+        return planned.compile_step()
+    plan = planned
+    while True:
+        compiled = plan.compile_step()
+        needed = max(distributed.from_each(functools.partial(compiled_bytes, compiled)))
+        if not (smaller := step_down(plan, needed)):
+            break
+        plan = smaller
+    if needed > planned.memory_limit:
+        raise refusal(plan, needed)
+    if plan is planned:
+        return compiled
+
+    @functools.partial(jax.jit, out_shardings=batch_sharding(plan.mesh))
+    def split(batch: Batch) -> Batch:
+        return jax.tree.map(lambda x: x.reshape(*plan.shape[:2], *x.shape[2:]), batch)
+
+    return lambda state, batch, factor: compiled(state, split(batch), factor)

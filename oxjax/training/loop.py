@@ -1,34 +1,96 @@
-"""The training loop: a step, and then whichever of the periodic actions are due."""
+"""The training loop: a step, and then whichever of the periodic actions are due.
+
+Batches for the mesh, of which each process reads only the rows that its own devices hold.
+
+SIGTERM, a hang-up and Ctrl-C as requests to stop at the next step.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from oxjax import checkpoint, hosts
-from oxjax.data.batch import Batch
 from oxjax.data.corpus import Corpus
+from oxjax.data.dataset import Batch, RowSet
+from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
-from oxjax.optim.schedule import decay_start, phase_of, rate_factor
-from oxjax.trained import TrainedModel
-from oxjax.training import observing
-from oxjax.training.clock import Clock
-from oxjax.training.compiling import Step
-from oxjax.training.feeding import feed
-from oxjax.training.phases import leave_bags, phases
+from oxjax.model.trained import TrainedModel
+from oxjax.runtime import distributed
+from oxjax.runtime.launch import STOP_SIGNALS
+from oxjax.storage import checkpoint
+from oxjax.storage.checkpoint import Progress
+from oxjax.training import metrics as observing
+from oxjax.training.fitting import Step
+from oxjax.training.hub_sync import Uploads
+from oxjax.training.metrics import Reporter
+from oxjax.training.optimizer import decay_start, phase_of, rate_factor
 from oxjax.training.plan import Plan
-from oxjax.training.reporting import Reporter
-from oxjax.training.state import TrainState, named
-from oxjax.training.uploads import Uploads
+from oxjax.training.schedule import Clock, leave_bags, phases
+from oxjax.training.step import TrainState, batch_sharding, named
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the signals that have come. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    ours = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {n: signal.signal(n, note) for n in ours if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) -> Generator[Batch, None, None]:
+    """Yields batches endlessly, from the position and with the bags of `progress`.
+
+    While the caller trains on one batch, a thread expands the next to bags and copies it to the devices. It takes a
+    thread because on a GPU the call of a step returns only once most of its kernels have been launched. An error in
+    preparing a batch is raised when that batch is asked for, and not before.
+    """
+    sharding, count = batch_sharding(plan.mesh), plan.shape[1]
+    held = [range(count)[index[1]] for index in sharding.addressable_devices_indices_map(plan.shape).values() if index]
+    share = slice(min(some.start for some in held), max(some.stop for some in held))
+
+    def place(ours: np.ndarray) -> jax.Array:
+        def part(index: tuple[slice, ...] | None) -> np.ndarray:
+            some = range(count)[index[1] if index else slice(None)]
+            return ours[:, some.start - share.start : some.stop - share.start]
+
+        return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
+
+    reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share, plan.config.diloco.share
+    with contextlib.closing(training_batches(rows, *reading)) as batches, ThreadPoolExecutor(1) as thread:
+
+        def prepare() -> Batch:
+            return jax.tree.map(place, next(batches).as_bags(plan.config.tst.bag_size))
+
+        upcoming = None
+        while True:
+            batch = upcoming.result() if upcoming else prepare()
+            if plan.config.data.prefetch:
+                upcoming = thread.submit(prepare)
+            yield batch
+
 
 MAX_BAD_STEPS = 10
 log = logging.getLogger(__name__)
@@ -67,7 +129,7 @@ class Loop:
 
     def compile(self) -> None:
         """The evaluation, while the step is compiling, and then waits for that."""
-        hosts.from_each(lambda: None)  # The evaluation runs too, and its collectives want every process there.
+        distributed.from_each(lambda: None)  # The evaluation runs too, and its collectives want every process there.
         if self.plan.config.compile.precompile:
             observing.validation(self.plan, self.trained(), self.corpus.held_out, min(len(self.corpus.held_out), 1))
         self.step_fn.result()
@@ -97,7 +159,7 @@ class Loop:
     def check_stop(self) -> None:
         """If any process has been asked to stop, all save this step and raise."""
         self.writer.check()
-        if hosts.numbers(len(self.signals) + self.reporter.unread).any():
+        if distributed.numbers(len(self.signals) + self.reporter.unread).any():
             self.save_if_new()
             raise Stopped(self.saved_step)
 
@@ -114,7 +176,10 @@ class Loop:
             return True
         if self.bad_steps:  # The weights may be ruined, and must not push the good ones out of the rotation.
             return False
-        late = cfg.every_minutes and hosts.numbers(self.clock.seconds - self._saved_at >= 60 * cfg.every_minutes).any()
+        late = (
+            cfg.every_minutes
+            and distributed.numbers(self.clock.seconds - self._saved_at >= 60 * cfg.every_minutes).any()
+        )
         wanted = self._due(cfg.every) or (hub.push and self._due(hub.checkpoint_every))
         return bool(late) or wanted or progress.step == progress.best_step
 
@@ -182,7 +247,7 @@ class Loop:
         last_validation = rows / plan.rows_per_step / 3  # In steps, which also go backward.
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
-        progress.total_steps = max(progress.step, min(int(hosts.numbers(fitted).min()), limit))
+        progress.total_steps = max(progress.step, min(int(distributed.numbers(fitted).min()), limit))
 
     def _watch(self, metrics: dict[str, float]) -> None:
         """The step has already left the weights alone if its gradient was not finite."""
@@ -207,7 +272,9 @@ class Loop:
     def for_one_process(self) -> TrainedModel:
         """With weights that the first process can use alone. All processes call this."""
         model = self.trained()
-        return dataclasses.replace(model, params=hosts.gathered(model.params)) if jax.process_count() > 1 else model
+        return (
+            dataclasses.replace(model, params=distributed.gathered(model.params)) if jax.process_count() > 1 else model
+        )
 
     def validate(self) -> None:
         progress, rows = self.progress, self.corpus.held_out
@@ -222,5 +289,5 @@ class Loop:
     def sample(self) -> None:
         config = self.plan.config
         if config.sample.max_tokens and self.corpus.tokenizer:
-            text = hosts.from_first(functools.partial(observing.sample, config, self.for_one_process()))
+            text = distributed.from_first(functools.partial(observing.sample, config, self.for_one_process()))
             self.reporter.record({"step": self.progress.step, "prompt": config.sample.prompt, "sample": text})

@@ -18,12 +18,12 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Var
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from oxjax import costs
 from oxjax.config.schema import Config
-from oxjax.loss import chunk_tokens
-from oxjax.model import Model
-from oxjax.params import Role, Weight
-from oxjax.sharding import MESH_AXES, ways
+from oxjax.model import costs
+from oxjax.model.decoder import Model
+from oxjax.model.loss import chunk_tokens
+from oxjax.model.params import Role, Weight
+from oxjax.model.sharding import MESH_AXES, ways
 
 ROOM_SHARE = 0.8  # Of the limit, up to which XLA spends memory on combining collectives.
 TRACED_SEQUENCES = 4  # Enough that padding to a kernel's block size counts for little.

@@ -1,4 +1,7 @@
-"""A whole run: the folder, a fresh or restored state, the loop, the export and the uploads."""
+"""A whole run: the folder, a fresh or restored state, the loop, the export and the uploads.
+
+What a run leaves beside its checkpoints: the export, the report, and the last uploads.
+"""
 
 import contextlib
 import logging
@@ -10,29 +13,65 @@ from pathlib import Path
 
 import jax
 
-from oxjax import console, hosts, runtime
-from oxjax.checkpoint import Writer
-from oxjax.config.loading import save_config
+from oxjax import console
+from oxjax.config.fields import build, convert
+from oxjax.config.load import save_config
 from oxjax.config.schema import RESUMING, Config
-from oxjax.config.values import build, convert
-from oxjax.errors import Stopped, UserError, is_out_of_memory
-from oxjax.evaluation import Evaluation
-from oxjax.exports.folder import export
-from oxjax.run_folder import RunFolder
-from oxjax.sharding import chosen_devices
-from oxjax.store import require_token
-from oxjax.training.clock import Clock
-from oxjax.training.dashboards import Dashboards, require_extras
-from oxjax.training.finishing import complete, upload_last, write_report
-from oxjax.training.loop import Loop
-from oxjax.training.reporting import Reporter
+from oxjax.errors import Stopped, UserError, first_line, is_out_of_memory
+from oxjax.evaluation.perplexity import Evaluation
+from oxjax.files import is_export, saved_steps
+from oxjax.formats.export import export
+from oxjax.formats.hf import describe
+from oxjax.formats.load import load_model
+from oxjax.model.sharding import chosen_devices
+from oxjax.runtime import devices as runtime
+from oxjax.runtime import distributed
+from oxjax.storage.checkpoint import Progress, Writer
+from oxjax.storage.remote import require_token
+from oxjax.storage.run_folder import RunFolder
+from oxjax.tools import report as page
+from oxjax.training.hub_sync import Uploads
+from oxjax.training.loop import Loop, stop_requests
+from oxjax.training.metrics import Dashboards, Reporter, require_extras
 from oxjax.training.resume import require_agreement
-from oxjax.training.starting import Start, start
-from oxjax.training.stopping import stop_requests
-from oxjax.training.uploads import Uploads
+from oxjax.training.schedule import Clock
+from oxjax.training.start import Start, start
+
+log = logging.getLogger(__name__)
+
+
+def complete(run: RunFolder, progress: Progress, uploads: Uploads) -> None:
+    """What a finished run may have been killed before."""
+    # An export of another step that is newer than the final checkpoint is one that the user packed.
+    finished = (run.checkpoints / str(progress.step)).stat().st_mtime
+    packed = describe(run.export).step if is_export(run.export) else None
+    if packed is None or (packed != progress.step and run.export.stat().st_mtime < finished):
+        log.info("Exporting the final model, which was missing from %s", run.export)
+        export(load_model(run.path, checkpoint="final"), run.export)
+        packed = progress.step
+    if not (report := run.path / page.FILE).exists() or report.stat().st_mtime < finished:
+        write_report(run.path)
+    upload_last(run, uploads, packed if progress.publishes else None)
+
+
+def write_report(workdir: Path) -> None:
+    try:
+        page.write_page([workdir], workdir / page.FILE)
+        log.info("The curves and samples are in %s", workdir / page.FILE)
+    except Exception as error:
+        log.warning("The run is safe, but %s was not written (%s): try `oxjax report`", page.FILE, first_line(error))
+
+
+def upload_last(run: RunFolder, uploads: Uploads, exported: int | None, seconds: float = math.inf) -> None:
+    """The latest checkpoint, and export/ if its step is given."""
+    if steps := saved_steps(run.checkpoints):
+        uploads.checkpoint(steps[-1])
+    if exported:
+        uploads.export(exported)
+    uploads.finish(seconds)
+
 
 AFTER_SIGTERM = 120  # Seconds for the uploads. A scheduler is waiting, and will not for long.
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,15 +94,15 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
     if not config.workdir:
         raise UserError("workdir is not set: name a folder for the run")
     run = RunFolder(Path(config.workdir).expanduser())
-    hosts.connect()
+    distributed.connect()
     with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
         runtime.start()
-        stack.enter_context(console.muted(not hosts.is_first()))
-        hosts.avoid_cached_programs()
-        hosts.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
-        hosts.from_first(lambda: require_extras(config.log))
+        stack.enter_context(console.muted(not distributed.is_first()))
+        distributed.avoid_cached_programs()
+        distributed.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
+        distributed.from_first(lambda: require_extras(config.log))
         devices = chosen_devices(config.mesh)
-        hosts.from_first(lambda: stack.enter_context(run.locked()))
+        distributed.from_first(lambda: stack.enter_context(run.locked()))
         require_agreement(config, run)
         ours = next((device for device in devices if device.process_index == jax.process_index()), None)
         stack.enter_context(jax.default_device(ours))  # JAX claims most of the memory of any GPU that it touches.
@@ -73,17 +112,17 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         progress, first = begun.progress, begun.progress.step
         clock.carry_on_from(progress.seconds)
         uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
-        hosts.from_first(lambda: uploads.start(progress if config.checkpoint_repo else None))
+        distributed.from_first(lambda: uploads.start(progress if config.checkpoint_repo else None))
         if begun.step_fn:
             _train(begun, run, uploads, clock, headless)
         else:
-            hosts.from_first(lambda: complete(run, progress, uploads))
+            distributed.from_first(lambda: complete(run, progress, uploads))
     validation = Evaluation(**progress.validation) if progress.validation else None
     return TrainResult(run.path, progress.step, progress.step - first, validation)
 
 
 def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headless: bool) -> None:
-    config, progress, first = begun.plan.config, begun.progress, hosts.is_first()
+    config, progress, first = begun.plan.config, begun.progress, distributed.is_first()
     if first:
         run.checkpoints.mkdir(exist_ok=True)
         save_config(config, run.config_file)
@@ -109,13 +148,13 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
             writer.wait()
             if not stopped:
                 model = loop.for_one_process()
-                hosts.from_first(lambda: str(export(model, run.export)))
+                distributed.from_first(lambda: str(export(model, run.export)))
         reporter.close()
         if first and progress.records:
             write_report(run.path)
         seconds = AFTER_SIGTERM if stopped and signal.SIGINT not in loop.signals else math.inf
         exported = progress.step if progress.publishes and not stopped else None
-        hosts.from_first(lambda: upload_last(run, uploads, exported, seconds))
+        distributed.from_first(lambda: upload_last(run, uploads, exported, seconds))
     if progress.skipped_steps:
         log.info("%d steps were skipped, as their gradients were not finite", progress.skipped_steps)
     if stopped:

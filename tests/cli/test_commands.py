@@ -15,10 +15,10 @@ import safetensors.numpy
 import oxjax
 from oxjax.files import saved_steps
 from oxjax.main import main
-from oxjax.run_folder import RunFolder
-from oxjax.training.origin import restored_state
+from oxjax.storage.run_folder import RunFolder
 from oxjax.training.plan import make_plan
-from oxjax.training.state import named
+from oxjax.training.start import restored_state
+from oxjax.training.step import named
 from tests.helpers import ROOT, TINY, assert_close, command, exhaustive, oxjax_cli, prose, records
 
 pytestmark = pytest.mark.xdist_group("one run")

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from oxjax.config.loading import load_config, presets
+from oxjax.config.fields import flatten
+from oxjax.config.load import load_config, presets
 from oxjax.config.schema import FIELDS, Config
-from oxjax.config.values import flatten
-from oxjax.generation.sampling import Sampler
+from oxjax.inference.sampling import Sampler
 from oxjax.main import main, make_parser
 
 LIST = Path(__file__).with_name("surface.json")

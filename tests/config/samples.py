@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from oxjax.config.values import flatten
+from oxjax.config.fields import flatten
 
 OXIDIZR = {
     "model": {"hidden_size": 32, "num_layers": 4, "num_heads": 4, "kv_heads": 2, "vocab_size": 600}

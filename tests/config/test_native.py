@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 from oxjax import Config, UserError, load_config
-from oxjax.config.loading import Source, presets, save_config
-from oxjax.config.paths import with_absolute_paths
-from oxjax.config.writing import write_config
+from oxjax.config.load import Source, presets, save_config, with_absolute_paths, write_config
 from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
 from tests.helpers import ROOT, TINY
 

@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from oxjax import UserError
-from oxjax.data import documents, encoding
-from oxjax.data.readers import csv_records, decoding, json_records, text
+from oxjax.data import preprocess, readers
 from tests.data.samples import EOS, corpus_of, counts_of, json_lines, read, shards_in, stories, write
 
 DOCS = stories(150)
@@ -56,7 +55,7 @@ FILES = {
     "content.ndjson": "\n" + json_lines(DOCS, "content").replace("\n", "\n\n"),
     "gaps.jsonl": '{"id": 0}\n{"Text": null}\n{"Text": " "}\n' + json_lines(DOCS, "Text").rstrip(),
     "lines.json.gz": gzip.compress(json_lines(DOCS).encode()),
-    "a.jsonl.zst": decoding.zstd.compress(json_lines(DOCS).encode()),
+    "a.jsonl.zst": readers.zstd.compress(json_lines(DOCS).encode()),
     "mes données.JSONL": windows(json_lines(DOCS), "utf-16"),
     "array.json": json.dumps(RECORDS),
     "pretty.json": windows(json.dumps(RECORDS, indent=2, ensure_ascii=False), "utf-8-sig"),
@@ -85,9 +84,9 @@ SEPARATED = {
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     """So that characters, lines, records and separators fall across blocks, and there are several shards."""
-    monkeypatch.setattr(decoding, "BLOCK", 601)
-    monkeypatch.setattr(text, "MARGIN", 8)
-    monkeypatch.setattr(encoding, "SHARD_BYTES", 5000)
+    monkeypatch.setattr(readers, "BLOCK", 601)
+    monkeypatch.setattr(readers, "MARGIN", 8)
+    monkeypatch.setattr(preprocess, "SHARD_BYTES", 5000)
 
 
 @pytest.fixture
@@ -185,7 +184,7 @@ def test_a_fault_is_named_and_skipped_only_on_request(name):
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in (decoding, documents, text, json_records, csv_records):
+    for module in (readers, preprocess, readers, readers, readers):
         monkeypatch.setattr(module, "LIMIT", 2000)
 
 
@@ -198,8 +197,8 @@ def test_an_endless_record_is_refused_before_its_end(low_limit, start):
 
 
 def test_plain_text_beyond_the_limit_streams_across_shards(low_limit, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 100)
-    monkeypatch.setattr(documents, "LONGEST_PIECE", 300)
+    monkeypatch.setattr(preprocess, "PIECE", 100)
+    monkeypatch.setattr(preprocess, "LONGEST_PIECE", 300)
     docs = ["first", " \n" + " ".join(DOCS) + " " * 1500, "last"]
     path = write("a.txt", "\n===\n".join(docs))
     assert read(path, separator="===", prepared="out") == docs

@@ -6,8 +6,8 @@ import pytest
 
 from oxjax.config.schema import DataConfig
 from oxjax.data import loader
-from oxjax.data.batch import make_batch
 from oxjax.data.corpus import prepare_corpus
+from oxjax.data.dataset import make_batch
 from oxjax.data.loader import rows_taken, training_batches
 from tests.data.samples import corpus_of, json_lines, write
 from tests.helpers import tiny

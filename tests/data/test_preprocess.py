@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from oxjax import UserError
-from oxjax.data import encoding
-from oxjax.data.readers.record import note_once
+from oxjax.data import preprocess
+from oxjax.data.readers import note_once
 from oxjax.tokenizer import Tokenizer
 from tests.data.samples import corpus_of, counts_of, json_lines, read, shards_in, stories, texts_of, write
 from tests.helpers import prose, shared
@@ -20,15 +20,15 @@ FILTERS = ["--tokenizer=bytes", "--config.data.deduplicate", "--config.data.min_
 
 @pytest.fixture
 def many(monkeypatch):
-    monkeypatch.setattr(encoding, "SHARD_BYTES", 2000)
-    monkeypatch.setattr(encoding, "BATCH_BYTES", 700)
+    monkeypatch.setattr(preprocess, "SHARD_BYTES", 2000)
+    monkeypatch.setattr(preprocess, "BATCH_BYTES", 700)
     return write("a.jsonl", json_lines(random.Random(0).choices(stories(150), k=300)))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_every_document_and_token_is_accounted_for(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(encoding, "SHARD_BYTES", rng.randrange(1, 200))
+    monkeypatch.setattr(preprocess, "SHARD_BYTES", rng.randrange(1, 200))
     docs = ["".join(rng.choices(["a", "é", " ", "漢"], k=rng.randrange(7))) for _ in range(300)]
     held_out, fates = docs[:20], {}
     for doc in map(str.strip, docs):

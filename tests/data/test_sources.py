@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from oxjax import Config, UserError, files
-from oxjax.config.loading import save_config
+from oxjax.config.load import save_config
 from oxjax.config.schema import DataConfig
-from oxjax.data import tokens
-from oxjax.data.readers import decoding
+from oxjax.data import readers, shards
+from oxjax.data.shards import TokenFile, TokenStream
 from oxjax.data.sources import training_sources
-from oxjax.data.tokens import TokenFile, TokenStream
 from tests.data.samples import corpus_of, ids_of, json_lines, read, write
 
 
@@ -43,7 +42,7 @@ def test_cached_text_is_not_read_again_unless_it_changes(monkeypatch):
     first = corpus_of("a.txt", tokenizer=None).fingerprint
     with monkeypatch.context() as patch:
         patch.setattr(files, "sha256", None)
-        patch.setattr(decoding, "BLOCK", "unreadable")
+        patch.setattr(readers, "BLOCK", "unreadable")
         assert corpus_of("a.txt", tokenizer=None).fingerprint == first
     os.utime(write("a.txt", "The rat ran."), (1, 1))
     assert corpus_of("a.txt", tokenizer=None).fingerprint != first
@@ -110,7 +109,7 @@ def test_text_and_token_files_are_joined_in_order():
 def test_a_huge_file_is_sampled_and_then_every_read_is_checked(tmp_path):
     with (path := tmp_path / "huge.bin").open("wb") as file:
         file.truncate(4 << 30)  # Sparse.
-        file.seek(4 * (at := tokens.PROBE_TOKENS + 5))
+        file.seek(4 * (at := shards.PROBE_TOKENS + 5))
         file.write(np.array([777], "<u4").tobytes())
     stream = TokenStream([TokenFile.open(path)], 100)
     with pytest.raises(UserError, match=f"token id 777 at position {at:,}, beyond the vocabulary of 100"):

@@ -9,7 +9,7 @@ import tokenizers
 
 from oxjax import UserError
 from oxjax.config.schema import TokenizerConfig
-from oxjax.data import documents
+from oxjax.data import preprocess
 from oxjax.tokenizer import Tokenizer
 from tests.data.samples import AWKWARD, awkward_texts, corpus_of, ids_of, write
 from tests.helpers import prose, shared
@@ -99,7 +99,7 @@ def test_special_tokens_and_the_chat_template_reach_transformers(kind, cli, text
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte_bpe", *FOREIGN])
 def test_a_long_document_gives_the_ids_of_its_whole_text(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 10)
+    monkeypatch.setattr(preprocess, "PIECE", 10)
     (tokenizer := make(kind)).save(tmp_path / "out")
     text = "".join(awkward_texts(300, ["the cat", " ", "  ", "\n", ".", "12", "漢字"]))
     found = ids_of(corpus_of(write("a.txt", text), tokenizer="out").sources[0])
@@ -131,7 +131,7 @@ def test_a_file_that_is_no_tokenizer_is_refused(name, content, message):
 @pytest.fixture
 def real_texts():
     lines = shared("corpus", "wikitext2", "valid.txt").read_text("utf-8").splitlines(keepends=True)
-    return [*lines[:300], "".join(lines[300:400]), inspect.getsource(documents), *awkward_texts(500)]
+    return [*lines[:300], "".join(lines[300:400]), inspect.getsource(preprocess), *awkward_texts(500)]
 
 
 @pytest.mark.slow

@@ -6,20 +6,20 @@ import sys
 
 import numpy as np
 
-from oxjax.diloco import outer
-from oxjax.diloco.shelf import Shelf
+from oxjax.diloco import protocol
+from oxjax.diloco.records import Shelf
 from oxjax.main import main
 
 
 def garbage():
     """Its first delta is not a number, and its second is a thousand times too large."""
-    honest, factors = outer.delta, iter([np.nan, 1000])
+    honest, factors = protocol.delta, iter([np.nan, 1000])
 
     def delta(start, end, dtype):
         factor = next(factors, 1)
         return {name: (x * factor).astype(dtype) for name, x in honest(start, end, "float32").items()}
 
-    outer.delta = delta
+    protocol.delta = delta
 
 
 def killed():

@@ -16,14 +16,13 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.config.diloco import DiLoCoConfig
-from oxjax.config.schema import FIELDS
-from oxjax.config.unused import why_unused
-from oxjax.diloco import outer
-from oxjax.diloco.member import Member
+from oxjax.config.schema import FIELDS, DiLoCoConfig
+from oxjax.config.validate import why_unused
+from oxjax.diloco import protocol
+from oxjax.diloco.protocol import Member
 from oxjax.diloco.records import LEASE, RUN
 from oxjax.errors import UserError
-from oxjax.store import Cancelled, FolderStore, HubStore
+from oxjax.storage.remote import Cancelled, FolderStore, HubStore
 from tests.helpers import Vectors, assert_close
 
 CFG = DiLoCoConfig(
@@ -107,7 +106,7 @@ def test_the_outer_step_is_upstreams(kind):
     cfg = DiLoCoConfig(**vectors.config, outer_nesterov=kind == "nesterov")
     weights, momentum = {"w": vectors["in.weight"]}, {}
     for deltas, want in zip(vectors["in.deltas"], vectors[f"out.{kind}"], strict=True):
-        weights, momentum = outer.outer_step(cfg, weights, momentum, outer.mean({"w": d} for d in deltas))
+        weights, momentum = protocol.outer_step(cfg, weights, momentum, protocol.average({"w": d} for d in deltas))
         assert_close(weights["w"], want, 1e-6)
 
 

@@ -13,11 +13,11 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.checkpoint import Progress
-from oxjax.diloco.member import Member
+from oxjax.diloco.protocol import Member
 from oxjax.errors import Stopped, UserError
 from oxjax.files import saved_steps
-from oxjax.store import FolderStore, HubStore
+from oxjax.storage.checkpoint import Progress
+from oxjax.storage.remote import FolderStore, HubStore
 from oxjax.training.loop import Loop
 from oxjax.training.plan import lay_out
 from tests.diloco.test_protocol import eventually
@@ -143,7 +143,7 @@ def test_workers_of_another_run_are_refused(tmp_path, whole):
 @pytest.mark.slow
 def test_the_leader_samples_and_uploads_the_model_and_no_checkpoint(tmp_path, hub, text_file, monkeypatch):
     pushed, more = [], {"data.paths": [text_file], "hub.repo": "me/model", "hub.push": True}
-    monkeypatch.setattr("oxjax.training.uploads.Uploads.model", lambda _, model: pushed.append(model.step))
+    monkeypatch.setattr("oxjax.training.hub_sync.Uploads.model", lambda _, model: pushed.append(model.step))
     run = train(tmp_path, overrides=more, og_push_rounds=2, sample_every_rounds=3)
     assert pushed == [8, 16] and list(column(run, "sample")) == [12, 18]
     assert hub.files("me/model")["model.safetensors"] == (run / "export/model.safetensors").read_bytes()

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.config.export import ExportConfig
+from oxjax.config.fields import flatten
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import flatten
-from oxjax.exports import modelling
-from oxjax.exports.verify import exact_logits
+from oxjax.config.schema import ExportConfig
+from oxjax.formats import modeling
+from oxjax.formats.verify import exact_logits
 from tests.exports.twins import OWN, STOCK, config_of, perturbed, private_modules
 from tests.helpers import assert_close
 
@@ -60,17 +60,17 @@ def test_the_cases_change_every_setting():
 
 
 def test_the_source_needs_only_torch_and_transformers():
-    nodes = [node for path in modelling.SOURCES for node in ast.walk(ast.parse(path.read_bytes()))]
+    nodes = [node for path in modeling.SOURCES for node in ast.walk(ast.parse(path.read_bytes()))]
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
 
 
 def test_the_class_file_imports_every_other():
-    contents = modelling.contents(ExportConfig(arch_name="Mine"))
-    for name in ("modeling_oxjax.py", modelling.NAMED):
+    contents = modeling.modeling_contents(ExportConfig(arch_name="Mine"))
+    for name in ("modeling_oxjax.py", modeling.NAMED):
         imported = {f"{node.module}.py" for node in ast.parse(contents[name]).body if getattr(node, "level", 0)}
-        assert imported | {name} >= {path.name for path in modelling.SOURCES}
+        assert imported | {name} >= {path.name for path in modeling.SOURCES}
 
 
 @pytest.mark.torch
@@ -206,7 +206,7 @@ def test_the_trainer_evaluates_and_fine_tunes(load, tmp_path):
 
 @pytest.mark.torch
 def test_a_recurrent_model_is_one_graph_for_the_compiler(torch):
-    from oxjax.exports.pytorch.modeling_oxjax import OxjaxConfig, OxjaxForCausalLM
+    from oxjax.formats.pytorch.modeling_oxjax import OxjaxConfig, OxjaxForCausalLM
 
     cfg = dataclasses.replace(config_of("recurrent"), pattern=("mamba2", "mamba3", "gdn2", "gqa+mlp"))
     model, ids = (

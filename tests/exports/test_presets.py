@@ -12,12 +12,12 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.config.loading import presets
+from oxjax.config.load import presets
 from oxjax.config.schema import TokenizerConfig
-from oxjax.exports.folder import write_export
-from oxjax.exports.history import History
-from oxjax.exports.stock import essence
-from oxjax.exports.verify import exact_logits, verify
+from oxjax.formats.export import write_export
+from oxjax.formats.hf_architectures import essence
+from oxjax.formats.model_card import History
+from oxjax.formats.verify import exact_logits, verify
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed, private_modules
 from tests.helpers import oxjax_cli, prose, tiny

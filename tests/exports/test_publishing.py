@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import oxjax
-from oxjax.exports import curve, modelling
+from oxjax.formats import model_card, modeling
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed
 from tests.helpers import assert_close, prose, records, tiny
@@ -66,9 +66,9 @@ def test_the_card_and_the_metadata_tell_of_this_step_and_of_no_path(run, trained
 
 @pytest.mark.parametrize("losses", [[3.0], [2.0, 2.0], [0.0, 1e-9], [11.0, 0.3], [1e30, 4.0], [1e30]])
 def test_any_curve_stays_inside_its_picture(losses):
-    points = ElementTree.fromstring(curve.draw(tuple(enumerate(losses, 1)), ())).find("{*}polyline").get("points")
+    points = ElementTree.fromstring(model_card.draw(tuple(enumerate(losses, 1)), ())).find("{*}polyline").get("points")
     x, y = np.array([point.split(",") for point in points.split()], float).T
-    assert ((x >= curve.LEFT) & (x <= curve.RIGHT) & (y >= curve.TOP) & (y <= curve.BOTTOM)).all()
+    assert ((x >= model_card.LEFT) & (x <= model_card.RIGHT) & (y >= model_card.TOP) & (y <= model_card.BOTTOM)).all()
 
 
 def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):
@@ -86,7 +86,7 @@ def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):
 def test_each_switch_leaves_out_its_files(run, cli):
     cli("pack", run)
     switches = {
-        "write_modeling_files": {path.name for path in modelling.SOURCES},
+        "write_modeling_files": {path.name for path in modeling.SOURCES},
         "write_tokenizer_files": {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"},
         "write_readme": {"README.md", "loss.svg"},
         "write_training_meta": {"training_meta.json"},
@@ -111,8 +111,8 @@ def test_the_older_tokenizer_files_give_the_same_ids(tmp_path):
     import tokenizers
 
     from oxjax.config.schema import TokenizerConfig
-    from oxjax.exports.folder import write_export
-    from oxjax.exports.history import History
+    from oxjax.formats.export import write_export
+    from oxjax.formats.model_card import History
 
     tokenizer = Tokenizer.train([prose(300)], TokenizerConfig(kind="byte_bpe", vocab_size=512))
     history = History().with_settings({"tokenizer_files": "vocab.json,merges.txt,added_tokens.json"})

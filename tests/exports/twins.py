@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from oxjax.exports.stock import model_config
-from oxjax.model import Model
-from oxjax.trained import TrainedModel
+from oxjax.formats.hf_architectures import model_config
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
 from tests.helpers import random_params
 
 SMALL = {"vocab_size": 300, "hidden_size": 24, "mlp.width": 20, "moe.width": 12}

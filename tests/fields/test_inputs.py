@@ -11,8 +11,8 @@ import pytest
 from oxjax.config.schema import DataConfig
 from oxjax.data import loader
 from oxjax.data.corpus import prepare_corpus
-from oxjax.sharding import chosen_devices, make_mesh
-from oxjax.training import bench
+from oxjax.model.sharding import chosen_devices, make_mesh
+from oxjax.tools import bench
 from oxjax.training.plan import Plan, lay_out
 from tests.config.conftest import in_empty_folder  # noqa: F401
 from tests.data.samples import corpus_of, json_lines, read, write

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 
-from oxjax.config.loading import Source
+from oxjax.config.load import Source
 from oxjax.config.model import MIXERS
-from oxjax.config.unused import why_unused
-from oxjax.data.batch import make_batch
+from oxjax.config.validate import why_unused
 from oxjax.data.corpus import vocab_size_of
-from oxjax.optim.schedule import rate_factor
+from oxjax.data.dataset import make_batch
+from oxjax.training.optimizer import rate_factor
 from oxjax.training.plan import lay_out
 from tests.helpers import random_params
 

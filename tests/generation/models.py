@@ -2,12 +2,12 @@
 
 import functools
 
+from oxjax.config.fields import build
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import build
-from oxjax.generation.engine import Engine
-from oxjax.model import Model
+from oxjax.inference.engine import Engine
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
-from oxjax.trained import TrainedModel
 from tests.helpers import random_params, tiny
 from tests.layers.test_mixer_contract import CASES
 

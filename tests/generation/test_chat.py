@@ -6,8 +6,8 @@ import transformers
 
 from oxjax import UserError
 from oxjax.config.schema import TokenizerConfig
-from oxjax.generation.chat import chat_ids, render
 from oxjax.tokenizer import Tokenizer
+from oxjax.tokenizer.chat import chat_ids, render
 from tests.generation.models import hybrid
 from tests.helpers import prose
 

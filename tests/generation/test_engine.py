@@ -7,12 +7,11 @@ import pytest
 from jax.sharding import Mesh
 
 import oxjax
-from oxjax.generation import engine as engines
-from oxjax.generation.engine import Engine, alone
-from oxjax.generation.request import Request
-from oxjax.generation.sampling import Sampler
-from oxjax.generation.slots import Slots, for_decoding
-from oxjax.sharding import MESH_AXES
+from oxjax.inference import engine as engines
+from oxjax.inference.engine import Engine, Slots, alone, for_decoding
+from oxjax.inference.request import Request
+from oxjax.inference.sampling import Sampler
+from oxjax.model.sharding import MESH_AXES
 from tests.generation.models import CASES, EOS, finish, hybrid, of_mixer
 from tests.helpers import assert_close, random_params
 

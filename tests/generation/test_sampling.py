@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from oxjax.generation.sampling import Sampler, Scored
-from oxjax.generation.transcript import Transcript
+from oxjax.inference.request import Transcript
+from oxjax.inference.sampling import Sampler, Scored
 from oxjax.tokenizer import Tokenizer
 
 

@@ -16,13 +16,13 @@ import pytest
 import oxjax
 from benchmarks.serve_load import MALFORMED, load
 from benchmarks.served import Served, served
-from oxjax.cli.serve_command import served_name
-from oxjax.config.loading import save_config
-from oxjax.generation.engine import Engine
+from oxjax.cli.serve import served_name
+from oxjax.config.load import save_config
+from oxjax.inference import server as routes
+from oxjax.inference.engine import Engine
+from oxjax.inference.server import Server
+from oxjax.inference.server_settings import Settings
 from oxjax.main import main
-from oxjax.serving import routes
-from oxjax.serving.server import Server
-from oxjax.serving.settings import Settings
 from tests.generation.models import EOS, hybrid
 from tests.generation.test_engine import full_pass
 from tests.helpers import exhaustive, tiny

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import oxjax
+from oxjax.compat.bare_weights import detect
+from oxjax.config.fields import flatten
 from oxjax.config.model import MIXERS
-from oxjax.config.values import flatten
 from oxjax.errors import UserError
-from oxjax.exports.detection import detect
-from oxjax.exports.stock import essence, model_config, to_stock
-from oxjax.model import Model
-from oxjax.trained import TrainedModel
+from oxjax.formats.hf_architectures import essence, model_config, to_stock
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
 from tests.helpers import assert_close, random_params, tiny
 from tests.importing.folders import draw, llama, llama_shapes, logits, run, write
 

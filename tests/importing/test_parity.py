@@ -67,7 +67,7 @@ def test_lm_eval_gets_the_same_answers_as_from_its_own_backend(tmp_path):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    from oxjax.harness.adapter import Adapter
+    from oxjax.evaluation.lm_eval import Adapter
 
     # With no spare rows, which stand for no text and which only transformers would draw.
     folder = folders.llama(tmp_path / "llama", vocab_size=folders.tokenizer().vocab_size)

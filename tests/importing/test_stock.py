@@ -11,10 +11,10 @@ import pytest
 import safetensors.numpy
 
 import oxjax
+from oxjax.config.fields import field_types, flatten
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import field_types, flatten
 from oxjax.errors import UserError
-from oxjax.exports.stock import essence, from_stock, model_config, stock_config
+from oxjax.formats.hf_architectures import essence, from_stock, model_config, stock_config
 from tests.helpers import TINY, assert_close
 from tests.importing import folders
 from tests.importing.folders import LLAMA, LLAMA3, draw, llama, llama_shapes, run, write

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 import oxjax
-from oxjax.harness.likelihood import likelihoods
+from oxjax.evaluation.lm_eval import likelihoods
 from tests.importing.folders import llama, logits, run, write_tasks
 
 

@@ -16,7 +16,7 @@ from kernels_pallas.mamba3 import State, mamba3, reference, via_ssd
 from kernels_pallas.mamba3.phase import phase
 from kernels_pallas.selective_scan import chunked, selective_scan
 from kernels_pallas.ssd import ssd
-from oxjax.layers.mixers.mamba3 import rotate_ranks
+from oxjax.model.mixers.mamba3 import rotate_ranks
 from tests.helpers import Vectors, assert_close, segments
 from tests.kernels.mosaic_helpers import needs_mosaic
 from tests.kernels.test_chunked import EDGES, normal, with_gradients

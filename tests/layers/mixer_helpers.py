@@ -2,8 +2,8 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from oxjax.layers.context import Context
-from oxjax.layers.mixers import MIXERS
+from oxjax.model.cache import Context
+from oxjax.model.mixers import MIXERS
 from tests.helpers import assert_close
 
 

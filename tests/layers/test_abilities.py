@@ -6,12 +6,12 @@ import numpy as np
 import optax
 import pytest
 
+from oxjax.config.fields import build
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import MeshConfig
-from oxjax.config.values import build
-from oxjax.model import Model
-from oxjax.params import initialise
-from oxjax.sharding import make_mesh
+from oxjax.model.decoder import Model
+from oxjax.model.params import initialise
+from oxjax.model.sharding import make_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 FAST = {"xla_backend_optimization_level": 3}  # Unlike the other tests, these are mostly arithmetic.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import oxjax
+from oxjax.config.fields import build
 from oxjax.config.model import MIXERS, ModelConfig
-from oxjax.config.values import build
-from oxjax.model import Model
-from oxjax.trained import TrainedModel
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
 from tests.helpers import assert_close, random_params, segments
 from tests.layers.mixer_helpers import in_pieces, run_mixer
 

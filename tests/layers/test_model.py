@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax import costs
 from oxjax.config.schema import MeshConfig
-from oxjax.model import Model
-from oxjax.params import initialise
-from oxjax.sharding import make_mesh
+from oxjax.model import costs
+from oxjax.model.decoder import Model
+from oxjax.model.params import initialise
+from oxjax.model.sharding import make_mesh
 from tests.helpers import assert_close, random_params, segments, tiny
 
 

@@ -5,8 +5,8 @@ from flax.traverse_util import unflatten_dict
 
 from kernels_pallas.grouped_matmul import chunked
 from oxjax.config.model import MoEConfig
-from oxjax.layers.moe import MoE
-from oxjax.params import normal
+from oxjax.model.moe import MoE
+from oxjax.model.params import normal
 from tests.helpers import Vectors, assert_close
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oxjax.config.model import GDN2Config, Mamba1Config, Mamba3Config, ModelConfig
-from oxjax.model import Model
+from oxjax.model.decoder import Model
 from tests.helpers import Vectors
 from tests.layers.mixer_helpers import assert_matches_upstream
 

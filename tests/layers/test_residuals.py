@@ -9,13 +9,12 @@ import optax
 import pytest
 from flax.traverse_util import unflatten_dict
 
-import oxjax.model
 from kernels_pallas.residual_norm.reference import attend
+from oxjax.config.fields import build
 from oxjax.config.model import ModelConfig
-from oxjax.config.values import build
-from oxjax.layers.context import Context
-from oxjax.layers.mixers.gqa import GQA
-from oxjax.model import Model
+from oxjax.model.cache import Context
+from oxjax.model.decoder import Model
+from oxjax.model.mixers.gqa import GQA
 from tests.helpers import Vectors, assert_close, random_params, tiny
 
 RENAMES = [
@@ -140,5 +139,5 @@ def test_reading_in_two_phases_equals_reading_in_one(block, pattern, layers, mon
 
     assert "mix" in model.operations
     two = outcome()
-    monkeypatch.setattr(oxjax.model, "_reads_in_two_phases", lambda *_: False)
+    monkeypatch.setattr("oxjax.model.decoder._reads_in_two_phases", lambda *_: False)
     assert_close(two, outcome(), 2e-4)

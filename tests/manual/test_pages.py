@@ -18,9 +18,9 @@ import pytest
 
 import oxjax
 from oxjax.cli.arguments import split_overrides
-from oxjax.config.loading import Source
+from oxjax.config.fields import build, convert
+from oxjax.config.load import Source
 from oxjax.config.schema import FIELDS
-from oxjax.config.values import build, convert
 from oxjax.main import main, make_parser
 from tests.helpers import command, prose, shared
 from tests.manual.benchmark_flags import COMMAND

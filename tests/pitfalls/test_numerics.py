@@ -13,13 +13,13 @@ from kernels_pallas.attention import attention
 from kernels_pallas.rotary import angles, rotate
 from oxjax.config.model import MIXERS
 from oxjax.config.schema import MeshConfig
-from oxjax.data.batch import make_batch
-from oxjax.layers.rotary import Scaling, frequencies
-from oxjax.model import Model
-from oxjax.params import initialise
-from oxjax.sharding import make_mesh
+from oxjax.data.dataset import make_batch
+from oxjax.model.decoder import Model
+from oxjax.model.layers import Scaling, frequencies
+from oxjax.model.params import initialise
+from oxjax.model.sharding import make_mesh
 from oxjax.training.plan import make_plan
-from oxjax.training.state import LossScale, TrainState, initial_state, named, shardings_of
+from oxjax.training.step import LossScale, TrainState, initial_state, named, shardings_of
 from tests.helpers import assert_close, exhaustive, random_params, segments, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic, normal, with_gradients
 from tests.training.test_step import ROWS

@@ -16,15 +16,15 @@ import pytest
 
 import oxjax
 from oxjax.config.schema import LossConfig
-from oxjax.data.batch import make_batch
 from oxjax.data.corpus import prepare_corpus
+from oxjax.data.dataset import make_batch
 from oxjax.data.loader import training_batches
-from oxjax.evaluation import score
-from oxjax.exports.verify import exact_logits
+from oxjax.evaluation.perplexity import score
 from oxjax.files import saved_steps
-from oxjax.generation.engine import alone
-from oxjax.generation.request import Request
-from oxjax.generation.sampling import Sampler
+from oxjax.formats.verify import exact_logits
+from oxjax.inference.engine import alone
+from oxjax.inference.request import Request
+from oxjax.inference.sampling import Sampler
 from oxjax.tokenizer import Tokenizer
 from tests.data.samples import corpus_of, write
 from tests.exports.twins import OWN, config_of, private_modules

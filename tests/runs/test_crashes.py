@@ -15,13 +15,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import oxjax
 from benchmarks.soak import outcome, soak
-from oxjax import checkpoint
 from oxjax.files import CHECKPOINT_RECORD, saved_steps
 from oxjax.main import main
-from oxjax.run_folder import RunFolder
-from oxjax.training import clock
+from oxjax.storage import checkpoint
+from oxjax.storage.run_folder import RunFolder
+from oxjax.training import schedule
 from oxjax.training.loop import Loop
-from oxjax.training.reporting import Reporter
+from oxjax.training.metrics import Reporter
 from tests.helpers import oxjax_cli, records
 from tests.runs.helpers import FLAGS, ODD_NAME, at_step, running, train
 
@@ -169,7 +169,7 @@ def test_in_python_a_signal_ends_the_call_too(run, monkeypatch):
 def slow_steps(monkeypatch):
     """On the run's clock a step takes ten seconds, and nothing else takes any."""
     now, progress = [0.0], Reporter.progress
-    monkeypatch.setattr(clock, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(schedule, "time", type("Time", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(Reporter, "progress", lambda *args: (progress(*args), now.__setitem__(0, now[0] + 10)))
 
 

@@ -14,10 +14,10 @@ from jax._src.compiler import get_compile_options
 from jax.experimental.compilation_cache import compilation_cache
 
 import oxjax
-from oxjax import hosts
 from oxjax.files import saved_steps
-from oxjax.launching import Place
-from oxjax.run_folder import RunFolder
+from oxjax.runtime import distributed
+from oxjax.runtime.launch import Place
+from oxjax.storage.run_folder import RunFolder
 from tests.helpers import ROOT, assert_close, command, records
 from tests.runs.helpers import AWKWARD, FLAGS, ODD_NAME, PROGRAM, at_step, free_port, reach, running, train
 
@@ -68,7 +68,7 @@ def test_several_processes_use_no_cache_even_one_that_a_script_has_opened(proces
     assert compile_and_ask_the_cache()
     with monkeypatch.context() as patch:
         patch.setattr(jax, "process_count", lambda: processes)
-        hosts.avoid_cached_programs()
+        distributed.avoid_cached_programs()
     assert compile_and_ask_the_cache() == (processes == 1)
     options = get_compile_options(1, 1)
     autotune_cache = options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir

@@ -9,8 +9,9 @@ import oxjax
 from benchmarks.soak import outcome
 from oxjax.files import saved_steps
 from oxjax.main import main
-from oxjax.store import hub as hub_store
-from oxjax.training import candidates, uploads
+from oxjax.storage import hub as hub_store
+from oxjax.training import hub_sync
+from oxjax.training import resume as candidates
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 from tests.runs.helpers import FLAGS, at_step, train
 from tests.runs.test_crashes import contents, flip_bit
@@ -107,7 +108,7 @@ def test_training_waits_for_no_upload(hub, calm, tmp_path, monkeypatch, capsys):
 
 
 def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypatch, capsys):
-    for module, name in ((uploads, "PATIENCE"), (uploads, "PATIENCE_AT_START"), (candidates, "HUB_PATIENCE")):
+    for module, name in ((hub_sync, "PATIENCE"), (hub_sync, "PATIENCE_AT_START"), (candidates, "HUB_PATIENCE")):
         monkeypatch.setattr(module, name, 0.2)
     hub.fail(503, times=10_000)
     with pytest.raises(oxjax.UserError, match="give --resume never"):
@@ -117,8 +118,8 @@ def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypa
     assert "The model of step 20 is not uploaded" in capsys.readouterr().err
 
     hub.faults.clear()
-    monkeypatch.setattr(uploads, "PATIENCE", 60)
-    monkeypatch.setattr(uploads, "PATIENCE_AT_START", 60)
+    monkeypatch.setattr(hub_sync, "PATIENCE", 60)
+    monkeypatch.setattr(hub_sync, "PATIENCE_AT_START", 60)
     assert train(tmp_path, PUSH | {"hub.private": False}).steps_taken == 0
     assert steps_in(hub.files("me/model")) == {20}
     assert not hub.repos["me/model"].private

@@ -11,7 +11,16 @@ import huggingface_hub
 import pytest
 
 from oxjax.errors import UserError
-from oxjax.store import Cancelled, Changed, FolderStore, HubStore, Missing, Unreachable, files_in, require_token
+from oxjax.storage.remote import (
+    Cancelled,
+    Changed,
+    FolderStore,
+    HubStore,
+    Missing,
+    Unreachable,
+    files_in,
+    require_token,
+)
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -147,7 +156,7 @@ def test_passing_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
     remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
     assert contents(remote) == {"w.safetensors": WEIGHTS}
     assert not hub.faults and len(hub.repos["me/work"].commits) == 2
-    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.store.hub"}
+    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.storage.hub"}
     assert SIGNATURE not in caplog.text and TOKEN not in caplog.text and capfd.readouterr().err == ""
     assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*"))
 

@@ -13,18 +13,18 @@ from pathlib import Path
 import numpy as np
 
 import oxjax
-from oxjax.config.export import ExportConfig
+from oxjax.config.schema import ExportConfig
 from oxjax.diloco.records import LEASE, Claim, encode
-from oxjax.exports.folder import write_export
-from oxjax.exports.history import History
-from oxjax.exports.stock import model_config
-from oxjax.exports.verify import exact_logits
-from oxjax.generation.chat import chat_ids
+from oxjax.formats.export import write_export
+from oxjax.formats.hf_architectures import model_config
+from oxjax.formats.model_card import History
+from oxjax.formats.verify import exact_logits
 from oxjax.main import main
-from oxjax.model import Model
-from oxjax.store import FolderStore
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
+from oxjax.storage.remote import FolderStore
 from oxjax.tokenizer import Tokenizer
-from oxjax.trained import TrainedModel
+from oxjax.tokenizer.chat import chat_ids
 from tests.diloco.test_workers import stopped_after
 from tests.exports.twins import OWN, SMALL
 from tests.helpers import prose, random_params, records

@@ -13,8 +13,9 @@ import math
 import sys
 
 import oxjax
-from oxjax.sharding import ways
-from oxjax.training import absent_gpus, summary
+from oxjax.model.sharding import ways
+from oxjax.tools import aot
+from oxjax.training import summary
 from oxjax.training.plan import with_likely_kernels
 
 HYBRID_7B = {
@@ -50,11 +51,11 @@ def examine(target, layers=None, kernels_first=True):
     """With `kernels_first`, each kernel is compiled alone, and one that fails gives way to its chunked form."""
     preset, overrides, gpu, count = TARGETS[target]
     config = oxjax.load_config(preset, overrides | ({"model.num_layers": layers} if layers else {}))
-    with contextlib.closing(absent_gpus.compiler()) as child:
-        plan = absent_gpus.stand_in_plan(config, config.tokenizer.vocab_size, gpu, count)
-        plan = absent_gpus.with_kernels(plan, gpu, child) if kernels_first else with_likely_kernels(plan)
-        plan, step = absent_gpus.compile_to_fit(plan, gpu, child)  # Which serves both phases of token superposition.
-    facts = summary.plan_facts(plan) | absent_gpus.step_facts(plan, step, gpu)
+    with contextlib.closing(aot.compiler()) as child:
+        plan = aot.stand_in_plan(config, config.tokenizer.vocab_size, gpu, count)
+        plan = aot.with_kernels(plan, gpu, child) if kernels_first else with_likely_kernels(plan)
+        plan, step = aot.compile_to_fit(plan, gpu, child)  # Which serves both phases of token superposition.
+    facts = summary.plan_facts(plan) | aot.step_facts(plan, step, gpu)
     shown = ("parameters", "dtype", "kernels", "kernel_note", "micro_batch_size", "grad_accum", "memory_bytes")
     shown += ("estimated_memory_bytes", "usable_memory_bytes", "estimated_tokens_per_second", "estimated_hours")
     collectives = step.of_kind("collective")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import oxjax
-from oxjax.training import bench
+from oxjax.tools import bench
 from oxjax.training.plan import Plan, lay_out
 from tests.helpers import tiny
 from tests.runs.helpers import FLAGS, SMALLEST

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from oxjax.training.child import CannotStart, Child, Failure
+from oxjax.runtime.child import CannotStart, Child, Failure
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and named pipes")
@@ -61,9 +61,7 @@ def test_a_process_that_cannot_start_is_tried_once(tmp_path):
 def test_a_hanging_call_ends_with_a_parent_that_is_killed(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     hang = f"import time; held = open({str(pipe)!r}, 'w'); time.sleep(600)"
-    code = (
-        f"import os; from oxjax.training.child import Child; Child({{}}, os.getpid).call(exec, {hang!r}, seconds=600)"
-    )
+    code = f"import os; from oxjax.runtime.child import Child; Child({{}}, os.getpid).call(exec, {hang!r}, seconds=600)"
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as parent, pipe.open() as held:
         parent.kill()
         assert select.select([held], [], [], 60)[0], "the child still holds the pipe"

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.checkpoint import Progress
 from oxjax.data import loader
-from oxjax.data.batch import Batch
 from oxjax.data.corpus import prepare_corpus
+from oxjax.data.dataset import Batch
 from oxjax.files import saved_steps
-from oxjax.training.feeding import feed
+from oxjax.storage.checkpoint import Progress
+from oxjax.training.loop import feed
 from oxjax.training.plan import lay_out
 from tests.diloco.test_protocol import eventually
 from tests.helpers import records, tiny

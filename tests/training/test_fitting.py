@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import oxjax
-from oxjax import hosts
-from oxjax.training import fitting, memory, micro_batch, plan, starting
-from oxjax.training.absent_gpus import StandIn, stand_in_plan
+from oxjax.runtime import distributed
+from oxjax.tools.aot import StandIn, stand_in_plan
+from oxjax.training import fitting, memory, plan, start
 from oxjax.training.plan import lay_out, make_plan, measuring, with_likely_kernels
 from tests.helpers import TINY, assert_close, records, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic
@@ -26,7 +26,7 @@ def llama(gpu, count, overrides=None):
 
 
 def with_memory(monkeypatch, limit):
-    monkeypatch.setattr(micro_batch, "memory_limit", lambda devices: limit)
+    monkeypatch.setattr(plan, "memory_limit", lambda devices: limit)
 
 
 @pytest.mark.parametrize(
@@ -61,11 +61,11 @@ def test_the_limit_is_the_least_over_all_hosts(monkeypatch):
     def gpu(process, stats):
         return SimpleNamespace(platform="gpu", process_index=process, memory_stats=lambda: stats)
 
-    assert micro_batch.memory_limit([gpu(0, None)]) is None
+    assert plan.memory_limit([gpu(0, None)]) is None
     devices = [gpu(0, {"bytes_limit": 9}), gpu(0, {"bytes_limit": 7}), gpu(1, {"bytes_limit": 1})]
     for theirs, least in ((8, 7), (5, 5)):
-        monkeypatch.setattr(hosts, "from_each", lambda ours, theirs=theirs: [ours(), [theirs]])
-        assert micro_batch.memory_limit(devices) == least
+        monkeypatch.setattr(distributed, "from_each", lambda ours, theirs=theirs: [ours(), [theirs]])
+        assert plan.memory_limit(devices) == least
 
 
 def test_a_gpu_of_unknown_memory_keeps_the_configs_micro_batch():
@@ -109,7 +109,7 @@ def test_each_remedy_that_a_refusal_names_fits(layers):
 
 def test_a_model_that_cannot_fit_is_refused_before_its_data_is_read(cli, monkeypatch, tmp_path, text_file):
     with_memory(monkeypatch, 100_000)
-    monkeypatch.setattr(starting, "prepare_corpus", lambda *_: pytest.fail("the data was prepared"))
+    monkeypatch.setattr(start, "prepare_corpus", lambda *_: pytest.fail("the data was prepared"))
     err = cli("train", TINY, "--data", text_file, "--workdir", tmp_path, status=2).err
     assert "does not fit: even one sequence of 32 tokens" in err
 

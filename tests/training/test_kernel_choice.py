@@ -11,14 +11,12 @@ import pytest
 
 import kernels_pallas.attention
 from kernels_pallas.cases import Case
-from oxjax import UserError, load_config, nvidia, runtime
+from oxjax import UserError, load_config
 from oxjax.main import main
-from oxjax.training import kernel_choice, kernel_trials
-from oxjax.training.absent_gpus import StandIn
-from oxjax.training.child import CannotStart, Child, Failure
-from oxjax.training.kernel_cases import cases_of
-from oxjax.training.kernel_choice import Row, candidates, fastest
-from oxjax.training.kernel_trials import Trial
+from oxjax.runtime import autotune, devices
+from oxjax.runtime.autotune import Row, Trial, candidates, cases_of, fastest
+from oxjax.runtime.child import CannotStart, Child, Failure
+from oxjax.tools.aot import StandIn
 from oxjax.training.plan import lay_out, make_plan
 from tests.helpers import ROOT, TINY, oxjax_cli, records, tiny
 from tests.training import faulty_kernels
@@ -37,21 +35,21 @@ def offered(*names):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    runtime.start()
+    devices.start()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "oxjax" / "kernels"
 
 
 @pytest.mark.slow
 def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on(cache, tmp_path, monkeypatch, capsys):
-    run_trial, used = kernel_trials.Trials.run, set()
+    run_trial, used = autotune.Trials.run, set()
 
     def impatient(trials, case, name, seconds):
         return run_trial(trials, case, name, 5 if name == "hangs" else seconds)
 
-    monkeypatch.setattr(kernel_trials.Trials, "run", impatient)
-    monkeypatch.setattr(kernel_trials, "_claim", faulty_kernels.install)
-    monkeypatch.setattr(kernel_choice, "candidates", offered(*faulty_kernels.FAULTY, "sound"))
+    monkeypatch.setattr(autotune.Trials, "run", impatient)
+    monkeypatch.setattr(autotune, "_claim", faulty_kernels.install)
+    monkeypatch.setattr(autotune, "candidates", offered(*faulty_kernels.FAULTY, "sound"))
     monkeypatch.setattr(kernels_pallas.attention, "select", lambda _, name: used.add(name) or faulty_kernels.sound)
     train = ["train", *FLAGS, "--data=random", f"--workdir={tmp_path / 'run'}"]
 
@@ -116,7 +114,7 @@ def script(cache, monkeypatch):
         return script[name]
 
     monkeypatch.setattr(Child, "call", call)
-    monkeypatch.setattr(kernel_choice, "candidates", offered("pallas", "cudnn", "chunked"))
+    monkeypatch.setattr(autotune, "candidates", offered("pallas", "cudnn", "chunked"))
     return script
 
 
@@ -137,7 +135,7 @@ def test_a_verdict_is_kept_until_the_case_the_versions_or_its_file_change(script
         path.write_text(damage)
         assert outcome(script) == tried
     assert outcome(script, **{"model.gqa.window": 8}) == tried
-    monkeypatch.setattr(nvidia, "versions", lambda: {"driver": "999.1"})
+    monkeypatch.setattr(devices, "versions", lambda: {"driver": "999.1"})
     assert outcome(script) == tried
 
 
@@ -159,9 +157,9 @@ def test_the_chunked_form_gets_little_time_once_cudnn_has_passed(script):
 def test_a_first_oleander_run_holds_at_most_13_trials(cache, monkeypatch):
     asked = []
     monkeypatch.setattr(Child, "call", lambda _, __, case, name, seconds: asked.append(name) or passed(1.0))
-    monkeypatch.setattr(kernel_choice, "_ampere_or_later", lambda _: True)
+    monkeypatch.setattr(autotune, "_ampere_or_later", lambda _: True)
     plan = lay_out(load_config("oleander_150m"), 32_770)
-    chosen, _ = kernel_choice.choose("auto", plan.model, plan.mesh, (32, 1024), "train")
+    chosen, _ = autotune.choose("auto", plan.model, plan.mesh, (32, 1024), "train")
     assert set(chosen.values()) == set(asked) == {"pallas"}
     assert len(chosen) == 7 < len(asked) <= 13
 
@@ -186,7 +184,7 @@ def test_a_failure_is_tried_again_by_doctor_or_after_a_day_but_not_on_resuming(s
 
 def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(script, cache, monkeypatch):
     script.update(dict.fromkeys(["pallas", "cudnn", "chunked"], CannotStart("CUDA_ERROR_DEVICE_UNAVAILABLE")))
-    monkeypatch.setattr(nvidia, "_nvidia_smi", lambda field: "Exclusive_Process\n")
+    monkeypatch.setattr(devices, "_nvidia_smi", lambda field: "Exclusive_Process\n")
     plan = make_plan(tiny(ATTENTION), 20)
     assert plan.model.implementation("gqa") == "chunked"
     assert "exclusive-process mode" in plan.kernel_note
@@ -248,11 +246,12 @@ import sys, jax
 address, me = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.distributed.initialize(address, 2, me, cluster_detection_method="deactivate", coordinator_bind_address=address,
                            initialization_timeout=200, heartbeat_timeout_seconds=60, shutdown_timeout_seconds=60)
-from oxjax.training import kernel_choice, kernel_trials, plan
+from oxjax.runtime import autotune
+from oxjax.training import plan
 from tests.helpers import tiny
-kernel_choice.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
+autotune.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
 for best in ("chunked", "chunked") if me else ("cudnn", "pallas"):
-    kernel_trials.Trials.run = lambda _, case, name, limit: kernel_trials.Trial("passed", "", 0, 2 - (name == best))
+    autotune.Trials.run = lambda _, case, name, limit: autotune.Trial("passed", "", 0, 2 - (name == best))
     print("chose", plan.make_plan(tiny({"mesh.data": 2}, pattern=("gqa",)), 20).model.implementation("gqa"))
 """
 
@@ -286,11 +285,11 @@ def test_every_host_takes_the_choice_of_process_zero(cache):
     ],
 )
 def test_a_gpu_that_jax_cannot_see_is_explained(found, platforms, visible, advice, monkeypatch):
-    monkeypatch.setattr(nvidia, "gpu_present", lambda: False)
-    assert nvidia.unseen_gpu() is None
-    monkeypatch.setattr(nvidia, "gpu_present", lambda: True)
-    monkeypatch.setattr(nvidia, "versions", lambda: {"jaxlib": "1.1"} | found)
-    monkeypatch.setattr(nvidia, "_nvidia_smi", lambda field: found.get(field, "7.5\n"))
+    monkeypatch.setattr(devices, "gpu_present", lambda: False)
+    assert devices.unseen_gpu() is None
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
+    monkeypatch.setattr(devices, "versions", lambda: {"jaxlib": "1.1"} | found)
+    monkeypatch.setattr(devices, "_nvidia_smi", lambda field: found.get(field, "7.5\n"))
     monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert advice in nvidia.unseen_gpu()
+    assert advice in devices.unseen_gpu()

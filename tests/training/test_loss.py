@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from oxjax.config.schema import LossConfig
-from oxjax.loss import cross_entropy
+from oxjax.model.loss import cross_entropy
 from tests.helpers import assert_close
 
 

@@ -7,13 +7,11 @@ import optax
 import pytest
 
 import oxjax
-from oxjax.config.loading import presets
+from oxjax.config.load import presets
 from oxjax.config.schema import OptimConfig, ScheduleConfig
-from oxjax.model import Model
-from oxjax.optim import make_optimizer, optimizer_of
-from oxjax.optim.muon import _newton_schulz
-from oxjax.optim.schedule import rate_factor
-from oxjax.params import Role, Weight, ones
+from oxjax.model.decoder import Model
+from oxjax.model.params import Role, Weight, ones
+from oxjax.training.optimizer import _newton_schulz, make_optimizer, optimizer_of, rate_factor
 from tests.helpers import Vectors, assert_close
 
 

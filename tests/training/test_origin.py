@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.checkpoint import Damaged
-from oxjax.exports.loading import read_model
+from oxjax.formats.load import read_model
+from oxjax.storage.checkpoint import Damaged
 from oxjax.training import plan
 from tests.helpers import ROOT, TINY
 from tests.importing.folders import llama

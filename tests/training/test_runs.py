@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax import checkpoint, nvidia, runtime
-from oxjax.data import tokens
+from oxjax.data import shards
 from oxjax.files import saved_steps
+from oxjax.runtime import devices
+from oxjax.storage import checkpoint
 from oxjax.training.plan import Plan, make_plan
 from tests.helpers import assert_close, records, tiny
 
@@ -52,8 +53,8 @@ def test_without_compiling_the_losses_are_the_same(tmp_path, monkeypatch, capsys
 
 
 def test_a_bad_token_met_on_the_way_stops_the_run_with_its_steps_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "PROBES", 1)
-    monkeypatch.setattr(tokens, "PROBE_TOKENS", 10)
+    monkeypatch.setattr(shards, "PROBES", 1)
+    monkeypatch.setattr(shards, "PROBE_TOKENS", 10)
     ids = np.zeros(4000, "<u4")
     ids[2000] = 9999
     ids.tofile(tmp_path / "ids.bin")
@@ -101,12 +102,12 @@ def test_a_new_batch_size_reads_only_what_is_left(length):
 @pytest.mark.parametrize(("capability", "dtype"), [("6.0", "float32"), ("7.5", "float16"), ("12.0", "bfloat16")])
 def test_auto_precision_on_gpus(capability, dtype):
     assert (
-        runtime.compute_dtype("auto", type("GPU", (), {"platform": "gpu", "compute_capability": capability})) == dtype
+        devices.compute_dtype("auto", type("GPU", (), {"platform": "gpu", "compute_capability": capability})) == dtype
     )
 
 
 def test_an_unused_gpu_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(nvidia, "gpu_present", lambda: True)
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
     with caplog.at_level(logging.WARNING):
-        runtime.start.__wrapped__()
+        devices.start.__wrapped__()
     assert "NVIDIA GPU, but the run uses the CPU" in caplog.text

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from oxjax.data.batch import make_batch
+from oxjax.data.dataset import make_batch
 from oxjax.training.plan import make_plan
-from oxjax.training.state import LossScale, TrainState, named, shardings_of
+from oxjax.training.step import LossScale, TrainState, named, shardings_of
 from tests.helpers import assert_close, random_params, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic
 

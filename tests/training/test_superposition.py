@@ -2,14 +2,13 @@ import jax
 import numpy as np
 import pytest
 
-from oxjax.checkpoint import Progress
 from oxjax.config.schema import LossConfig, TSTConfig
-from oxjax.data.batch import from_bags, make_batch
-from oxjax.loss import cross_entropy, equalise_slots
-from oxjax.model import Model
-from oxjax.training.phases import leave_bags, phases
-from oxjax.training.state import LossScale, TrainState
-from oxjax.training.step import gradients
+from oxjax.data.dataset import from_bags, make_batch
+from oxjax.model.decoder import Model
+from oxjax.model.loss import cross_entropy, equalise_slots
+from oxjax.storage.checkpoint import Progress
+from oxjax.training.schedule import leave_bags, phases
+from oxjax.training.step import LossScale, TrainState, gradients
 from tests.helpers import Vectors, assert_close, random_params, tiny
 
 

@@ -5,8 +5,8 @@ import pytest
 import oxjax
 from kernels_pallas import hlo
 from kernels_pallas.gpus import GPUS
-from oxjax.training import absent_gpus
-from oxjax.training.throughput import step_seconds
+from oxjax.tools import aot
+from oxjax.tools.aot import step_seconds
 
 PROGRAM = """HloModule step
 
@@ -42,7 +42,7 @@ ENTRY %main (a: f32[100,8], j: s32[]) -> bf16[4,8] {
 
 def plan_of(preset, overrides):
     config = oxjax.load_config(preset, overrides | {"kernels": "chunked", "train.micro_batch_size": 32})
-    return absent_gpus.stand_in_plan(config, config.tokenizer.vocab_size, "h100", 1)
+    return aot.stand_in_plan(config, config.tokenizer.vocab_size, "h100", 1)
 
 
 def kernel(name, trips, moved_bytes):
@@ -82,4 +82,4 @@ def test_attention_takes_its_measured_time_and_grows_with_the_sequence_length():
 )
 def test_the_hours_cover_both_phases(length, steps):
     plan = plan_of("oleander_150m", length | {"model.num_layers": 1})
-    assert absent_gpus.run_hours(plan, 2.0) == (steps and pytest.approx(2 * steps / 3600))
+    assert aot.run_hours(plan, 2.0) == (steps and pytest.approx(2 * steps / 3600))

@@ -1,7 +1,7 @@
 import json
 from html.parser import HTMLParser
 
-from oxjax.config.loading import save_config
+from oxjax.config.load import save_config
 from tests.helpers import tiny
 
 MARKUP = '</pre></title><script>alert(1)</script><img src="x" onerror=alert(1)> &amp; {{ 7 * 7 }} "\''

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.checkpoint import Progress
 from oxjax.errors import UserError
-from oxjax.training import dashboards
-from oxjax.training.finishing import write_report
-from oxjax.training.reporting import Reporter
-from oxjax.watching.digest import digest
+from oxjax.storage.checkpoint import Progress
+from oxjax.tools.report import digest
+from oxjax.training import metrics
+from oxjax.training.metrics import Reporter
+from oxjax.training.run import write_report
 from tests.helpers import records, tiny
 from tests.watching.helpers import MARKUP, Page, made_up
 
@@ -63,7 +63,7 @@ def wandb_rows(run):
 
 
 def write(run, overrides, start, new):
-    writers = dashboards.Dashboards(tiny(overrides), run, Progress("", None, step=start, run_id="abc"))
+    writers = metrics.Dashboards(tiny(overrides), run, Progress("", None, step=start, run_id="abc"))
     reporter = Reporter(run / "metrics.jsonl", start, False, writers)
     for record in new:
         reporter.record(record)
@@ -87,7 +87,7 @@ def test_a_failing_writer_warns_once_and_quotes_no_key(tmp_path, monkeypatch, wa
     def fail(*_):
         raise RuntimeError(f"bad key {KEY}")
 
-    monkeypatch.setattr(dashboards.TensorBoard, method, fail)
+    monkeypatch.setattr(metrics.TensorBoard, method, fail)
     write(tmp_path, {"log.tensorboard": True}, 0, [{"step": step, "loss": 1.0} for step in (1, 2)])
     assert len(records(tmp_path, "loss")) == 2
     assert len(warnings) == 1 and "TensorBoard failed (bad key …)" in warnings[0]

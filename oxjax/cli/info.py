@@ -1,0 +1,201 @@
+"""The commands that look at a config: `info`, `bench` and `doctor`.
+
+`info` on a model, of which no weights are read.
+"""
+
+import argparse
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
+from oxjax.compat.translation import tokenizer_on_disk
+from oxjax.config.fields import Count, convert, flatten
+from oxjax.config.load import Loaded, Source, default_workdir, presets, write_config
+from oxjax.console import printable
+from oxjax.errors import UserError
+from oxjax.files import is_hub_model
+
+LAYER_TYPES = {  # blazr's names, by block or else by mixer. It has no Mamba-1 or GDN-2.
+    "gqa": "StandardTransformer",
+    "mla+moe": "MlaWithMoe",
+    "mla": "MlaWithMlp",
+    "mamba1": "Mamba1",
+    "mamba2": "Mamba2",
+    "mamba3": "Mamba3",
+    "gdn2": "Gdn2",
+}
+
+
+def is_model(name: str) -> bool:
+    """Rather than a config."""
+    path = Path(name).expanduser()
+    return name not in presets() and (path.is_dir() or path.suffix == ".safetensors" or is_hub_model(name))
+
+
+def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    if overrides:
+        raise UserError(f"{name} is a model, whose settings cannot change: give a config, or no overrides")
+    if args.output:
+        raise UserError(f"{name} is a model, and --output writes a config: give the config.json of a run")
+    if args.gpu is not None:
+        raise UserError(f"{name} is a model, and --gpu plans a training run: give the config.json of a run")
+    from oxjax.formats.load import describe_model
+    from oxjax.model.decoder import Model
+    from oxjax.training import summary
+
+    record = describe_model(name)
+    cfg = record.model
+    facts = summary.model_facts(Model(cfg), record.seq_len)
+    if record.parameters:
+        more = record.parameters - facts["parameters"]  # In the file than in oxjax's layers.
+        sizes = {"parameters": more, "active_parameters": more, "weight_bytes": 4 * more}
+        facts |= {key: facts[key] + size for key, size in sizes.items()}
+    facts |= {key: getattr(record, key) for key in ("context", "vocabulary", "refusal")} | {
+        "num_layers": cfg.num_layers,
+        "layer_types": [LAYER_TYPES.get(layer) or LAYER_TYPES[layer.partition("+")[0]] for layer in facts["layers"]],
+        "assumptions": record.assumptions,
+        "config": {"model": dataclasses.asdict(cfg)},
+    }
+    notes = {
+        "Context": facts["context"] and f"{facts['context']:,} tokens",
+        "Assuming": "\n".join(facts["assumptions"]),
+        "Refused": facts["refusal"],
+    }
+    lines = summary.in_words(facts) | {label: text for label, text in notes.items() if text}
+    print(json.dumps(facts) if args.json else printable(summary.table(lines)))
+
+
+NOT_BENCHED = (
+    *("data.", "train.max_", "train.epochs", "init.checkpoint", "init.state", "compile."),
+    *("eval.", "sample.", "checkpoint.", "export.", "log.", "hub.", "diloco."),
+)
+NOT_EXAMINED = (*NOT_BENCHED, "workdir", "optim.", "schedule.", "bench.")
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
+    add_config(parser, "CONFIG|MODEL")
+    parser.add_argument("-m", "--model", help="a run folder, a model's folder or a Hub id")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
+    parser.add_argument("--force", action="store_true", help="let --output replace a file")
+    parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
+    parser.add_argument("--devices", metavar="N", help="how many of --gpu (default: 1)")
+    parser.add_argument("--hlo", metavar="FILE", help="write the optimised HLO of the step compiled for --gpu")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=info)
+
+    parser = commands.add_parser("bench", help="tokens per second, MFU and peak memory of a config's train step")
+    add_config(parser, acts=lambda field: not field.startswith(NOT_BENCHED))
+    add_flags(parser, BENCH)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=bench)
+
+    parser = commands.add_parser("doctor", help="check this machine, and its kernels at a config's shapes")
+    add_config(parser, acts=lambda field: not field.startswith(NOT_EXAMINED))
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=doctor)
+
+
+def _vocab_size(loaded: Loaded) -> int:
+    """Without reading any data."""
+    from oxjax.data.corpus import vocab_size_of
+    from oxjax.tokenizer import Tokenizer
+
+    config, name = loaded.config, loaded.config.tokenizer.path
+    at_hand = name and ("tokenizer.path" in loaded.translation.overrides or tokenizer_on_disk(name))
+    size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
+    if name and not at_hand:
+        log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)
+    return size
+
+
+def info(args: argparse.Namespace) -> None:
+    name, overrides = source_of(args, "CONFIG or MODEL"), overrides_of(args)
+    if args.force and not args.output:
+        raise UserError("--force has no meaning without --output")
+    if args.devices is not None and args.gpu is None:
+        raise UserError("--devices has no meaning without --gpu")
+    if args.hlo is not None and args.gpu is None:
+        raise UserError("--hlo has no meaning without --gpu")
+    args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
+    if is_model(name):
+        return model_info(name, args, overrides)
+    _config_info(load(Source(name), args, overrides), args)
+
+
+def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
+    config, t = loaded.config, loaded.translation
+    if args.output:
+        named = config.workdir != default_workdir(loaded.path)  # Otherwise the new file's name gives its own.
+        unnamed = dataclasses.replace(config, workdir=None)
+        write_config(config if named else unnamed, Path(args.output).expanduser(), args.force)
+        log.info("Wrote %s", args.output)
+    loaded.warn()
+    for obstacle in t.refusals:
+        log.warning("Before it can train: %s", obstacle)
+    facts, lines = _plan_info(loaded, args.gpu, args.devices, Path(args.hlo).expanduser() if args.hlo else None)
+    if t.trainer:
+        origins = loaded.origins()
+        facts["translation"] = {"from": t.trainer, "origins": origins, "notices": loaded.notices()}
+        values = dict(flatten(dataclasses.asdict(config)))
+        lines.append(f"\nTranslated from {t.trainer}; other fields have their defaults:")
+        lines += [f"  {f'{field} = {values[field]!r}':<56}  {origin}" for field, origin in origins.items()]
+    print(json.dumps(facts) if args.json else printable("\n".join(lines)))
+
+
+def _plan_info(loaded: Loaded, gpu: str | None, count: int, hlo: Path | None) -> tuple[dict[str, Any], list[str]]:
+    from oxjax.tools import aot
+    from oxjax.training import summary
+    from oxjax.training.plan import make_plan
+
+    if gpu is None:
+        plan = make_plan(loaded.config, _vocab_size(loaded), purpose="info")
+        facts = summary.plan_facts(plan)
+        words = summary.in_words(facts)
+    else:
+        plan, foreseen = aot.foresee(loaded.config, _vocab_size(loaded), gpu, count, hlo)
+        facts = summary.plan_facts(plan) | foreseen
+        words = summary.in_words(facts) | aot.in_words(facts, plan.config.tst.bag_size)
+    return facts | {"config": dataclasses.asdict(plan.config)}, [summary.table(words)]
+
+
+def doctor(args: argparse.Namespace) -> None:
+    loaded = load(Source(source_of(args)), args, overrides_of(args))
+    loaded.warn()
+    if unused := sorted(name for name in loaded.translation.overrides if name.startswith(NOT_EXAMINED)):
+        log.warning("%s has no effect: doctor goes by the model's shapes and the devices", ", ".join(unused))
+    from oxjax.tools.doctor import examine
+
+    facts, words = examine(loaded.config, _vocab_size(loaded))
+    print(json.dumps(facts) if args.json else printable(words))
+    if facts["problem"]:
+        raise UserError(facts["problem"])
+
+
+def bench(args: argparse.Namespace) -> None:
+    run_bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
+
+
+def run_bench(loaded: Loaded, as_json: bool) -> None:
+    config, overrides = loaded.config, loaded.translation.overrides
+    loaded.warn()
+    sizes, idle = config.bench.batch_sizes, NOT_BENCHED + (() if config.bench.profile else ("workdir",))
+    if "train.batch_size" in overrides and "bench.batch_sizes" not in overrides:
+        sizes = ()
+    if unused := sorted(name for name in overrides if name.startswith(idle + ("train.batch_size",) * bool(sizes))):
+        log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
+    from oxjax.tools import bench
+    from oxjax.training import summary
+
+    if config.train.micro_batch_size:
+        if sizes:
+            log.warning("bench.batch_sizes has no effect, since train.micro_batch_size is set")
+        sizes = ()
+    elif not sizes and "train.batch_size" in overrides:
+        sizes = (config.train.batch_size,)
+    facts = bench.sweep(config, _vocab_size(loaded), sizes)
+    print(json.dumps(facts) if as_json else printable(summary.table(bench.in_words(facts))))

@@ -1,0 +1,182 @@
+"""`train`: a run from a config, in this process or in several.
+
+What `--resume` and krill's `train.resume` ask for.
+"""
+
+import argparse
+import dataclasses
+import gc
+import logging
+import os
+import shlex
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+import oxjax
+from oxjax.cli.config_flags import HUB, add_config, add_flags, load, overrides_of, source_of
+from oxjax.cli.info import run_bench
+from oxjax.compat import oxidizr
+from oxjax.compat.krill import RESUME
+from oxjax.config.fields import Count, Rule, convert
+from oxjax.config.load import Loaded, Source
+from oxjax.config.schema import Config, InitConfig
+from oxjax.console import discard, muted, output, printable
+from oxjax.errors import Stopped, UserError
+from oxjax.files import saved_steps
+from oxjax.runtime.launch import Place, run_locally
+
+SPELLINGS = RESUME | {"never": "never"}
+
+
+def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
+    """The config, and how to resume in its own run folder."""
+    config, workdir = loaded.config, Path(loaded.config.workdir or "").expanduser()
+    if flag is None:
+        return config, loaded.translation.resume
+    if mode := SPELLINGS.get(flag.lower()):
+        return config, mode
+
+    run, step = _find_checkpoint(flag)
+    if run == workdir.resolve():
+        if step not in (None, max(_steps(run))):
+            raise UserError(f"--resume {flag} is not the run's latest checkpoint: give another --workdir to branch off")
+        return config, "local"
+    if any(name.startswith("init.") for name in loaded.translation.overrides):
+        raise UserError(f"--resume {flag} and --config.init both say where to start: keep one")
+    init = InitConfig(path=str(run), checkpoint=None if step is None else str(step), state=True)
+    return dataclasses.replace(config, init=init), "auto"
+
+
+def _steps(run: Path) -> list[int]:
+    return saved_steps(run / "checkpoints")
+
+
+def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
+    """`flag` is a run folder, its checkpoints/, or one step in there."""
+    path = Path(flag).expanduser().resolve()
+    if not flag or not path.exists():
+        raise UserError(f"--resume {flag!r} must be auto, local, remote, never, or a run folder that exists")
+    if _steps(path):
+        return path, None
+    if path.name == "checkpoints" and _steps(path.parent):
+        return path.parent, None
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        return path.parents[1], int(path.name)
+    weights = [path] if path.suffix == ".safetensors" else list(path.glob("*.safetensors"))
+    if any(file.name != "model.safetensors" for file in weights):
+        raise UserError(
+            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba layers compute "
+            "other functions than the papers': start from a folder that it has packed with --from, or train afresh"
+        )
+    if weights:
+        raise UserError(f"--resume {flag} has weights only: start from them with --from")
+    raise UserError(f"--resume {flag} holds no oxjax checkpoint: give a run folder, or its checkpoints/STEP")
+
+
+Status = Annotated[int, Rule(lambda n: 0 <= n < 256, "between 0 and 255")]
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a model, or resume its run")
+    add_config(parser)
+    text = "auto (default), local, remote, never, or a run folder or its checkpoints/STEP to go on from"
+    parser.add_argument("--resume", metavar="HOW", help=text)
+    parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
+    add_flags(parser, HUB)
+    text = "start so many processes on this machine, with one GPU each if it has any"
+    parser.add_argument("--num-processes", "--num_processes", metavar="N", help=text)
+    text = "the exit status after SIGTERM or Ctrl-C has stopped and saved the run (default: 0)"
+    parser.add_argument("--stopped-status", default=0, metavar="N", help=text)
+    parser.set_defaults(run=train)
+
+
+def train(args: argparse.Namespace) -> int:
+    source, place = Source(source_of(args)), Place.of(os.environ)
+    loaded = load(source, args, overrides_of(args))
+    count = convert(Count, args.num_processes or (place.processes if place else 1), "--num-processes")
+    stopped_status = convert(Status, args.stopped_status, "--stopped-status")
+    if place and count != place.processes:
+        raise UserError(f"--num-processes {count} is not the {place.processes} of OXJAX_NUM_PROCESSES: leave it out")
+    if loaded.translation.command == "bench":
+        if count > 1:
+            raise UserError(f"{source.path} has the mode bench, which runs in one process")
+        log.info("%s has the mode bench, so nothing is trained%s", source.path, " or resumed" if args.resume else "")
+        run_bench(loaded, as_json=args.headless)
+        return 0
+    if obstacles := loaded.translation.refusals:
+        raise UserError(f"{source.path}: {'; '.join(obstacles)}")
+    config, resume = apply_resume(loaded, args.resume)
+    if count > 1 and not place:
+        return run_locally(count, args.words)
+    if place:
+        _keep_stdout_for_python()
+    with muted(bool(place and place.rank)):
+        _warn(loaded)
+    if loaded.translation.token:
+        os.environ["HF_TOKEN"] = loaded.translation.token
+
+    _import_training()
+    try:
+        result = oxjax.train(config, resume=resume, headless=args.headless)
+    except Stopped as stop:
+        status, lines = stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
+    except BaseException as error:
+        if place or args.whole_process:
+            _leave_soon(error)
+        raise
+    else:
+        status, lines = 0, _closing_lines(result, config, source, args)
+    if not (place and place.rank):
+        (log.info if args.headless else output)(printable("\n".join(lines)))
+    return status
+
+
+def _leave_soon(error: BaseException) -> None:
+    """On its way out a process waits for the compiler's thread, and for other processes that may be waiting for it."""
+    status = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UserError | OSError) else 1
+    leaving = threading.Timer(1 if status == 130 else 5, os._exit, [status])
+    leaving.daemon = True
+    leaving.start()
+
+
+def _import_training() -> None:
+    """Modules last as long as the process, so the garbage collector need never go through them."""
+    if "jax" not in sys.modules:
+        gc.disable()
+        _ = oxjax.train
+        gc.freeze()
+        gc.enable()
+
+
+def _keep_stdout_for_python() -> None:
+    """Gloo, which joins CPU processes, announces each connection there."""
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    discard(1)
+
+
+def _warn(loaded: Loaded) -> None:
+    loaded.warn()
+    if unused := [name for name in loaded.translation.overrides if name.startswith("bench.")]:
+        log.warning("%s has no effect on train", ", ".join(unused))
+
+
+def _closing_lines(result: Any, config: Config, source: Source, args: argparse.Namespace) -> list[str]:
+    folder, score = shlex.quote(str(result.workdir)), result.validation
+    line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
+    if score:
+        line += f": validation loss {score.loss:.3f}"
+        line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
+    lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
+    if not (result.workdir / "tokenizer_config.json").exists():
+        lines[-1] += " --tokenizer PATH"
+    if not result.steps_taken:
+        flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
+        instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
+        minutes = result.step != config.train.max_steps and config.train.max_minutes
+        longer = f"--max-minutes {2 * minutes:g}" if minutes else None
+        lines.append(f"Extend it:  repeat the command with {longer or f'{flag} {2 * result.step}{instead}'}")
+        lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
+    return lines

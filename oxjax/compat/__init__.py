@@ -1,0 +1,1 @@
+"""Other trainers' configs and weights: oxidizr, krill and Oleander."""

@@ -1,0 +1,101 @@
+"""Another trainer's keys on their way to native fields, with a record of what became of each."""
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any
+
+from oxjax.config.fields import convert
+from oxjax.config.schema import FIELDS
+from oxjax.errors import UserError
+from oxjax.files import is_tokenizer_name
+
+
+def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values by dotted key. Messages leave values out, since a misplaced one may be a token."""
+    if not isinstance(document, Mapping | None):
+        raise UserError(f"{prefix.rstrip('.')} is a section: give its keys, one by one")
+    for name, value in (document or {}).items():
+        key = f"{prefix}{name}"
+        if key in known:
+            yield key, value
+        elif any(other.startswith(f"{key}.") for other in known):
+            yield from leaves(value, known, f"{key}.")
+        else:
+            beside = {other.removeprefix(prefix).partition(".")[0] for other in known if other.startswith(prefix)}
+            close = [other for other in known if other.rpartition(".")[2] == name] or [
+                prefix + other for other in difflib.get_close_matches(str(name).lower(), beside, n=1)
+            ]
+            advice = f"did you mean {' or '.join(close)}?" if close else "remove it"
+            raise UserError(f"unknown key {key.partition(':')[0]}: {advice}")
+
+
+class Translation:
+    """Empty for a native config. A key that is null counts as left out."""
+
+    def __init__(self, trainer: str | None, given: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+        self.trainer, self.overrides = trainer, overrides
+        self.given = {key: value for key, value in given.items() if value is not None}
+        self.nulls = given.keys() - self.given.keys()
+        self.values: dict[str, Any] = {}  # By native field.
+        self.origins: dict[str, tuple[str, ...]] = {}  # The keys behind each field: none for a fixed setting.
+        self.unread = set(self.given)
+        self.meaningless: list[str] = []
+        self.refusals: list[str] = []  # Why a run would be wrong, where the native config cannot show it.
+        self.command = "train"
+        self.resume = "auto"  # Or "never", "local" (there must be a checkpoint) or "remote".
+        self.token: str | None = None  # For the Hub. It never enters a config.
+        self.waiting: list[str] = []  # Keys about uploads, which take effect only with --push.
+
+    def __getitem__(self, field: str) -> Any:
+        """The field as the run will have it, so that a value derived from it follows the overrides."""
+        return convert(FIELDS[field], self.overrides[field], field) if field in self.overrides else self.values[field]
+
+    def read(self, key: str, kind: Any, default: Any = MISSING) -> Any:
+        self.unread.discard(key)
+        if key in self.given:
+            return convert(kind, self.given[key], key)
+        if default is MISSING:
+            raise UserError(f"{key} is missing, and this {self.trainer} config needs it")
+        return default
+
+    def set(self, field: str, value: Any, *keys: str) -> None:
+        self.values[field], self.origins[field] = value, tuple(key for key in keys if key in self.given)
+
+    def fix(self, values: Mapping[str, Any]) -> None:
+        """Settings that the other trainer has no key for."""
+        for field, value in values.items():
+            self.set(field, value)
+
+    def copy(self, key: str, field: str, default: Any = MISSING) -> None:
+        """With a default of None, a key that is left out leaves the field alone."""
+        if (value := self.read(key, FIELDS[field], default)) is not None:
+            self.set(field, value, key)
+
+    def take(self, *starts: str) -> list[str]:
+        """The keys not yet read that start so, to be named in a notice. A whole section stands for its keys."""
+        keys = [key for key in self.given if key in self.unread and key.startswith(starts)]
+        whole = [start for start in starts if start.endswith(".") and sum(k.startswith(start) for k in keys) > 1]
+        whole = [start for start in whole if all(key in keys for key in self.given if key.startswith(start))]
+        self.unread -= {*keys}
+        return list(dict.fromkeys(next((f"{s}*" for s in whole if key.startswith(s)), key) for key in keys))
+
+    @property
+    def pushes(self) -> bool:
+        """Another trainer's file, which may be someone else's, never starts an upload by itself."""
+        return "hub.push" in self.overrides and self["hub.push"]
+
+    def use_data(self, names: Mapping[str, str], **options: Mapping[str, str]) -> None:
+        """`names` has a data set for each key, and each option, such as `split`, has its value for each of them."""
+        self.set("data.paths", tuple(names.values()), *names)
+        if not self["data.paths"]:
+            self.refusals.append("it names no data set: give --data")
+        for name, values in options.items():
+            shared = len(set(values.values())) == 1
+            self.set(f"data.{name}", tuple(values.values())[: 1 if shared else None], *values)
+
+
+def tokenizer_on_disk(name: str) -> bool:
+    """Or built in."""
+    return Path(name).expanduser().exists() or is_tokenizer_name(name)

@@ -1,0 +1,454 @@
+"""One worker's side of the protocol, on NumPy arrays. Each method waits for as long as it has to.
+
+What the holder of the lease does: gather the deltas, take the outer step, and publish the next round.
+
+Who leads. The lease only saves work: what keeps two leaders apart is that each publishes by compare-and-swap, on a
+revision in which the lease is its own.
+
+It holds no time. A worker measures on its own clock how long the lease has looked the same.
+
+The outer optimiser: SGD with Nesterov momentum, on the mean of the workers' deltas.
+
+Δ = mean(θ − θₖ);    B ← μ B + Δ;    θ ← θ − η (Δ + μ B)
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import re
+import statistics
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import numpy as np
+
+from oxjax.config.schema import DELTA_DTYPES, DiLoCoConfig
+from oxjax.diloco.records import (
+    FILE,
+    LEASE,
+    RUN,
+    Arrays,
+    Claim,
+    Garbage,
+    Round,
+    Shelf,
+    T,
+    Watched,
+    encode,
+    listed,
+)
+from oxjax.errors import UserError
+from oxjax.storage.remote import Cancelled, Changed, Missing, Store, Unreachable, View
+
+
+def delta(start: Arrays, end: Arrays, dtype: str) -> Arrays:
+    return {name: np.asarray(start[name] - end[name]).astype(dtype) for name in start}
+
+
+def norm(arrays: Arrays) -> float:
+    """In float64, where the square of any float32 is finite."""
+    return math.sqrt(sum(np.square(x.astype(np.float64)).sum() for x in arrays.values()))
+
+
+def largest_norm(norms: Iterable[float], factor: float) -> float:
+    """By the lower median, or one of two could never be an outlier. A worker that did nothing sets no standard."""
+    return factor * statistics.median_low([x for x in norms if x > 0] or [0])
+
+
+def average(deltas: Iterable[Arrays]) -> Arrays:
+    """Holds one delta at a time."""
+    total: Arrays = {}
+    count = 0
+    for one in deltas:
+        total, count = {name: total.get(name, 0) + x.astype(np.float32) for name, x in one.items()}, count + 1
+    return {name: x / count for name, x in total.items()}
+
+
+def outer_step(
+    cfg: DiLoCoConfig, weights: Arrays, momentum: Mapping[str, np.ndarray], delta: Arrays
+) -> tuple[Arrays, Arrays]:
+    """The new θ and B. An empty momentum is zero."""
+    mu = cfg.outer_momentum
+    momentum = {name: mu * momentum.get(name, 0) + d for name, d in delta.items()}
+    direction = {name: d + mu * momentum[name] for name, d in delta.items()} if cfg.outer_nesterov else momentum
+    return {name: w - cfg.outer_lr * direction[name] for name, w in weights.items()}, momentum
+
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    def __init__(self, cfg: DiLoCoConfig) -> None:
+        self._cfg, self._ours = cfg, Claim(worker=cfg.worker_id, holder=uuid.uuid4().hex)
+        self._file = Watched(LEASE, Claim)
+        self._seen: Claim | None = None
+        self._since = 0.0  # When it was first seen so.
+        self._starting = True
+        self.renewed_by_another = False  # Since this process began to watch.
+
+    def is_ours(self, view: View) -> bool:
+        return self._is_ours(self._file.read(view))
+
+    def tend(self, view: View) -> bool:
+        """Renews or takes the lease if it is time to, and tells whether it has."""
+        cfg, claim, before = self._cfg, self._file.read(view), self._seen
+        if claim != before:
+            self._seen, self._since = claim, time.monotonic()
+            if claim and before and not self._is_ours(claim):
+                self.renewed_by_another |= claim.holder == before.holder
+                if self._is_ours(before):
+                    log.warning("Worker %d has taken over as the leader", claim.worker)
+        age = time.monotonic() - self._since
+        if self._is_ours(claim):
+            due = age >= cfg.lease_beat_s
+        else:
+            # A restarted worker need not wait out its own former self.
+            entitled = self._starting and (cfg.force_leader or (claim and claim.worker == cfg.worker_id))
+            due = cfg.is_leader and (claim is None or bool(entitled) or age >= cfg.lease_ttl_s)
+        if due:
+            self._ours = self._ours.renewed()
+            view.store.commit({LEASE: encode(self._ours)}, message=f"Worker {cfg.worker_id} leads", parent=view)
+            self._seen, self._since = self._ours, time.monotonic()
+            if not self._is_ours(claim):
+                log.info("This worker leads%s", f", in place of worker {claim.worker}" if claim else "")
+        self._starting = False
+        return due
+
+    def release(self, view: View) -> None:
+        if self.is_ours(view):
+            view.store.commit({}, [LEASE], message=f"Worker {self._cfg.worker_id} leaves", parent=view)
+
+    @property
+    def held(self) -> bool:
+        """When it was last seen."""
+        return self._is_ours(self._seen)
+
+    def describe(self) -> str:
+        if self._seen is None:
+            return "a leader, as there is none: start a worker with diloco.is_leader"
+        overdue = not self._cfg.is_leader and time.monotonic() - self._since > self._cfg.lease_ttl_s
+        return f"the leader, worker {self._seen.worker}" + ", which has gone silent: restart it" * overdue
+
+    def _is_ours(self, claim: Claim | None) -> bool:
+        return claim is not None and claim.holder == self._ours.holder
+
+
+REMINDER_SECONDS = 60
+RACES = 5  # Lost in a row before a pause.
+
+
+class Waiting(Exception):
+    """Says for what."""
+
+
+class Board:
+    def __init__(self, store: Store, cfg: DiLoCoConfig, settings: Mapping[str, Any], cancel: threading.Event) -> None:
+        self.store, self.cfg, self.cancel, self.lease = store, cfg, cancel, Lease(cfg)
+        self.total_steps: int = settings["steps"]
+        self.settings = tuple((name, json.dumps(value)) for name, value in settings.items())
+        self.newest: Round | None = None  # The last sound one that was seen.
+        self.resetting = False  # So whatever the store holds need not be this run.
+        self._file, self._lock, self._looked = Watched(RUN, Round), threading.Lock(), -math.inf
+
+    def published(self, view: View) -> Round | None:
+        found = self._file.read(view)
+        if found and (differences := self.differences(found)) and not self.resetting:
+            raise UserError(
+                f"{self.store.name} holds a run with {differences}: give all workers the same settings, or name "
+                "another store for another run"
+            )
+        return found
+
+    def differences(self, found: Round) -> str:
+        theirs = dict(found.settings)
+        if theirs.get("steps") == str(found.step) and found.step < self.total_steps:  # A finished run may be extended.
+            del theirs["steps"]
+        return "; ".join(f"{k}={theirs[k][:70]}, not {v}" for k, v in self.settings if theirs.get(k, v) != v)
+
+    def current(self, view: View, ours: Collection[str] = ()) -> Round:
+        """If the record is lost, the last one seen still holds unless there are later weights, `ours` aside."""
+        if found := self.published(view):
+            return found
+        rounds = (re.match(r"rounds/(\d{1,12})/weights/", name) for name in view.files if name not in ours)
+        if self.newest and all(int(match[1]) <= self.newest.number for match in rounds if match):
+            return self.newest
+        raise Waiting(f"{RUN} in {self.store.name} to be restored: it is missing or damaged")
+
+    def look(self) -> View:
+        with self._lock:
+            self._looked, view = time.monotonic(), self.store.view()
+            found = self.published(view)
+            if not self.resetting:
+                self.newest = found or self.newest
+            finished = self.cancel.is_set() or (self.newest and self.newest.step >= self.total_steps)
+            return self.store.view() if not finished and self.lease.tend(view) else view
+
+    def until(self, attempt: Callable[[View], T]) -> T:
+        return self.patiently(lambda: attempt(self.look()))
+
+    def patiently(self, attempt: Callable[[], T]) -> T:
+        """Tries until it no longer has to wait, and keeps saying why it does."""
+        said, said_at, races = "", 0.0, 0
+        while not self.cancel.is_set():
+            try:
+                return attempt()
+            except (Waiting, Changed, Missing, Unreachable) as reason:
+                races = races + 1 if isinstance(reason, Changed) else 0
+                if 0 < races < RACES:
+                    continue
+                text = str(reason) if isinstance(reason, Waiting) else f"the store: {reason}"
+            if text != said or time.monotonic() - said_at >= REMINDER_SECONDS:
+                said, said_at = text, time.monotonic()
+                log.info("Waiting for %s", text)
+            self.cancel.wait(self.cfg.poll_s)
+        raise Cancelled
+
+    def watch(self) -> None:
+        """Until it is cancelled. A lasting failure is left for the worker to meet, at the end of its round."""
+        pause = min(self.cfg.poll_s, self.cfg.lease_beat_s / 2)
+        while not self.cancel.wait(max(0, self._looked + pause - time.monotonic())):
+            if time.monotonic() - self._looked >= pause:
+                self._looked = time.monotonic()
+                with contextlib.suppress(UserError, Cancelled):
+                    self.look()
+
+
+FOLDERS = ("rounds", "outer", "workers")
+
+
+class Leader:
+    def __init__(self, board: Board, shelf: Shelf) -> None:
+        self._board, self._shelf, self._cfg, self._store = board, shelf, board.cfg, board.store
+        self._quorum_at: dict[str, float] = {}  # These two are by the name of a θ.
+        self._momenta: dict[str, Arrays] = {}
+
+    def reset(self, view: View) -> None:
+        self._store.commit({}, [RUN, *FOLDERS], message="Clear the run", parent=view)
+
+    def begin(self, weights: Arrays, step: int, bag_size: int) -> None:
+        name = self._shelf.pack("rounds/0/weights", weights)
+        self._publish(self._round(0, step, bag_size, name), [name], lambda view: RUN not in view.files)
+
+    def mend(self, view: View, now: Round) -> None:
+        """Puts back what others need of this round, if it was lost or overwritten."""
+        if not self._board.published(view):
+            log.warning("%s was missing or damaged, and is written again", RUN)
+            self._store.commit({RUN: encode(now)}, message=f"Restore round {now.number}", parent=view)
+        if not self._shelf.holds(view, now.weights):
+            log.warning("The weights of round %d were missing or damaged, and are sent again", now.number)
+            self._shelf.send(now.weights)
+
+    def close(self, view: View, now: Round, weights: Arrays, step: int, bag_size: int) -> None:
+        """Ends the round `now`, whose θ is `weights`, or raises `Waiting`."""
+        cfg, number = self._cfg, now.number + 1
+        deltas = self._choose(view, now, weights)
+        mean = average(self._shelf.load(view, name, weights, DELTA_DTYPES) for name in deltas.values())
+        before = self._momentum(view, now, weights)
+        weights, momentum = outer_step(cfg, weights, before, mean)
+        if not math.isfinite(norm(weights) + norm(momentum)):
+            raise UserError(f"round {now.number} would end in weights that are not finite: check the other workers")
+
+        names = [self._shelf.pack(f"rounds/{number}/weights", weights)]
+        self._momenta = {now.weights: before, names[0]: momentum}
+        new = self._round(number, step, bag_size, names[0], momentum=now.momentum, workers=tuple(deltas))
+        if cfg.outer_momentum and number % cfg.outer_state_rounds == 0:
+            names.append(self._shelf.pack(f"outer/{number}", momentum))
+            new = dataclasses.replace(new, momentum=names[1])
+        if cfg.squash_every_rounds and number % cfg.squash_every_rounds == 0:
+            try:  # Now, while nobody is downloading.
+                self._store.squash()
+            except Unreachable as error:
+                log.warning("The history stays for now: %s", error)
+        self._publish(new, names, lambda view: self._board.current(view, names) == now)
+        del self._momenta[now.weights]
+
+    def _round(self, number: int, step: int, bag_size: int, weights: str, **more: Any) -> Round:
+        more |= {"leader": self._cfg.worker_id, "settings": self._board.settings}
+        return Round(number=number, step=step, bag_size=bag_size, weights=weights, **more)
+
+    def _choose(self, view: View, now: Round, like: Arrays) -> dict[int, str]:
+        """The deltas for the mean. One that is left out still counts for the quorum, or a round could never close."""
+        cfg = self._cfg
+        sent = {worker: names for worker in range(cfg.n_workers) if (names := listed(view, now.deltas_of(worker)))}
+        absent = ", ".join(str(worker) for worker in range(cfg.n_workers) if worker not in sent)
+        if len(sent) < cfg.min_workers:
+            raise Waiting(f"worker {absent} in round {now.number}, which needs {cfg.min_workers} deltas to close")
+        self._quorum_at = {now.weights: self._quorum_at.get(now.weights, time.monotonic())}
+        if absent and time.monotonic() - self._quorum_at[now.weights] < cfg.quorum_grace_s:
+            raise Waiting(f"worker {absent} in round {now.number}, for at most {cfg.quorum_grace_s:g} s")
+
+        usable: dict[int, tuple[str, float]] = {}
+        faults = []
+        for worker, names in sent.items():
+            for name in names:
+                try:
+                    size = norm(self._shelf.load(view, name, like, DELTA_DTYPES))
+                except Garbage as fault:
+                    faults.append(f"a delta of worker {worker} is left out: it {fault}")
+                    continue
+                if usable.setdefault(worker, (name, size))[0] != name:
+                    faults.append(f"worker {worker} sent several deltas: does each worker have its own worker_id?")
+        if not usable:
+            raise UserError(f"round {now.number} has no usable delta ({faults[0]}): try diloco.delta_dtype=float32")
+        limit = largest_norm((size for _, size in usable.values()), cfg.outlier_factor)
+        for worker, (_, size) in usable.items():
+            if size > limit:
+                faults.append(f"a delta of worker {worker} is left out: its norm of {size:.3g} is above {limit:.3g}")
+        for fault_text in faults + [f"it closes without worker {absent}"] * bool(absent):
+            log.warning("Round %d: %s", now.number, fault_text)
+        return {worker: name for worker, (name, size) in usable.items() if size <= limit}
+
+    def _momentum(self, view: View, now: Round, like: Arrays) -> Arrays:
+        if now.weights in self._momenta or now.number == 0 or not self._cfg.outer_momentum:
+            return self._momenta.get(now.weights, {})
+        try:
+            if now.momentum is None:
+                raise Garbage("was not stored yet")
+            momentum = self._shelf.load(view, now.momentum, like)
+        except Garbage as fault:
+            log.warning("The outer momentum starts again from zero: it %s", fault)
+            return {}
+        if (stored := int(now.momentum.split("/")[1])) < now.number:
+            log.warning("The outer momentum goes back to that of round %d, the last one stored", stored)
+        return momentum
+
+    def _publish(self, new: Round, names: list[str], follows: Callable[[View], bool]) -> None:
+        """The large files go first, under names of their own. The small commit that adopts them is the fence."""
+        for name in names:
+            self._shelf.send(name)
+        recent = [f"rounds/{number}" for number in range(max(0, new.number - self._cfg.keep_rounds + 1), new.number)]
+        for _ in range(RACES):
+            view = self._store.view()
+            if not (self._board.lease.is_ours(view) and follows(view) and all(name in view.files for name in names)):
+                break
+            kept = {new.weights, new.momentum, *(view.under(*recent, "workers") if new.number else ())}
+            old = set(view.under(*FOLDERS)) - kept
+            try:
+                return self._store.commit({RUN: encode(new)}, old, message=f"Round {new.number}", parent=view)
+            except Changed:  # By a delta or a beat, as a rule.
+                continue
+        raise Changed(f"{self._store.name} changed before round {new.number} could be published")
+
+
+class Member:
+    round: Round  # The one that this worker is in, from `join` on.
+    weights: Arrays  # Its θ.
+
+    def __init__(
+        self, store: Store, cfg: DiLoCoConfig, settings: Mapping[str, Any], scratch: Path, cancel: threading.Event
+    ) -> None:
+        self.cfg, self.store = cfg, store
+        self.board, self._shelf = Board(store, cfg, settings, cancel), Shelf(store, scratch)
+        self._leader = Leader(self.board, self._shelf)
+
+    def join(self, weights: Arrays, step: int, bag_size: int, fresh: bool) -> None:
+        """Enters the newest round. If the store is empty, a leader that is `fresh` starts the run from `weights`."""
+        board, self.weights = self.board, weights
+        board.resetting = self.cfg.reset_support and fresh
+        if self.cfg.reset_support and not fresh:
+            log.info("diloco.reset_support is not applied again, since this worker is resuming")
+        ours = self._shelf.pack("rounds/0/weights", weights) if board.resetting else ""
+
+        def attempt(view: View) -> None:
+            if board.resetting:
+                self._reset(view, ours)
+            elif RUN in view.files or board.newest:
+                return self._enter(view, board.current(view))
+            elif not fresh:
+                raise UserError(
+                    f"{self.store.name} holds no run, and this worker has been part of one: check the store's name, "
+                    "or start a new run with another --workdir and init.path"
+                )
+            elif board.lease.is_ours(view):
+                self._leader.begin(weights, step, bag_size)
+            else:
+                raise Waiting(f"the first weights from {board.lease.describe()}")
+            return attempt(board.look())
+
+        board.patiently(self.store.create)
+        threading.Thread(target=board.watch, daemon=True).start()
+        board.until(attempt)
+
+    def _reset(self, view: View, ours: str) -> None:
+        """All workers may have been given the flag, so one that finds the new run under way joins it."""
+        board, found = self.board, self.board.published(view)
+        if RUN in view.files and board.lease.renewed_by_another and not board.lease.is_ours(view):
+            log.warning("diloco.reset_support is not applied, since another leader is at work")
+        elif RUN in view.files and not (found and found.weights == ours and not board.differences(found)):
+            if not board.lease.is_ours(view):
+                raise Waiting(f"the store to be cleared by {board.lease.describe()}")
+            log.info("Clearing %s", self.store.name)
+            self._leader.reset(view)
+        board.resetting = False
+
+    def finish_round(self, start: Arrays, end: Arrays, step: int, bag_size: int) -> None:
+        """Sends the delta, and enters the next round. `start` is θ, as changed by the switch from bags if that came."""
+        board, now = self.board, self.round
+        name = self._shelf.pack(now.deltas_of(self.cfg.worker_id), delta(start, end, self.cfg.delta_dtype))
+
+        def attempt(view: View) -> None:
+            if (newest := board.current(view)).weights != now.weights:
+                return self._enter(view, newest)
+            if leading := board.lease.is_ours(view):
+                self._leader.mend(view, now)
+            if not self._shelf.holds(view, name):  # Even the leader's, for a successor.
+                self._shelf.send(name)
+                raise Changed("this worker's delta does not stay in it")
+            if not leading:
+                raise Waiting(f"round {now.number} to be closed by {board.lease.describe()}")
+            self._leader.close(view, now, start, step, bag_size)
+            return self._enter(view := board.look(), board.current(view))
+
+        board.until(attempt)
+
+    @property
+    def overtaken(self) -> bool:
+        """Whether the round has closed, so that finishing it would be work for nothing."""
+        return self.board.newest is not None and self.board.newest.weights != self.round.weights
+
+    def catch_up(self) -> None:
+        self.board.until(lambda view: self._enter(view, self.board.current(view)))
+
+    def _enter(self, view: View, new: Round) -> None:
+        try:
+            self.weights, self.round = self._shelf.load(view, new.weights, self.weights), new
+        except Garbage as fault:
+            raise Waiting(f"the leader to send the file of round {new.number}'s weights again: it {fault}") from None
+        self._shelf.forget(but=[new.weights])
+
+    def save_snapshot(self, arrays: Arrays) -> None:
+        folder = f"workers/{self.cfg.worker_id}"
+        try:
+            self._shelf.send(self._shelf.pack(f"{folder}/{self.round.step}", arrays), replacing=[folder])
+        except (Missing, Unreachable) as error:
+            log.warning("This round's snapshot is skipped: %s", error)
+
+    def load_snapshot(self, like: Mapping[str, Any], after: int) -> Arrays | None:
+        """This worker's newest, if it is from later than the step `after`."""
+
+        def attempt(view: View) -> Arrays | None:
+            found = (re.fullmatch(rf"workers/{self.cfg.worker_id}/(\d{{1,12}})/{FILE}", name) for name in view.files)
+            for step, name in sorted(((int(match[1]), match[0]) for match in found if match), reverse=True):
+                if after < step <= self.round.step:
+                    try:
+                        return self._shelf.load(view, name, like)
+                    except Garbage as fault:
+                        log.warning("The snapshot of step %d is not used: it %s", step, fault)
+            return None
+
+        return self.board.until(attempt)
+
+    def leave(self, store: Store) -> None:
+        """Frees the lease, so that a successor need not wait it out. `store` is one that has little patience."""
+        self.board.cancel.set()
+        with contextlib.suppress(UserError):
+            for _ in range(RACES if self.board.lease.held else 0):
+                with contextlib.suppress(Changed):
+                    return self.board.lease.release(store.view())

@@ -1,1 +1,0 @@
-"""Trained models as folders: writing them, and loading them or a run."""

@@ -1,0 +1,1 @@
+"""Models as folders: exporting them, and loading them."""

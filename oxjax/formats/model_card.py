@@ -1,0 +1,305 @@
+"""The model card. Names that users chose are escaped, so that they stay text in Markdown and in YAML.
+
+The loss curve of a model card, as SVG.
+
+Where a model comes from, as its export tells it: the recipe, the results and the export's own settings.
+
+It is read from the run, or else from the `training_meta.json` of an earlier export. Of a local path only the last part
+is kept.
+"""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, Self
+
+import yaml
+
+from oxjax import files
+from oxjax.config.fields import Natural, RepoId, build
+from oxjax.config.schema import Config, ExportConfig
+from oxjax.console import printable
+from oxjax.errors import UserError
+from oxjax.files import HUB_ID
+from oxjax.formats import modeling
+from oxjax.model import costs
+from oxjax.model.trained import TrainedModel
+from oxjax.storage.metrics import read_records, thinned
+from oxjax.storage.run_folder import RunFolder
+from oxjax.tools.report import ticks
+from oxjax.version import __version__
+
+FORMAT_VERSION = 1
+META = "training_meta.json"
+POINTS = 200  # The most that a curve has.
+RECIPE = ("data", "tokenizer", "init", "train", "optim", "schedule", "tst", "loss")
+Curve = tuple[tuple[Natural, float], ...]
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """The last that were logged, which need not be at the model's own step."""
+
+    step: Natural = 0
+    loss: float | None = None
+    tokens: Natural | None = None
+    val_step: Natural = 0
+    val_loss: float | None = None
+    val_perplexity: float | None = None
+    val_bits_per_byte: float | None = None
+    curve: Curve = ()  # Steps and losses, each the mean of a stretch of the run.
+    val_curve: Curve = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    settings: ExportConfig = field(default_factory=ExportConfig)
+    repo: RepoId | None = None  # Where it is meant to be published.
+    datasets: tuple[str, ...] = ()  # The Hub ids among its data.
+    recipe: Config | None = None  # Only the sections in RECIPE mean anything.
+    results: Results = field(default_factory=Results)
+
+    def with_settings(self, changes: Mapping[str, Any]) -> Self:
+        return dataclasses.replace(self, settings=build(ExportConfig, {**asdict(self.settings), **changes}, "export."))
+
+    def stored(self, step: int) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["recipe"] = self.recipe and {name: fields["recipe"][name] for name in RECIPE}
+        extra = json.loads(fields["settings"].pop("meta_extra"))
+        return {"format_version": FORMAT_VERSION, "oxjax_version": __version__, "step": step, "extra": extra, **fields}
+
+
+def history_of(model: TrainedModel) -> History:
+    if model.run and RunFolder(model.run).config_file.is_file():
+        return _of_run(RunFolder(model.run), model.step)
+    if model.run:
+        log.warning("The run %s is gone, so the export has neither its settings nor its results", model.run)
+    return read_history(model.source) if model.source else History()
+
+
+def read_history(export: Path) -> History:
+    """Other trainers use the same file name, and theirs have no `oxjax_version`."""
+    path = export / META
+    if "oxjax_version" not in files.json_in(export, META):
+        return History()
+    fields = files.read_json(path, FORMAT_VERSION)
+    try:
+        history = build(History, {f.name: fields[f.name] for f in dataclasses.fields(History) if f.name in fields})
+        return history.with_settings({"meta_extra": json.dumps(fields.get("extra", {}))})
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _of_run(run: RunFolder, step: int) -> History:
+    config = run.config()
+    name = config.export.model_name or (config.hub.repo or run.path.resolve().name).rpartition("/")[2]
+    sources = (HUB_ID.fullmatch(path) for path in config.data.paths)  # A run's own paths are absolute.
+    return History(
+        settings=dataclasses.replace(config.export, model_name=name if name.strip() and name.isprintable() else None),
+        repo=config.hub.repo,
+        datasets=tuple(dict.fromkeys(source["path"] for source in sources if source)),
+        recipe=_without_paths(config),
+        results=_results(run.metrics_file, step),
+    )
+
+
+def _without_paths(config: Config) -> Config:
+    def short(name: str) -> str:
+        return name if HUB_ID.fullmatch(name) else PurePath(name).name or "/"
+
+    data, tokenizer, init = config.data, config.tokenizer, config.init
+    paths, val_paths = tuple(map(short, data.paths)), tuple(map(short, data.val_paths))
+    return dataclasses.replace(
+        config,
+        data=dataclasses.replace(data, paths=paths, val_paths=val_paths, prepared=None),
+        tokenizer=dataclasses.replace(tokenizer, path=tokenizer.path and short(tokenizer.path), chat_template=None),
+        init=dataclasses.replace(init, path=init.path and short(init.path)),
+    )
+
+
+def _results(metrics: Path, step: int) -> Results:
+    records = [record for record in read_records(metrics) if record["step"] <= step]
+    fields: dict[str, Any] = {}
+    for prefix, others in (("", ["tokens"]), ("val_", ["val_perplexity", "val_bits_per_byte"])):
+        if found := [record for record in records if record.get(f"{prefix}loss") is not None]:
+            steps, losses = ([record[key] for record in found] for key in ("step", f"{prefix}loss"))
+            curve = tuple((point.step, round(point.mean, 5)) for point in thinned(steps, losses, POINTS))
+            fields |= {name: found[-1].get(name) for name in (f"{prefix}loss", *others)}
+            fields |= {f"{prefix}step": found[-1]["step"], f"{prefix}curve": curve}
+    return Results(**fields)
+
+
+CURVE_FILE = "loss.svg"
+WIDTH, HEIGHT = 720, 360
+LEFT, RIGHT, TOP, BOTTOM = 60, 690, 36, 312  # The edges of the plot.
+COLOURS = {"training": "#1f6feb", "validation": "#d1600a"}
+
+
+def draw(training: Curve, validation: Curve) -> str:
+    steps, losses = zip(*training, *validation, strict=True)
+    across, up = ticks(0, max(*steps, 6)), ticks(min(losses), max(losses))
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / across[-1], 1)
+
+    def y(loss: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (loss - up[0]) / (up[-1] - up[0]), 1)
+
+    parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']  # Or a dark page would hide the text.
+    for loss in up:
+        parts.append(f'<path d="M{LEFT} {y(loss)}H{RIGHT}" stroke="#ddd"/>')
+        parts.append(_text(LEFT - 8, y(loss) + 4, f"{loss:g}", "end"))
+    parts += [_text(x(step), BOTTOM + 20, f"{step:,.0f}") for step in across]
+    parts += [_text((LEFT + RIGHT) / 2, HEIGHT - 8, "step"), _text(LEFT - 8, TOP - 16, "loss", "end")]
+    for i, ((name, colour), curve) in enumerate(zip(COLOURS.items(), (training, validation), strict=True)):
+        if not curve:
+            continue
+        points = " ".join(f"{x(step)},{y(loss)}" for step, loss in curve)
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        if len(curve) <= 30:
+            parts += [f'<circle cx="{x(step)}" cy="{y(loss)}" r="3" fill="{colour}"/>' for step, loss in curve]
+        parts.append(_text(RIGHT - 80 + 80 * i, TOP - 16, name, "end", colour))
+    size = f'width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([head, *parts, "</svg>\n"])
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "#333") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+
+
+FILE = "README.md"
+KINDS = {
+    "gqa": "Grouped-query attention",
+    "mla": "Multi-head latent attention",
+    "mamba1": "Mamba",
+    "mamba2": "Mamba-2",
+    "mamba3": "Mamba-3",
+    "gdn2": "Gated DeltaNet-2",
+    "mlp": "SwiGLU MLP",
+    "moe": "Mixture of experts",
+}
+Rows = dict[str, str | None]
+
+
+def contents(model: TrainedModel, history: History, config: dict[str, Any], has_tokenizer: bool) -> dict[str, bytes]:
+    settings, results = history.settings, history.results
+    facts = {
+        "license": settings.license and settings.license.lower(),
+        "library_name": "transformers" if config["model_type"] != "oxjax" or "auto_map" in config else None,
+        "pipeline_tag": "text-generation",
+        "tags": ["oxjax", *sorted(model.model.cfg.kinds)],
+        "datasets": list(history.datasets),
+    }
+    origin = "trained" if history.recipe else "exported"
+    sections = [
+        f"---\n{yaml.safe_dump({key: x for key, x in facts.items() if x}, sort_keys=False)}---",
+        f"# {_escaped(settings.model_name or config['architectures'][0])}",
+        f"A language model of {costs.parameters(model.model):,} parameters, {origin} with oxjax.",
+        "## Use",
+        _usage(history, config, has_tokenizer),
+        "## Architecture",
+        _table(_architecture(model, settings.dtype)),
+    ]
+    if history.recipe:
+        sections += ["## Training", _table(_training(history.recipe, results, model.step))]
+        sections += [f"`{META}` has the whole recipe."] * settings.write_training_meta
+    drawn = {}
+    if results.curve or results.val_curve:
+        sections += ["## Results", _table(_scores(results)), f"![The loss by step]({CURVE_FILE})"]
+        drawn = {CURVE_FILE: draw(results.curve, results.val_curve).encode()}
+    body = "\n\n".join([*sections, ""]).encode(errors="backslashreplace")
+    return {FILE: body + _seal(body), **drawn}
+
+
+def is_edited(card: bytes) -> bool:
+    text, length = card.replace(b"\r\n", b"\n"), len(_seal(b""))
+    return text[-length:] != _seal(text[:-length])
+
+
+def _seal(body: bytes) -> bytes:
+    digest = hashlib.sha256(body).hexdigest()[:12]
+    return f"<!-- oxjax writes this card anew with each export, until it is edited. {digest} -->\n".encode()
+
+
+def _usage(history: History, config: dict[str, Any], has_tokenizer: bool) -> str:
+    place, own = history.repo or "path/to/this/folder", config["model_type"] == "oxjax"
+    command = f'```sh\noxjax generate {place} --prompt "The"{"" if has_tokenizer else " --tokenizer TOKENIZER"}\n```'
+    if own and not history.settings.write_modeling_files:
+        return command
+    trust = ", trust_remote_code=True" if "auto_map" in config else ""
+    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", "", f"name = {json.dumps(place)}"]
+    lines.append(f"model = AutoModelForCausalLM.from_pretrained(name{trust})")
+    if own and not trust:
+        lines[0] = "from transformers import AutoTokenizer, dynamic_module_utils"
+        reference = modeling.class_reference(history.settings)
+        lines[-1] = f'model_class = dynamic_module_utils.get_class_from_dynamic_module("{reference}", name)'
+        lines.append("model = model_class.from_pretrained(name)")
+    if has_tokenizer:
+        lines += [
+            f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+            'ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=40)',
+            "print(tokenizer.decode(ids[0], skip_special_tokens=True))",
+        ]
+    notes = ["The model's code is in this folder, and needs only PyTorch and transformers 5."] * own
+    notes += ["The tokenizer that made its token ids is not included."] * (not has_tokenizer)
+    return "\n\n".join(["\n".join(["```python", *lines, "```"]), *notes, "Or in JAX:", command])
+
+
+def _architecture(model: TrainedModel, dtype: str) -> Rows:
+    cfg, active = model.model.cfg, costs.active_parameters(model.model)
+    rows: Rows = {
+        "Layers": f"{cfg.num_layers}, in the pattern `{' '.join(cfg.pattern)}`",
+        "Width": f"{cfg.hidden_size:,}",
+        "Vocabulary": f"{cfg.vocab_size:,}" + ", with the embedding as the head" * cfg.tie_embeddings,
+        "Context": f"{model.context or model.seq_len:,} tokens",
+        "Active parameters": f"{active:,} for each token" if "moe" in cfg.kinds else None,
+        "Attention residuals": f"Blocks of {cfg.attn_res_block} sublayers" if cfg.attn_res_block else None,
+    }
+    for kind in sorted(cfg.kinds, key=list(KINDS).index):
+        fields = dataclasses.asdict(getattr(cfg, kind))
+        if fields.get("rope_factor") == 1:
+            fields = {name: x for name, x in fields.items() if name == "rope_theta" or not name.startswith("rope_")}
+        rows[KINDS[kind]] = ", ".join(f"`{name}={x}`" for name, x in fields.items() if x is not None and x is not False)
+    return rows | {"Weights": dtype}
+
+
+def _training(recipe: Config, results: Results, step: int) -> Rows:
+    data, train, optim, tst = recipe.data, recipe.train, recipe.optim, recipe.tst
+    shares = [f" ({weight / sum(data.weights):.0%})" for weight in data.weights] or [""] * len(data.paths)
+    sources = ", ".join(_escaped(path) + share for path, share in zip(data.paths, shares, strict=True))
+    muon = f"Muon (`{optim.muon_variant}`) at {optim.muon_rate:g} and " if optim.name == "muon" else ""
+    logged = f" by step {results.step:,}" if results.step != step else ""
+    return {
+        "Data": sources or "The source of Python's standard library",
+        "Started from": recipe.init.path and _escaped(recipe.init.path),
+        "Steps": f"{step:,}, of {train.batch_size * train.grad_accum:,} rows of {train.seq_len:,} tokens",
+        "Tokens": f"{results.tokens:,}{logged}" if results.tokens else None,
+        "Optimiser": f"{muon}AdamW at {optim.adamw_rate:g}, on the `{recipe.schedule.name}` schedule",
+        "Token superposition": f"Bags of {tst.bag_size} for {tst.phase_fraction:.0%} of the steps" * (tst.bag_size > 1),
+    }
+
+
+def _scores(results: Results) -> Rows:
+    scores = {
+        f"Training loss at step {results.step:,}": results.loss,
+        f"Validation loss at step {results.val_step:,}": results.val_loss,
+        "Validation perplexity": results.val_perplexity,
+        "Validation bits per byte": results.val_bits_per_byte,
+    }
+    return {name: f"{score:,.3f}" for name, score in scores.items() if score is not None}
+
+
+def _table(rows: Rows) -> str:
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items() if value)])
+
+
+def _escaped(text: str) -> str:
+    text = " ".join(printable(text).split())
+    return re.sub(r"[\\`*\[\]<>&|~#$!:]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,1 @@
+"""Generating text, from Python and behind an OpenAI-compatible server."""

@@ -1,0 +1,280 @@
+"""The engine's updates in OpenAI's shapes. A whole reply is a stream that has been gathered.
+
+What a request may say. A field is honoured, or cannot change the result, or is refused.
+
+An answer other than 200, as OpenAI's error object.
+"""
+
+import abc
+import dataclasses
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import pydantic
+import pydantic_core
+from fastapi.responses import JSONResponse
+from pydantic import AliasChoices, Field
+
+from oxjax.config.fields import build
+from oxjax.inference.request import Request, Transcript, Update
+from oxjax.inference.sampling import Sampler, Scored
+from oxjax.tokenizer import Tokenizer
+
+KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+MAX_MESSAGE = 400  # A message may quote the request.
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, kind = status, KINDS.get(status, "invalid_request_error")
+        error = {"message": message[:MAX_MESSAGE], "type": kind, "param": param and param[:MAX_MESSAGE], "code": code}
+        self.body: dict[str, Any] = {"error": error}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, HEADERS.get(self.status))
+
+
+# Of OpenAI's interface: fields that say nothing about the text, and those of which only the default is offered.
+HARMLESS = {"model", "user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "annotations"}
+HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "include_obfuscation"}
+DEFAULT_ONLY: dict[str, list[Any]] = {
+    "best_of": [1],
+    "suffix": [""],
+    "store": [False],
+    "tools": [[]],
+    "tool_calls": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+}
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]  # Or a long list would get an error for each item.
+Top = Annotated[int, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Id = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+
+
+class Body(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: x for k, x in fields.items() if k not in HARMLESS and x not in (None, *DEFAULT_ONLY.get(k, ()))}
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:  # This parser refuses NaN, lone surrogates and deep nesting, all of which Python's lets through.
+            fields = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        except ValueError as error:
+            raise RefusalError(400, f"the body is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise RefusalError(400, "the body must be a JSON object")
+        try:
+            return cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
+        # pydantic also names the alternatives of a union, such as `list[int]`.
+        param = ".".join(str(x) for x in problem["loc"] if x not in ("str", "constrained-str") and "[" not in str(x))
+        cause = "it is not supported: leave it out" if problem["type"] == "extra_forbidden" else problem["msg"]
+        for name, field in cls.model_fields.items():
+            if param in getattr(field.validation_alias, "choices", ()) and problem["type"] == "extra_forbidden":
+                cause = f"it is another name for {name}: send only one of them"
+        raise RefusalError(400, f"{param}: {cause}", param=param)
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Generation(Body):
+    """`Sampler` has the defaults and ranges of its own fields."""
+
+    max_tokens: int | None = Field(None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))
+    temperature: float | None = Field(None, le=2)
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    stop: Stop | Annotated[List[Stop], Field(max_length=16)] = []
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    logit_bias: dict[Id, Annotated[float, Field(ge=-100, le=100)]] = {}
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def sampler(self, room: int) -> Sampler:
+        """Left unsaid, `max_tokens` gives way to the `room` that the context has left."""
+        given = self.model_dump(include={field.name for field in dataclasses.fields(Sampler)}, exclude_none=True)
+        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        sampler = build(Sampler, {"max_tokens": max(1, min(Sampler.max_tokens, room))} | given | {"seed": None})
+        return dataclasses.replace(sampler, seed=None if self.seed is None else self.seed % 2**64)
+
+
+class Completion(Generation):
+    prompt: str | List[str] | List[int] | List[List[int]]
+    echo: bool = False
+    logprobs: Top | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else list(self.prompt)
+
+
+class Part(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | List[Part]
+    name: str | None = None
+
+    def plain(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+class Chat(Generation):
+    messages: List[Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: Top = 0
+
+
+class Tokenize(Body):
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    messages: List[Message] | None = None
+
+
+class Detokenize(Body):
+    tokens: List[int]
+
+
+Json = dict[str, Any]
+Updates = AsyncIterator[tuple[int, Update]]
+
+
+class Reply(abc.ABC):
+    prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # Of a whole reply, and of a chunk.
+
+    def __init__(self, name: str, tokenizer: Tokenizer, requests: list[Request], n: int) -> None:
+        self.tokenizer, self.requests, self.n = tokenizer, requests, n
+        self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+        self.begun: set[int] = set()
+
+    async def whole(self, updates: Updates) -> Json:
+        gathered: list[list[Update]] = [[] for _ in self.requests]
+        async for index, update in updates:
+            gathered[index].append(update)
+        joined = (
+            Update("".join(u.text for u in some), [score for u in some for score in u.scores], some[-1].finish)
+            for some in gathered
+        )
+        choices = [self._choice(index, update, streamed=False) for index, update in enumerate(joined)]
+        return self.head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
+
+    async def events(self, updates: Updates, with_usage: bool) -> AsyncIterator[str]:
+        head = self.head | {"object": self.objects[1]} | ({"usage": None} if with_usage else {})
+        try:
+            async for index, update in updates:
+                if update.text or update.scores or index not in self.begun:
+                    yield _event(head | {"choices": [self._choice(index, update._replace(finish=None), streamed=True)]})
+                if update.finish:
+                    yield _event(
+                        head | {"choices": [self._choice(index, Update("", [], update.finish), streamed=True)]}
+                    )
+        except RefusalError as refusal:  # The status has gone out already.
+            yield _event(refusal.body)
+            return
+        if with_usage:
+            yield _event(head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _choice(self, index: int, update: Update, streamed: bool) -> Json:
+        scored = self.requests[index].top is not None
+        choice = {"index": index, **self._text(index, update.text, streamed), "finish_reason": update.finish}
+        self.begun.add(index)
+        return choice | {"logprobs": self._logprobs(index, update.scores) if scored else None}
+
+    def _usage(self) -> Json:
+        read, written = sum(len(r.prompt) for r in self.requests[:: self.n]), sum(len(r.answer) for r in self.requests)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _spelt(self, token: int) -> str:
+        try:
+            return self.tokenizer.spellings[token].decode()
+        except UnicodeDecodeError:  # Part of a character.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.tokenizer.spellings[token])
+
+    @abc.abstractmethod
+    def _text(self, index: int, text: str, streamed: bool) -> Json: ...
+
+    @abc.abstractmethod
+    def _logprobs(self, index: int, scores: list[Scored]) -> Json: ...
+
+
+class CompletionReply(Reply):
+    prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(
+        self, name: str, tokenizer: Tokenizer, requests: list[Request], n: int, prompts: list[str], echo: bool
+    ) -> None:
+        super().__init__(name, tokenizer, requests, n)
+        self.echoes = [prompt * echo for prompt in prompts]
+        # An offset counts characters from the start of the prompt, where the tokenizer may have put a space.
+        self.offsets = [-tokenizer.adds_space if echo else len(prompt) for prompt in prompts for _ in range(n)]
+        self.transcripts = [Transcript(tokenizer) for _ in requests]
+
+    def _text(self, index: int, text: str, streamed: bool) -> Json:
+        return {"text": text if index in self.begun else self.echoes[index // self.n] + text}
+
+    def _logprobs(self, index: int, scores: list[Scored]) -> Json:
+        def top(score: Scored) -> Json | None:
+            if score.logprob is None:
+                return None
+            return {self._spelt(token): logprob for token, logprob in (*score.top, (score.id, score.logprob))}
+
+        offsets = []
+        for score in scores:
+            offsets.append(max(0, self.offsets[index]))
+            self.offsets[index] += len(self.transcripts[index].add(score.id))
+        return {
+            "tokens": [self._spelt(score.id) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": list(map(top, scores)),
+            "text_offset": offsets,
+        }
+
+
+class ChatReply(Reply):
+    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def _text(self, index: int, text: str, streamed: bool) -> Json:
+        if index in self.begun:
+            return {"delta": {"content": text} if text else {}}
+        return {"delta" if streamed else "message": {"role": "assistant", "content": text}}
+
+    def _logprobs(self, index: int, scores: list[Scored]) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            return {"token": self._spelt(token), "logprob": logprob, "bytes": list(self.tokenizer.spellings[token])}
+
+        return {"content": [entry(s.id, s.logprob) | {"top_logprobs": [entry(*x) for x in s.top]} for s in scores]}
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"  # In ASCII, since some clients end a line at U+2028.

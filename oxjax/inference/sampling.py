@@ -1,0 +1,77 @@
+"""From logits to a token. It runs on the host, row by row, so that no setting needs a program of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from oxjax.config.fields import Natural, NonNegative, Rule, Share, Text
+
+Penalty = Annotated[float, Rule(lambda x: -2 <= x <= 2, "between -2 and 2")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    max_tokens: Natural = 100
+    temperature: NonNegative = 0.7  # 0 is greedy.
+    top_k: Natural = 40  # 0 is off.
+    top_p: Annotated[float, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1")] = 0.9  # 1 is off.
+    min_p: Share = 0.0  # As a share of the likeliest token's probability.
+    # Divides the positive logits of the prompt's and the answer's tokens, and multiplies the others (arXiv 1909.05858).
+    repetition_penalty: Annotated[float, Rule(lambda x: 0.1 <= x <= 10, "between 0.1 and 10")] = 1.0
+    frequency_penalty: Penalty = 0.0  # Comes off a logit for each time that its token is in the answer.
+    presence_penalty: Penalty = 0.0  # Comes off it once.
+    stop: tuple[Text, ...] = ()
+    seed: Natural | None = None
+
+    def penalised(self, logits: np.ndarray, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
+        logits = logits.astype(np.float64)
+        if self.repetition_penalty != 1:
+            seen = np.array([*prompt, *answer])
+            logits[seen] *= self.repetition_penalty ** -np.sign(logits[seen])
+        if self.frequency_penalty or self.presence_penalty:
+            used, counts = np.unique(np.array(answer, int), return_counts=True)
+            logits[used] -= self.presence_penalty + self.frequency_penalty * counts
+        return logits
+
+    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and their probabilities: temperature first, then top-k, top-p of what is left, and min-p."""
+        if self.temperature == 0:
+            return logits.argmax(keepdims=True), np.ones(1)
+        ids = likeliest(logits, self.top_k) if self.top_k else np.arange(len(logits))
+        with np.errstate(over="ignore"):
+            p = np.exp((logits[ids] - logits.max()) / self.temperature)
+        if self.top_p < 1:
+            total = p.sum()
+            # Sorting a whole vocabulary is slow, and those below this bound cannot add up to 1 − top_p.
+            order = np.flatnonzero(p >= (1 - self.top_p) * total / len(p))
+            order = order[np.argsort(-p[order], kind="stable")]
+            order = order[: 1 + p[order].cumsum().searchsorted(self.top_p * total)]
+            ids, p = ids[order], p[order]
+        ids, p = ids[p >= self.min_p], p[p >= self.min_p]
+        return ids, p / p.sum()
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """In falling order. Of equals, the lowest id comes first."""
+    count = min(count, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count]) if count else np.arange(0)
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+class Scored(NamedTuple):
+    """A token under the model's own distribution, before any penalty or temperature. Nothing predicts the first."""
+
+    id: int
+    logprob: float | None = None
+    entropy: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # The likeliest ids, and their log-probabilities.
+
+    @classmethod
+    def of(cls, token: int, logits: np.ndarray, top: int, vocab_size: int) -> "Scored":
+        logprobs = logits - logits.max()
+        p = np.exp(logprobs)
+        logprobs -= np.log(total := p.sum())
+        best = tuple((int(i), float(logprobs[i])) for i in likeliest(logits[:vocab_size], top))
+        return cls(token, float(logprobs[token]), float(-(p * logprobs).sum() / total), best)

@@ -1,0 +1,334 @@
+"""Starting and stopping: the engine compiles before the first answer, and a signal ends what is in hand at once.
+
+The routes. Parsing and tokenizing run on other threads, so that a large request holds up no stream.
+
+The thread that steps the engine, and what passes between it and the event loop.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import hmac
+import ipaddress
+import logging
+import socket
+import threading
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import fastapi
+import uvicorn
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from oxjax.errors import UserError, first_line
+from oxjax.inference import openai
+from oxjax.inference.engine import Engine
+from oxjax.inference.generate import ids_of
+from oxjax.inference.openai import ChatReply, CompletionReply, Json, RefusalError, Reply
+from oxjax.inference.request import NOT_FINITE, Request, TooLongError, Update, require_known
+from oxjax.inference.server_settings import DEFAULT_CONTEXT, Settings
+from oxjax.model.trained import TrainedModel
+from oxjax.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    """The choices of one HTTP request."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.index = {request: i for i, request in enumerate(requests)}
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[tuple[int, Update] | RefusalError] = asyncio.Queue()
+
+    def post(self, news: tuple[int, Update] | RefusalError) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+    async def updates(self) -> AsyncIterator[tuple[int, Update]]:
+        left = len(self.index)
+        while left:
+            if isinstance(news := await self._news.get(), RefusalError):
+                raise news
+            left -= news[1].finish is not None
+            yield news
+
+
+class Worker:
+    def __init__(self, engine: Engine, queue: int) -> None:
+        self.engine, self.limit, self.closed = engine, engine.slots.count + queue, False
+        self._jobs: dict[Request, Job] = {}  # What is wanted. Before each step, the engine is brought into line.
+        self._changed = threading.Condition()
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    @property
+    def load(self) -> int:
+        return len(self._jobs)
+
+    def require_room(self, count: int) -> None:
+        if self.closed:
+            raise RefusalError(503, "the server is stopping")
+        if count > self.limit:
+            raise RefusalError(400, f"the request asks for {count} texts, and the server holds {self.limit}: split it")
+        if self.load + count > self.limit:
+            raise RefusalError(429, "the queue is full: try again shortly", code="queue_full")
+
+    def submit(self, requests: list[Request]) -> Job:
+        with self._changed:
+            self.require_room(len(requests))
+            self._jobs |= dict.fromkeys(requests, job := Job(requests))
+            self._changed.notify()
+        return job
+
+    def end(self, job: Job, why: RefusalError) -> None:
+        with self._changed:
+            if [request for request in job.index if self._jobs.pop(request, None)]:
+                job.post(why)
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._end_all(RefusalError(503, "the server is stopping"))
+            self._changed.notify()
+
+    def _end_all(self, why: RefusalError) -> None:
+        with self._changed:
+            for job in set(self._jobs.values()):
+                self.end(job, why)
+
+    def _run(self) -> None:
+        try:
+            while not self.closed:
+                try:
+                    self._step()
+                except Exception as error:
+                    log.warning("A step failed, and with it the requests in hand: %s", first_line(error))
+                    self._end_all(RefusalError(500, "the engine failed: see the server's log"))
+                    self.engine.reset()
+        finally:
+            self.close()
+
+    def _step(self) -> None:
+        engine = self.engine
+        with self._changed:
+            known = {*engine.running, *engine.waiting}
+            self._changed.wait_for(lambda: known or self._jobs or self.closed)
+            for request in known - self._jobs.keys():
+                engine.remove(request)
+            for request in self._jobs:
+                if request not in known:
+                    engine.add(request)
+        updates = engine.step()
+        with self._changed:
+            for request, update in updates:
+                if not (job := self._jobs.get(request)):
+                    continue
+                if update.finish == "error":
+                    self.end(job, RefusalError(500, NOT_FINITE))
+                    continue
+                if update.finish:
+                    del self._jobs[request]
+                job.post((job.index[request], update))
+
+
+BODY_SECONDS = 30
+
+
+@dataclass
+class Service:
+    name: str
+    model: TrainedModel
+    tokenizer: Tokenizer
+    worker: Worker
+    max_body: int
+    api_key: str | None = field(repr=False)
+    created: int = field(default_factory=lambda: int(time.time()))
+    watchers: set[asyncio.Task[None]] = field(default_factory=set)  # The event loop holds its tasks only weakly.
+
+    def app(self) -> fastapi.FastAPI:
+        app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+        for kind in (RefusalError, UserError, HTTPException, Exception):
+            app.add_exception_handler(kind, _refuse)
+        app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
+        for method, path, endpoint in (
+            ("GET", "/v1/models", self.models),
+            ("GET", "/v1/models/{name:path}", self.one_model),
+            ("POST", "/v1/completions", self.complete),
+            ("POST", "/v1/chat/completions", self.chat),
+            ("POST", "/tokenize", self.tokenize),
+            ("POST", "/detokenize", self.detokenize),
+        ):
+            app.add_api_route(path, endpoint, methods=[method], dependencies=[fastapi.Depends(self.authorise)])
+        return app
+
+    async def authorise(self, http: fastapi.Request) -> None:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if self.api_key and not hmac.compare_digest(offered, self.api_key.encode()):
+            raise RefusalError(401, "give the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+
+    async def health(self) -> Response:
+        self.worker.require_room(0)
+        return JSONResponse({"status": "ok"})
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card()]})
+
+    async def one_model(self, name: str) -> Response:
+        if name != self.name:
+            raise RefusalError(404, f"the only model here is {self.name}", code="model_not_found")
+        return JSONResponse(self._card())
+
+    async def complete(self, http: fastapi.Request) -> Response:
+        def prepare(raw: bytes) -> tuple[openai.Generation, Reply]:
+            body = openai.Completion.parse(raw)
+            self.worker.require_room(len(body.prompts) * body.n)
+            ids = [self.model.prompt_ids(x) if isinstance(x, str) else x for x in body.prompts]
+            requests = self._requests(body, ids, body.logprobs, score_prompt=body.echo and body.logprobs is not None)
+            texts = [x if isinstance(x, str) else self.tokenizer.decode(x) for x in body.prompts]
+            return body, CompletionReply(self.name, self.tokenizer, requests, body.n, texts, body.echo)
+
+        return await self._answer(http, *await asyncio.to_thread(prepare, await self._read(http)))
+
+    async def chat(self, http: fastapi.Request) -> Response:
+        def prepare(raw: bytes) -> tuple[openai.Generation, Reply]:
+            body = openai.Chat.parse(raw)
+            if body.top_logprobs and not body.logprobs:
+                raise RefusalError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+            self.worker.require_room(body.n)
+            ids = ids_of(self.model, [message.plain() for message in body.messages])
+            requests = self._requests(body, [ids], body.top_logprobs if body.logprobs else None)
+            return body, ChatReply(self.name, self.tokenizer, requests, body.n)
+
+        return await self._answer(http, *await asyncio.to_thread(prepare, await self._read(http)))
+
+    async def tokenize(self, http: fastapi.Request) -> Response:
+        def work(raw: bytes) -> Response:
+            body = openai.Tokenize.parse(raw)
+            if (body.prompt is None) == (body.messages is None):
+                raise RefusalError(400, "give either prompt or messages", param="prompt")
+            ids = ids_of(self.model, [m.plain() for m in body.messages or ()] if body.prompt is None else body.prompt)
+            return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": self.model.context})
+
+        return await asyncio.to_thread(work, await self._read(http))
+
+    async def detokenize(self, http: fastapi.Request) -> Response:
+        def work(raw: bytes) -> Response:
+            require_known(ids := openai.Detokenize.parse(raw).tokens, self.tokenizer.vocab_size)
+            return JSONResponse(dict.fromkeys(("prompt", "content"), self.tokenizer.decode(ids)))
+
+        return await asyncio.to_thread(work, await self._read(http))
+
+    def _card(self) -> Json:
+        card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "oxjax"}
+        return card | {"max_model_len": self.model.context}
+
+    async def _read(self, http: fastapi.Request) -> bytes:
+        """A chunked body declares no length, so its bytes are counted as they come."""
+        body, declared = bytearray(), int(http.headers.get("content-length", 0))
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                chunks = http.stream()
+                while max(declared, len(body)) <= self.max_body:
+                    if (chunk := await anext(chunks, None)) is None:
+                        return bytes(body)
+                    body += chunk
+        except (TimeoutError, ClientDisconnect):
+            raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        raise RefusalError(413, f"the body is over the limit of {self.max_body} bytes")
+
+    def _requests(
+        self, body: openai.Generation, prompts: list[list[int]], top: int | None, **more: Any
+    ) -> list[Request]:
+        bias, context = {int(token): x for token, x in body.logit_bias.items()}, self.worker.engine.slots.capacity
+        samplers = [body.sampler(context - len(ids)) for ids in prompts]
+        return [
+            Request(self.model, ids, sampler, choice=choice, bias=bias, top=top, **more)
+            for ids, sampler in zip(prompts, samplers, strict=True)
+            for choice in range(body.n)
+        ]
+
+    async def _answer(self, http: fastapi.Request, body: openai.Generation, reply: Reply) -> Response:
+        job = self.worker.submit(reply.requests)
+        self.watchers.add(watcher := asyncio.create_task(self._watch(http, job)))
+        watcher.add_done_callback(self.watchers.discard)
+        if not body.stream:
+            return JSONResponse(await reply.whole(job.updates()))
+        events = reply.events(job.updates(), body.stream_options.include_usage)
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    async def _watch(self, http: fastapi.Request, job: Job) -> None:
+        """Frees a job's slots when its client leaves. The end of the response counts as leaving, so this ends."""
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        self.worker.end(job, RefusalError(499, "the client has left"))
+
+
+async def _refuse(http: fastapi.Request, error: Exception) -> Response:
+    if isinstance(error, RefusalError):
+        return error.response()
+    if isinstance(error, UserError):
+        code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+        return RefusalError(400, str(error), code=code).response()
+    if isinstance(error, HTTPException):
+        response = RefusalError(error.status_code, error.detail).response()
+        response.headers.update(error.headers or {})
+        return response
+    return RefusalError(500, "the server failed: see its log").response()
+
+
+GRACE_SECONDS = 5  # For clients to take their last answer.
+
+
+class Server(uvicorn.Server):
+    def __init__(self, model: TrainedModel, name: str, settings: Settings) -> None:
+        tokenizer = model.require_tokenizer()
+        context = settings.context or min(model.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        if model.context and context > model.context:
+            raise UserError(f"--context {context} is beyond the {model.context} tokens that the model is made for")
+        log.info("Compiling for %d slots of %d tokens", settings.slots, context)
+        try:
+            engine = Engine(model, settings.slots, context)
+            engine.compile()
+        except RuntimeError as error:
+            raise UserError(f"the engine cannot start ({first_line(error)}): lower --slots or --context") from None
+        limited, worker = dataclasses.replace(model, context=context), Worker(engine, settings.queue)
+        self.service = Service(name, limited, tokenizer, worker, settings.max_body, settings.api_key)
+        config = uvicorn.Config(
+            self.service.app(),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,  # Nothing that a client sends is ever written.
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        self.service.worker.thread.start()
+        await super().startup(sockets)
+        host, port = sockets[0].getsockname()[:2]
+        if not self.service.api_key and not ipaddress.ip_address(host).is_loopback:
+            log.warning("Whoever can reach %s can use the model: set OXJAX_API_KEY to require a key", host)
+        log.info("Serving %s at http://%s:%d/v1", self.service.name, f"[{host}]" if ":" in host else host, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.service.worker.closed
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.worker.close()
+        await super().shutdown(sockets)
+        self.service.worker.thread.join()
+        if not self.should_exit:
+            raise UserError("the engine failed and could not start again: see the log above")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would raise the signal again at the end, and so make a clean stop look like a failure."""
+        self.force_exit, self.should_exit = self.should_exit, True

@@ -1,1 +1,0 @@
-"""The parts of a model: mixers, feed-forward parts, and what they are built from."""

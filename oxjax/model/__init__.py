@@ -1,0 +1,1 @@
+"""The language model: the decoder, its layers and its loss."""

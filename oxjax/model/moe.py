@@ -1,0 +1,119 @@
+"""A dropless mixture of experts with shared experts (arXiv 2401.06066).
+
+    y = shared(x) + Σ_{e in the top k} g_e expert_e(x), with the gates g from one of three routers:
+
+    softmax         p = softmax(gate x), g = p / Σ_{top k} p                          Mixtral, arXiv 2401.04088
+    unnormalised    g = p                                                             DeepSeek-V2, arXiv 2405.04434
+    sigmoid         s = σ(gate x), chosen by s + bias, g = s / Σ_{top k} s            DeepSeek-V3, arXiv 2412.19437
+
+balance = n Σ_e f_e p̄_e, where f_e is the share of tokens that chose e and p̄_e the mean of p_e (arXiv 2101.03961).
+"""
+
+import functools
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.dispatch import Implementation
+from kernels_pallas.grouped_matmul import grouped_matmul
+from oxjax.config.model import MoEConfig
+from oxjax.model.layers import MLP, swiglu
+from oxjax.model.params import Initialiser, Role, param, zeros
+from oxjax.model.sharding import partition
+
+
+class Routing(NamedTuple):
+    balance: Float[Array, " B"]  # Taken per row, it is the same however rows are split into batches.
+    load: Float[Array, " E"]  # The real tokens that chose each expert.
+
+
+class MoE(nn.Module):
+    cfg: MoEConfig
+    initialiser: Initialiser
+    kernels: Implementation = "chunked"
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> tuple[Float[Array, "B T D"], Routing]:
+        cfg = self.cfg
+        p, chosen, gates = Router(cfg, self.initialiser, name="gate")(x)
+        y = Experts(cfg, self.initialiser, self.kernels, name="experts")(x, chosen, gates)
+        if cfg.shared_experts:
+            y += MLP(cfg.shared_experts * cfg.width, self.initialiser, name="shared_experts")(x)
+
+        load, mass = ((v * real[..., None]).sum(1) for v in (jax.nn.one_hot(chosen, cfg.experts).sum(2), p))
+        balance = cfg.experts * (load * mass).sum(-1) / jnp.maximum(real.sum(1), 1.0) ** 2
+        return y, Routing(balance, load.sum(0))
+
+
+class Router(nn.Module):
+    cfg: MoEConfig
+    initialiser: Initialiser
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"]
+    ) -> tuple[Float[Array, "B T E"], Int[Array, "B T K"], Float[Array, "B T K"]]:
+        """A distribution over the experts, the chosen ones, and their gates."""
+        cfg, shape = self.cfg, (self.cfg.experts, x.shape[-1])
+        w = param(self, "weight", shape, axes=(None, None), role=Role.ROUTER, init=self.initialiser)
+        logits = jnp.einsum("BTD,ED->BTE", x.astype(jnp.float32), w, precision="highest")
+        if cfg.router == "sigmoid":
+            bias = param(self, "selection_bias", shape[:1], axes=(None,), role=Role.SELECTION_BIAS, init=zeros)
+            ranking, logits = jax.nn.sigmoid(logits) + bias, jax.nn.log_sigmoid(logits)
+        else:
+            ranking = logits
+        p, chosen = jax.nn.softmax(logits), jax.lax.top_k(ranking, cfg.top_k)[1]
+        if cfg.router == "unnormalised":
+            return p, chosen, jnp.take_along_axis(p, chosen, -1)
+        return p, chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, -1))
+
+
+class Experts(nn.Module):
+    cfg: MoEConfig
+    initialiser: Initialiser
+    kernels: Implementation
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"], chosen: Int[Array, "B T K"], gates: Float[Array, "B T K"]
+    ) -> Float[Array, "B T D"]:
+        cfg, sizes = self.cfg, {"mlp": self.cfg.width, "embed": x.shape[-1]}
+
+        def matrices(name: str, fan_out: str, fan_in: str) -> Array:
+            shape, use = (cfg.experts, sizes[fan_out], sizes[fan_in]), cfg.top_k / cfg.experts
+            return param(
+                self, name, shape, axes=("experts", fan_out, fan_in), role=Role.MATRIX, init=self.initialiser, use=use
+            )
+
+        gate, up = matrices("gate_proj", "mlp", "embed"), matrices("up_proj", "mlp", "embed")
+        down = matrices("down_proj", "embed", "mlp")
+        run = functools.partial(_run_experts, self.kernels)
+        if jax.sharding.get_abstract_mesh().size <= 1:
+            return run(x, chosen, gates, gate, up, down)
+
+        # Each device runs its own channels of its own experts, on the rows of all that share the layer with it.
+        rows = partition(x.shape, ("routed", None, None))
+        inward, outward = partition(up.shape, ("experts", "mlp", None)), partition(down.shape, ("experts", None, "mlp"))
+        sharing = [axis for axis in outward if axis]
+
+        def local(x: Array, chosen: Array, gates: Array, gate: Array, up: Array, down: Array) -> Array:
+            first = jax.lax.axis_index(outward[0]) * len(gate) if outward[0] else 0
+            return jax.lax.psum(run(x, (chosen - first) % cfg.experts, gates, gate, up, down), tuple(sharing))
+
+        specs = (rows, rows, rows, inward, inward, outward)
+        return jax.shard_map(local, in_specs=specs, out_specs=rows, check_vma=False)(x, chosen, gates, gate, up, down)
+
+
+def _run_experts(
+    kernels: Implementation, x: Array, chosen: Array, gates: Array, gate: Array, up: Array, down: Array
+) -> Array:
+    """Sorts the B·T·K choices by expert, so that each expert meets one run of rows. Absent experts give zeros."""
+    order = jnp.argsort(chosen.ravel(), stable=True)
+    sizes = jnp.bincount(chosen.ravel(), length=len(gate))
+    rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+    product = functools.partial(grouped_matmul, sizes=sizes, implementation=kernels)
+    y = product(swiglu(product(rows, gate), product(rows, up)), down)[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    return (gates[..., None] * y).sum(2).astype(x.dtype)

@@ -1,0 +1,1 @@
+"""The machine: its devices, the processes of a run, and autotuning."""

@@ -1,1 +1,0 @@
-"""An HTTP server with OpenAI's interface, on the engine of `generation`."""

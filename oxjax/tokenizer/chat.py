@@ -1,0 +1,100 @@
+"""From a conversation to a prompt, by the tokenizer's chat template. That is a stranger's code, so it is sandboxed."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from oxjax.errors import UserError, first_line
+from oxjax.model.trained import TrainedModel
+from oxjax.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, str]]
+ROLES = ("system", "user", "assistant")
+# blazr's format, for a model that has no template.
+PLAIN = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}\n{% endfor %}<|assistant|>\n\n"
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(16)
+def _compiled(template: str) -> jinja2.Template:
+    """With the settings and helpers that templates are written for: those of transformers."""
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    return sandbox.from_string(template)
+
+
+def render(tokenizer: Tokenizer, messages: Messages) -> str:
+    given: dict[str, Any] = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+    try:
+        return _compiled(tokenizer.chat_template or PLAIN).render(tokenizer.roles | given)
+    except Exception as error:  # A template can raise anything.
+        raise UserError(f"the model's chat template does not take these messages: {first_line(error)}") from None
+
+
+def chat_ids(model: TrainedModel, messages: Messages) -> list[int]:
+    """Only the template can spell a special token. In a message, the same letters are text."""
+    _check(messages)
+    tokenizer = model.require_tokenizer()
+    special = tokenizer.codec.special
+    pattern, disguises = _disguises(tuple(special))
+    text = render(
+        tokenizer, [{**m, **{k: _disguise(x, special) for k, x in m.items() if k != "role"}} for m in messages]
+    )
+    restore = {ord(disguise): letter for letter, disguise in disguises.items()}
+    parts = [part.translate(restore) for part in pattern.split(text)]
+    safe = [token for i, x in enumerate(parts) for token in ([special[x]] if i % 2 else tokenizer.encode(x))]
+    # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
+    whole, marks = model.prompt_ids("".join(parts), templated=True), set(special.values())
+    ids = whole if [x for x in whole if x in marks] == [x for x in safe if x in marks] else safe
+    return ids if tokenizer.chat_template else [*model.start_ids, *ids]
+
+
+def _check(messages: Any) -> None:
+    if not isinstance(messages, Sequence) or not messages:
+        raise UserError("a prompt is text, or a list of at least one message")
+    for message in messages:
+        if not isinstance(message, Mapping) or message.get("role") not in ROLES or "content" not in message:
+            raise UserError(f"a message has a role ({', '.join(ROLES)}) and a content")
+        if not all(isinstance(x, str) and not re.search("[\ud800-\udfff]", x) for x in message.values()):
+            raise UserError("a message's content must be text, in valid UTF-8")
+
+
+@functools.lru_cache(16)
+def _disguises(names: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
+    """What finds special tokens, and a surrogate, which no valid text has, for each letter that begins one."""
+    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
+    return pattern, {letter: chr(0xD800 + i) for i, letter in enumerate({name[0] for name in names})}
+
+
+def _disguise(text: str, special: Iterable[str]) -> str:
+    """Replaces the first letter of each special token, and of a half one at the end, which more text could complete."""
+    pattern, disguises = _disguises(names := tuple(special))
+    text, end = re.sub(f"(?s)(?={pattern.pattern}).", lambda found: disguises[found[0]], text), len(text.rstrip())
+    for i in range(max(0, end - max(map(len, names))), end):
+        if text[i] in disguises and any(name.startswith(text[i:end]) for name in names):
+            text = text[:i] + disguises[text[i]] + text[i + 1 :]
+    return text

@@ -1,0 +1,1 @@
+"""The commands that inspect and measure: info, bench, doctor, report and inspect-dataset."""

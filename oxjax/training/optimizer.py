@@ -1,0 +1,156 @@
+"""The optimiser: clipping, then Muon or AdamW for each weight according to its role.
+
+Warm-up, stable, decay (arXiv 2405.18392): one factor for the peak rates of both optimisers.
+
+Muon: momentum, orthogonalised by a Newton-Schulz iteration (Keller Jordan, 2024).
+
+    M ← μ M + G        X = G + μ M  (Nesterov)        X ← X / ‖X‖
+    repeat:  A = X Xᵀ;   X ← (a + b A + c A²) X
+
+Moonlight (arXiv 2502.16982) changes the scale of the result. MuonEq-R (arXiv 2603.28254) first normalises each row.
+The last two axes of a weight are one matrix `[out, in]`; any axes before them are a stack of separate matrices.
+"""
+
+import collections
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.precision import matmul
+from oxjax.config.schema import OptimConfig, ScheduleConfig
+from oxjax.model.params import Role, Weight
+from oxjax.model.sharding import constrain, ways
+
+A, B, C = 3.4445, -4.7750, 2.0315
+
+
+def muon(cfg: OptimConfig, dtype: DTypeLike) -> optax.GradientTransformation:
+    """`dtype` is the type of the iteration's matrix products."""
+
+    def orthogonalise(updates: Any, _: Any) -> Any:
+        leaves, tree = jax.tree.flatten(updates)
+        by_shape = collections.defaultdict(list)
+        for i, leaf in enumerate(leaves):
+            by_shape[leaf.shape[-2:]].append(i)
+        for shape, members in by_shape.items():
+            stacks = [leaves[i].reshape(-1, *shape) for i in members]
+            stack = _direction(jnp.concatenate(stacks), cfg, dtype)
+            ends = list(itertools.accumulate(map(len, stacks)))
+            for i, part in zip(members, jnp.split(stack, ends[:-1]), strict=True):
+                leaves[i] = part.reshape(leaves[i].shape)
+        return jax.tree.unflatten(tree, leaves)
+
+    return optax.chain(
+        optax.trace(cfg.muon_momentum, nesterov=cfg.muon_nesterov),
+        optax.stateless(orthogonalise),
+        optax.add_decayed_weights(cfg.muon_wd),
+        optax.scale(-cfg.muon_rate),
+    )
+
+
+def _direction(x: Float[Array, "N O I"], cfg: OptimConfig, dtype: DTypeLike) -> Float[Array, "N O I"]:
+    count, fan_out, fan_in = x.shape
+    x = constrain(jnp.pad(x, ((0, -count % ways("matrices")), (0, 0), (0, 0))), "matrices", None, None)
+    if cfg.muon_variant == "muoneq_r":
+        x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-8)
+    x /= jnp.sqrt(jnp.square(x).sum((-2, -1), keepdims=True)) + 1e-7
+    x = _newton_schulz(x, cfg.muon_ns_steps, dtype)
+    scale = max(1, fan_out / fan_in) ** 0.5 if cfg.scale == "spectral" else 0.2 * max(fan_out, fan_in) ** 0.5
+    return scale * x[:count]
+
+
+def _newton_schulz(x: Float[Array, "N O I"], steps: int, dtype: DTypeLike) -> Float[Array, "N O I"]:
+    """A tall X takes the transposed steps, A = Xᵀ X and X ← X (a + b A + c A²), so that A is the small one."""
+    short, long = sorted(x.shape[1:])
+    tall = x.shape[1] > short
+
+    def times(a: Array, b: Array) -> Array:
+        return matmul("NIJ,NJK->NIK", a, b, dtype)
+
+    def polynomial(gram: Array) -> Array:
+        return A * jnp.eye(short) + B * gram + C * times(gram, gram)
+
+    # For an oblong X, several steps can act on A alone, and their product meet X once, at up to half the cost.
+    # That squares the condition number, so it holds for five steps only, and only in true float32: not in TF32.
+    together = 5 if jnp.dtype(dtype) == jnp.float32 and 2 * long > 3 * short else 1
+    with jax.default_matmul_precision("highest" if together > 1 else jax.config.jax_default_matmul_precision):
+        for done in range(0, steps, together):
+            gram = matmul("NLI,NLJ->NIJ" if tall else "NIL,NJL->NIJ", x, x, dtype)
+            product = step = polynomial(gram)
+            for _ in range(min(together, steps - done) - 1):
+                gram = times(times(step, gram), step)
+                step = polynomial(gram)
+                product = times(step, product)
+            x = times(x, product) if tall else times(product, x)
+    return x
+
+
+SHAPES = {
+    "1-sqrt": lambda p: 1 - math.sqrt(p),
+    "linear": lambda p: 1 - p,
+    "cosine": lambda p: (1 + math.cos(math.pi * p)) / 2,
+}
+
+
+def decay_start(cfg: ScheduleConfig, total_steps: int) -> int:
+    return total_steps if cfg.name == "constant" else math.floor(round(cfg.stable_until * total_steps, 6))
+
+
+def warmup_steps(cfg: ScheduleConfig, total_steps: int) -> int:
+    return cfg.warmup_steps if cfg.warmup_fraction is None else math.ceil(cfg.warmup_fraction * total_steps)
+
+
+def phase_of(cfg: ScheduleConfig, step: int, total_steps: int) -> str:
+    if step < warmup_steps(cfg, total_steps):
+        return "warm-up"
+    return "decay" if step >= decay_start(cfg, total_steps) else "stable"
+
+
+def rate_factor(cfg: ScheduleConfig, step: int, total_steps: int) -> float:
+    """`step` counts from 0. The train step takes the result as an input, so one compiled step fits any schedule."""
+    warmup = warmup_steps(cfg, total_steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    start = decay_start(cfg, total_steps)
+    if step <= start:
+        return 1.0
+    progress = (step - start) / (total_steps - start)
+    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * SHAPES[cfg.decay_shape](progress)
+
+
+DECAYED = (Role.MATRIX, Role.EMBEDDING, Role.ROUTER)
+SKINNY = 8
+
+
+def optimizer_of(cfg: OptimConfig, weight: Weight) -> str:
+    if weight.role is Role.SELECTION_BIAS:
+        return "none"
+    if cfg.name != "muon" or weight.role is not Role.MATRIX:
+        return "adamw"
+    short, long = sorted(weight.shape[-2:])
+    return "adamw" if cfg.skinny_to_adamw and long >= SKINNY * short else "muon"
+
+
+def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLike) -> optax.GradientTransformation:
+    """Gives updates at the peak rates, for the train step to scale by the schedule. `dtype` is the compute type."""
+
+    def clip(grads: Any, _: Any) -> Any:
+        if cfg.grad_clip is None:
+            return grads
+        factor = jnp.minimum(1, cfg.grad_clip / (optax.tree.norm(grads) + 1e-6))
+        return jax.tree.map(lambda g: factor * g, grads)
+
+    decays = {name: cfg.decay_everything or weight.role in DECAYED for name, weight in weights.items()}
+    optimizers = {
+        "adamw": optax.adamw(cfg.adamw_rate, *cfg.adamw_betas, cfg.adamw_eps, weight_decay=cfg.adamw_wd, mask=decays),
+        "muon": muon(cfg, dtype),
+        "none": optax.set_to_zero(),
+    }
+    labels = {name: optimizer_of(cfg, weight) for name, weight in weights.items()}
+    return optax.chain(optax.stateless(clip), optax.partition(optimizers, labels))
