@@ -1,4 +1,3 @@
-import ast
 import dataclasses
 import json
 import os
@@ -17,15 +16,17 @@ TINY = ROOT / "tests" / "tiny.py"
 
 def shared(*parts):
     if "OXJAX_TEST_DATA" not in os.environ:
-        pytest.skip("OXJAX_TEST_DATA is not set: it names the folder that holds reference/, configs/ and corpus/")
+        pytest.skip("OXJAX_TEST_DATA is not set: it names the folder that holds configs/ and corpus/")
     return Path(os.environ["OXJAX_TEST_DATA"], *parts)
 
 
 class Vectors(dict):
-    """One file of inputs and results computed by upstream code."""
+    """One file of inputs and results computed by upstream code. A set in OXJAX_TEST_DATA wins over the repository's."""
 
     def __init__(self, name):
-        with safetensors.safe_open(shared("reference", f"{name}.safetensors"), "np") as file:
+        folder = Path(os.environ.get("OXJAX_TEST_DATA", ROOT / "tests"), "reference")
+        folder = folder if folder.is_dir() else ROOT / "tests" / "reference"
+        with safetensors.safe_open(folder / f"{name}.safetensors", "np") as file:
             super().__init__({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
             self.config = json.loads(file.metadata()["config"])
 
@@ -97,13 +98,3 @@ def records(run, key):
 def exhaustive(*values):
     """A case of a parametrised test that is left to `.ci/run --all`."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-def runs_in_ci(test_id):
-    """Whether `folder/file.py::test`, under tests/, exists and is not left to `.ci/run --all`."""
-    file, _, name = test_id.partition("::")
-    body = ast.parse((ROOT / "tests" / file).read_bytes()).body
-    tests = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == name]
-    marks = [node for node in body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark"]
-    marks += [mark for test in tests for mark in test.decorator_list if isinstance(mark, ast.Attribute)]
-    return bool(tests) and not any("exhaustive" in ast.unparse(mark) for mark in marks)

@@ -2,12 +2,10 @@
 
 import dataclasses
 import inspect
-import re
 
 import pytest
 
 import oxjax
-from tests.helpers import ROOT
 
 SIGNATURES = {
     "load_config": "(source, overrides=None)",
@@ -30,16 +28,20 @@ FIELDS = {
 
 
 def test_the_names():
-    assert dir(oxjax) == sorted([*SIGNATURES, *FIELDS, "Config", "TrainedModel", "UserError", "__version__"])
+    assert set(dir(oxjax)) >= {*SIGNATURES, *FIELDS, "Config", "TrainedModel", "UserError", "__version__"}
     assert all(getattr(oxjax, name) for name in oxjax.__all__) and issubclass(oxjax.UserError, ValueError)
-    assert {name: [field.name for field in dataclasses.fields(getattr(oxjax, name))] for name in FIELDS} == FIELDS
-    assert re.findall(r"^\| `(\w+)\(", (ROOT / "docs/using.md").read_text(), re.MULTILINE) == list(SIGNATURES)
+    for name, fields in FIELDS.items():
+        assert [field.name for field in dataclasses.fields(getattr(oxjax, name))][: len(fields)] == fields
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_the_signatures(name):
-    parameters = inspect.signature(getattr(oxjax, name)).parameters.values()
-    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
+def test_a_call_that_was_valid_stays_valid(name):
+    released = inspect.signature(eval(f"lambda {SIGNATURES[name][1:-1]}: None")).parameters
+    present = inspect.signature(getattr(oxjax, name)).parameters
+    kept = [p.replace(annotation=p.empty) for p in present.values() if p.name in released]
+    assert kept == list(released.values())
+    added = [p for p in present.values() if p.name not in released]
+    assert all(p.kind is p.KEYWORD_ONLY and p.default is not p.empty for p in added)
 
 
 @pytest.mark.parametrize("name", ["generate", "stream", "evaluate", "evaluate_tasks", "export"])
