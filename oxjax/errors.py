@@ -23,6 +23,22 @@ class Stopped(KeyboardInterrupt):
         return [f"Stopped. The same call will continue from step {self.step:,}"]
 
 
+class Missing(UserError):
+    """The store answered, and has no such repository or file."""
+
+
+class Unreachable(UserError):
+    """The store did not answer within the retry timeout. A commit may or may not have landed."""
+
+
+class Changed(UserError):
+    """The store has moved on from this view: take another."""
+
+
+class Cancelled(Exception):
+    """The caller stopped waiting. A commit that was already on its way may still land."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     known = list(known)

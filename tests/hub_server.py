@@ -282,7 +282,7 @@ def serving(home):
         for name, value in settings.items():
             patch.setattr(constants, name, value)
         patch.setattr(hf_api.api, "endpoint", hub.url)
-        patch.setattr("oxjax.storage.hub.FIRST_PAUSE", 0.02)
+        patch.setattr("oxjax.hub.FIRST_PAUSE", 0.02)
         huggingface_hub.close_session()  # Its client read the proxies.
         yield hub
         huggingface_hub.close_session()

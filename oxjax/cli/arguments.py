@@ -77,9 +77,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def model_path(args: argparse.Namespace) -> str:
-    from oxjax.formats.locate import meant_model
+    from oxjax.formats.locate import resolve_model
 
-    return meant_model(only_one(f"MODEL: {MODEL}", args.first, args.model))
+    return resolve_model(only_one(f"MODEL: {MODEL}", args.first, args.model))
 
 
 def model_of(args: argparse.Namespace) -> "TrainedModel":

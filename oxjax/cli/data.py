@@ -16,7 +16,8 @@ from oxjax.config.load import Loaded, Source, presets
 from oxjax.console import printable
 from oxjax.errors import UserError
 from oxjax.files import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_run, is_tokenizer_name
-from oxjax.storage.remote import HubStore, require_token
+from oxjax.hub import require_token
+from oxjax.storage.store import HubStore
 
 ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size", "init.path", "init.architecture")
 SHOWN_TOKENS = 128  # Of a row.

@@ -16,11 +16,11 @@ from oxjax.cli.arguments import add_device, add_model, given, model_of
 from oxjax.config.fields import build
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.inference.sampling import Scored
+from oxjax.inference.sampling import TokenScore
 from oxjax.tokenizer import Tokenizer
 
 
-def coloured(tokenizer: Tokenizer, scores: Sequence[Scored]) -> str:
+def coloured(tokenizer: Tokenizer, scores: Sequence[TokenScore]) -> str:
     """Both measures are of the prediction for a token, so the first has neither."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     texts = [printable(decoder.decode(tokenizer.spellings[s.id], i == len(scores))) for i, s in enumerate(scores, 1)]
@@ -129,15 +129,15 @@ def _prompts() -> Iterator[str]:
 
 
 def _answer(model: "TrainedModel", prompt: "str | Messages", sampler: "Sampler", inspect: bool) -> str:
-    from oxjax.inference.engine import alone
-    from oxjax.inference.generate import ids_of
+    from oxjax.inference.engine import run_request
+    from oxjax.inference.generate import encode_prompt
     from oxjax.inference.request import Request
 
     show, answer, scores = printable if sys.stdout.isatty() else str, "", []
-    request = Request(model, ids_of(model, prompt), sampler, top=0 if inspect else None, score_prompt=inspect)
+    request = Request(model, encode_prompt(model, prompt), sampler, top=0 if inspect else None, score_prompt=inspect)
     if isinstance(prompt, str):
         print(show(prompt), end="", flush=True)
-    for update in alone(model, request):
+    for update in run_request(model, request):
         print(show(update.text), end="", flush=True)
         answer += update.text
         scores += update.scores

@@ -39,9 +39,10 @@ def push(args: argparse.Namespace) -> None:
 
     from oxjax.formats.hf import describe
     from oxjax.formats.model_card import read_history
-    from oxjax.formats.tensors import Tensors
-    from oxjax.formats.upload import Repository, published_files, upload_export
-    from oxjax.storage.remote import require_token
+    from oxjax.formats.upload import published_files, upload_export
+    from oxjax.hub import require_token
+    from oxjax.storage.store import HubStore
+    from oxjax.storage.tensors import Tensors
 
     step, history, place = describe(folder).step, read_history(folder), folder.absolute()
     Tensors(folder)  # Refuses weights that are missing or cut short.
@@ -50,8 +51,8 @@ def push(args: argparse.Namespace) -> None:
     repo = asked or ("/".join(place.parts[-2:]) if packed else history.repo)
     if not repo:
         name = slug(history.settings.model_name or (place.parent if files.is_run(place.parent) else place).name)
-        repo = f"{arguments.hub_setting('HF_USERNAME') or Repository(name, token).token_owner()}/{name}"
-    store = Repository(repo, token)
+        repo = f"{arguments.hub_setting('HF_USERNAME') or HubStore(name, token).token_owner()}/{name}"
+    store = HubStore(repo, token)
     existing = store.is_private()
     private = args.private is not False if existing is None else existing
     seen = "private" if private else "public"

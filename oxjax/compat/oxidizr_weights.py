@@ -16,7 +16,7 @@ from oxjax.config.model import Mamba3Config, ModelConfig
 from oxjax.errors import UserError
 from oxjax.files import json_in
 from oxjax.formats.hf_architectures import Fields, rotary_settings
-from oxjax.formats.tensors import Shapes, Tensors
+from oxjax.storage.tensors import Shapes, Tensors
 
 TRAINING_CONFIG = "training_config.json"
 KEYS = {  # With blazr's additions. Each sets these fields.

@@ -44,8 +44,8 @@ from oxjax.diloco.records import (
     encode,
     listed,
 )
-from oxjax.errors import UserError
-from oxjax.storage.remote import Cancelled, Changed, Missing, Store, Unreachable, View
+from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError
+from oxjax.storage.store import Store, View
 
 
 def delta(start: Arrays, end: Arrays, dtype: str) -> Arrays:

@@ -23,7 +23,7 @@ import safetensors.numpy
 from oxjax.config.fields import Count, Natural, Rule, Text, build
 from oxjax.errors import UserError, first_line
 from oxjax.files import parse_json, sha256
-from oxjax.storage.remote import Store, View
+from oxjax.storage.store import Store, View
 
 T = TypeVar("T")
 VERSION = 1

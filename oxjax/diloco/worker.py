@@ -25,7 +25,7 @@ from oxjax.diloco.protocol import Arrays, Member
 from oxjax.diloco.records import checksum_of
 from oxjax.errors import Stopped, UserError
 from oxjax.runtime import distributed
-from oxjax.storage.remote import FolderStore, HubStore, Store
+from oxjax.storage.store import FolderStore, HubStore, Store
 from oxjax.training.loop import Loop, Periodic
 from oxjax.training.resume import ORDER
 from oxjax.training.schedule import leave_bags, phases
@@ -117,7 +117,7 @@ def work(loop: Loop) -> None:
 
 def _store(cfg: DiLoCoConfig, patience: float, cancel: threading.Event) -> Store:
     if cfg.on_hub:
-        return HubStore(str(cfg.support_repo_id), patience=patience, timeout=2 * patience, cancel=cancel)
+        return HubStore(str(cfg.support_repo_id), retry_timeout=patience, timeout=2 * patience, cancel=cancel)
     return FolderStore(Path(str(cfg.local_dir)).expanduser())
 
 

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from oxjax.config.fields import build
 from oxjax.errors import UserError
-from oxjax.inference.engine import alone
+from oxjax.inference.engine import run_request
 from oxjax.inference.request import Request
 from oxjax.inference.sampling import Sampler
 from oxjax.model.decoder import Model
@@ -170,7 +170,7 @@ class Adapter(TemplateLM):
         ids = whole[max_tokens - self.max_length :]
         sampling |= {"temperature": temperature, "seed": random.getrandbits(32)}  # lm-eval has seeded `random`.
         request = Request(self._model, ids, build(Sampler, sampling | {"max_tokens": max_tokens, "stop": until}))
-        text = "".join(update.text for update in alone(self._model, request))
+        text = "".join(update.text for update in run_request(self._model, request))
         text = text.removeprefix(" ") if self._tokenizer.adds_space else text
         return postprocess_generated_text(text, until, None), len(ids) < len(whole)
 

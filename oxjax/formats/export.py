@@ -24,12 +24,12 @@ from oxjax.errors import UserError
 from oxjax.files import as_json, json_in
 from oxjax.formats import model_card
 from oxjax.formats.hf import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
-from oxjax.formats.hf_architectures import Fields, stock_config, to_stock
+from oxjax.formats.hf_architectures import Fields, to_hf_config, to_hf_weights
 from oxjax.formats.model_card import META, History, history_of
 from oxjax.formats.modeling import MODELING_FILES, modeling_config, modeling_contents
-from oxjax.formats.tensors import INDEX, WEIGHTS
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel, require_model
+from oxjax.storage.tensors import INDEX, WEIGHTS
 from oxjax.tokenizer import Tokenizer
 from oxjax.tokenizer.codec import JSON_FILE, SETTINGS_FILE
 from oxjax.tokenizer.load import ROLES_FILE, TEMPLATE_FILE
@@ -114,7 +114,7 @@ def require_replaceable(folder: Path) -> None:
 def write_export(model: TrainedModel, folder: Path, history: History) -> None:
     path, cfg = folder.expanduser().resolve(), model.model.cfg
     require_replaceable(folder.expanduser())
-    stock = stock_config(cfg, model.context or model.seq_len)
+    stock = to_hf_config(cfg, model.context or model.seq_len)
     with files.new_folder(path) as draft:
         contents, ours = _small_files(model, history, stock, path), {*OTHER_FILES, model_card.FILE}
         if (path / model_card.FILE).is_file() and model_card.is_edited((path / model_card.FILE).read_bytes()):
@@ -130,7 +130,7 @@ def write_export(model: TrainedModel, folder: Path, history: History) -> None:
         for name, content in contents.items():
             files.write_bytes(draft / name, content)
         try:
-            _write_weights(to_stock(cfg, model.params) if stock else model.params, draft, history.settings)
+            _write_weights(to_hf_weights(cfg, model.params) if stock else model.params, draft, history.settings)
         except safetensors.SafetensorError as error:
             raise UserError(f"the weights cannot be written in {path.parent}: {error}") from None
 

@@ -14,12 +14,12 @@ from oxjax.config.fields import Count, Natural, build, convert
 from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
 from oxjax.files import json_in
-from oxjax.formats.hf_architectures import CLASSES, Stock, essence, from_stock
-from oxjax.formats.tensors import Tensors, folder_of
+from oxjax.formats.hf_architectures import CLASSES, Stock, canonical, from_hf_config
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
 from oxjax.storage.run_folder import load_tokenizer
+from oxjax.storage.tensors import Tensors, folder_of
 from oxjax.tokenizer import Tokenizer
 from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE
 from oxjax.tokenizer.load import start_ids
@@ -80,7 +80,7 @@ def describe(folder: Path) -> Description:
 def _described(fields: dict[str, Any], folder: Path) -> Description:
     own = fields.get("model_type") == "oxjax"
     if "oxjax" not in fields and not own:
-        cfg = from_stock(fields)
+        cfg = from_hf_config(fields)
         context = fields.get("max_position_embeddings") if "gqa" in cfg.kinds else None
         context = convert(Count | None, context, "max_position_embeddings")
         return Description.of_foreign(context, path=folder, model=cfg, origin="transformers")
@@ -97,7 +97,7 @@ def _described(fields: dict[str, Any], folder: Path) -> Description:
         cfg = dataclasses.replace(
             cfg, vocab_size=convert(Count, fields.get("vocab_size", cfg.vocab_size), "vocab_size")
         )
-    elif essence(theirs := from_stock(fields)) != essence(cfg):
+    elif canonical(theirs := from_hf_config(fields)) != canonical(cfg):
         cfg = theirs
     recorded = {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()}
     return Description(path=folder, model=cfg, origin="export", **recorded)

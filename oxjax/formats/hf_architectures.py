@@ -111,9 +111,9 @@ LLAMA3_KEYS = {
 NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])  # As transformers 4 and 5 write Mamba-2's limits on Δ.
 
 
-def stock_config(cfg: ModelConfig, seq_len: int) -> Fields | None:
+def to_hf_config(cfg: ModelConfig, seq_len: int) -> Fields | None:
     """The config of the class that holds `cfg` exactly, if one does, in keys that transformers 4 and 5 both read."""
-    cfg = essence(cfg)
+    cfg = canonical(cfg)
     ours = dict(flatten(dataclasses.asdict(cfg)))
     for model_type, stock in CLASSES.items():
         fields: Fields = {"model_type": model_type, "architectures": [stock.architecture], **stock.fixed}
@@ -131,12 +131,12 @@ def stock_config(cfg: ModelConfig, seq_len: int) -> Fields | None:
                 continue
         if model_type == "llama" and cfg.hidden_size % cfg.gqa.heads:  # Its config class refuses this.
             continue
-        if essence(from_stock(fields)) == cfg:  # So no setting, however new, is lost on the way.
+        if canonical(from_hf_config(fields)) == cfg:  # So no setting, however new, is lost on the way.
             return fields
     return None
 
 
-def essence(cfg: ModelConfig) -> ModelConfig:
+def canonical(cfg: ModelConfig) -> ModelConfig:
     """One spelling for all the configs that compute the same function of their weights."""
     plain, gqa = ModelConfig(), cfg.gqa
     gqa = dataclasses.replace(gqa, rotary_dim=None) if gqa.rotary_dim == gqa.head_dim else gqa
@@ -155,7 +155,7 @@ def essence(cfg: ModelConfig) -> ModelConfig:
     return dataclasses.replace(cfg, **{kind: getattr(plain, kind) for kind in {*MIXERS, *FEED_FORWARDS} - cfg.kinds})
 
 
-def from_stock(fields: Fields) -> ModelConfig:
+def from_hf_config(fields: Fields) -> ModelConfig:
     """The model of a transformers config. Keys that the class does not read are passed over, as it does."""
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in CLASSES:
@@ -222,7 +222,7 @@ def _window(fields: Fields, layers: int) -> Any:
     return window
 
 
-def to_stock(cfg: ModelConfig, tensors: Mapping[str, T]) -> dict[str, T]:
-    """For a `cfg` that has a `stock_config`. Only the names change."""
-    stock = next(stock for stock in CLASSES.values() if {stock.block} == set(essence(cfg).pattern))
+def to_hf_weights(cfg: ModelConfig, tensors: Mapping[str, T]) -> dict[str, T]:
+    """For a `cfg` that has a `to_hf_config`. Only the names change."""
+    stock = next(stock for stock in CLASSES.values() if {stock.block} == set(canonical(cfg).pattern))
     return {stock.name_of(name): tensor for name, tensor in tensors.items()}

@@ -1,28 +1,33 @@
 """Loads any MODEL onto one device: a run, an export, a model from elsewhere, a Hub id, or a config's model."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
 import jax
 import jax.numpy as jnp
 
-from oxjax.compat.bare_weights import describe_bare, read_bare
+from oxjax import hub
+from oxjax.compat.oxidizr_weights import TRAINING_CONFIG
 from oxjax.config.schema import Precision
-from oxjax.errors import UserError
+from oxjax.errors import Unreachable, UserError
 from oxjax.files import is_export, is_hub_model, is_run, json_in, saved_steps
-from oxjax.formats.download import download_settings, download_weights
-from oxjax.formats.hf import Description, describe, has_tokenizer, read_export
-from oxjax.formats.locate import is_weights_file, meant_model
-from oxjax.formats.tensors import folder_of
+from oxjax.formats.bare_weights import describe_bare, read_bare
+from oxjax.formats.hf import CONFIG, GENERATION_CONFIG, Description, describe, has_tokenizer, read_export
+from oxjax.formats.locate import is_weights_file, resolve_model
+from oxjax.formats.model_card import META
 from oxjax.model.decoder import Model
 from oxjax.model.trained import TrainedModel
 from oxjax.runtime import devices
 from oxjax.storage.checkpoint import restore
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
+from oxjax.storage.tensors import INDEX, WEIGHTS, folder_of, no_weights, weight_files
 from oxjax.tokenizer import Tokenizer
+from oxjax.tokenizer.load import HUB_FILES
 from oxjax.tokenizer.vocabularies import fitted, likely_vocabulary
 
 WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles too, to refuse them as such.
@@ -55,7 +60,7 @@ def read_model(
     on_host: bool,
 ) -> TrainedModel:
     """Does the work of `load_model`. With `on_host`, the weights are NumPy arrays and no device's memory is touched."""
-    name = meant_model(path)
+    name = resolve_model(path)
     record = describe_model(name)
     devices.start()
     compute = devices.compute_dtype(dtype, jax.devices()[0])
@@ -67,7 +72,7 @@ def read_model(
         model = read_bare(record, compute, on_host)
     else:
         if is_hub_model(name):
-            download_weights(name, record.path)
+            _download_weights(name, record.path)
         model = read_export(record, compute, on_host)
     for assumption in record.assumptions if tokenizer is None else record.assumed:
         log.warning("Assuming %s", assumption)
@@ -76,7 +81,7 @@ def read_model(
 
 
 def describe_model(name: str) -> Description:
-    path = download_settings(name) if is_hub_model(name) else Path(name).expanduser()
+    path = _download_settings(name) if is_hub_model(name) else Path(name).expanduser()
     if not path.exists():
         raise UserError(f"the model {name} does not exist")
     if not path.is_dir() and not is_weights_file(path):
@@ -91,7 +96,7 @@ def describe_model(name: str) -> Description:
         record = describe(run.export)
     elif is_hub_model(name) or is_weights_file(path) or any(any(path.glob(x)) for x in WEIGHT_FILES):
         if is_hub_model(name):
-            download_weights(name, path)
+            _download_weights(name, path)
         record = describe_bare(path)
     else:
         raise UserError(f"the model {name} is neither a run with a checkpoint nor a folder with model.safetensors")
@@ -99,6 +104,30 @@ def describe_model(name: str) -> Description:
         return dataclasses.replace(record, vocabulary=None)
     guess = None if record.vocabulary else likely_vocabulary(record.model.vocab_size)
     return dataclasses.replace(record, vocabulary=record.vocabulary or guess, guessed=bool(guess))
+
+
+def _download_settings(name: str) -> Path:
+    """Downloads everything but the weights, so that a model can be described or refused first."""
+    with _explaining_hub_errors(name):
+        return hub.download(name, [CONFIG, GENERATION_CONFIG, TRAINING_CONFIG, META, INDEX, *HUB_FILES])
+
+
+def _download_weights(name: str, snapshot: Path) -> None:
+    for file in weight_files(snapshot):
+        with _explaining_hub_errors(name):
+            if not hub.download_into(snapshot, name, file):
+                raise no_weights(name) if file == WEIGHTS else UserError(f"{name} lacks its shard {file}")
+
+
+@contextlib.contextmanager
+def _explaining_hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise UserError(
+            f"the model {name} does not exist on disk, and the Hub did not give it ({error}): check the path or the "
+            "id, and set HF_TOKEN for a private or gated model"
+        ) from None
 
 
 def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str, on_host: bool) -> TrainedModel:

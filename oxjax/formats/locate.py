@@ -11,7 +11,7 @@ def is_weights_file(path: Path) -> bool:
     return path.suffix == ".safetensors" and path.is_file()
 
 
-def meant_model(name: str) -> str:
+def resolve_model(name: str) -> str:
     """A config stands for the model that it trains: that in its workdir, or else that in its `hub.repo`."""
     path = Path(name).expanduser()
     if not name:

@@ -6,26 +6,10 @@ from pathlib import Path
 
 from oxjax.formats import export, model_card
 from oxjax.formats.export import WEIGHT_FILE
-from oxjax.storage.remote import HubStore, Missing, Store, files_in
+from oxjax.storage.store import Store, files_in
 
 STUB = re.compile(rb"\s*(---((?!\n---).)*\n---)?\s*", re.DOTALL)  # The card that the Hub gives a new repository.
 log = logging.getLogger(__name__)
-
-
-class Repository(HubStore):
-    @property
-    def address(self) -> str:
-        return f"{self._api.endpoint}/{self.repo}"
-
-    def is_private(self) -> bool | None:
-        """None if it does not exist yet."""
-        try:
-            return bool(self._call("read", lambda: self._api.model_info(self.repo)).private)
-        except Missing:
-            return None
-
-    def token_owner(self) -> str:
-        return self._call("find the owner of", self._api.whoami)["name"]
 
 
 def published_files(folder: Path) -> dict[str, Path]:

@@ -13,7 +13,7 @@ from oxjax.config.schema import ExportConfig
 from oxjax.errors import UserError, first_line, import_extra
 from oxjax.files import json_in
 from oxjax.formats import modeling
-from oxjax.formats.hf_architectures import stock_config
+from oxjax.formats.hf_architectures import to_hf_config
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
@@ -33,7 +33,7 @@ class Agreement(NamedTuple):
 def require_verifiable(model: TrainedModel, settings: ExportConfig) -> None:
     for module in ("torch", "transformers"):
         import_extra(module, "verify", "--verify")
-    if not settings.write_modeling_files and not stock_config(model.model.cfg, model.seq_len):
+    if not settings.write_modeling_files and not to_hf_config(model.model.cfg, model.seq_len):
         raise UserError("--verify needs the modelling files: give --config.export.write_modeling_files=true")
 
 

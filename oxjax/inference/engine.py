@@ -194,7 +194,7 @@ class Engine:
                 yield request, update
 
 
-def alone(model: TrainedModel, request: Request) -> Iterator[Update]:
+def run_request(model: TrainedModel, request: Request) -> Iterator[Update]:
     """Runs one request in an engine of its own, which compiles as little as it can."""
     length, capacity = len(request.prompt), FIRST_CAPACITY
     while capacity < length + min(request.sampler.max_tokens, 1024):  # An answer rarely takes all that it may.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from oxjax.config.fields import build
-from oxjax.inference.engine import alone
+from oxjax.inference.engine import run_request
 from oxjax.inference.request import Request
 from oxjax.inference.sampling import Sampler
 from oxjax.model.trained import TrainedModel, require_model
@@ -50,9 +50,9 @@ def stream(model: TrainedModel, prompt: str | Messages, **settings: Any) -> Iter
     require_model(model)
     stop = settings.get("stop")
     settings["stop"] = [stop] if isinstance(stop, str) else stop or ()
-    request = Request(model, ids_of(model, prompt), build(Sampler, settings))
-    return (update.text for update in alone(model, request) if update.text)
+    request = Request(model, encode_prompt(model, prompt), build(Sampler, settings))
+    return (update.text for update in run_request(model, request) if update.text)
 
 
-def ids_of(model: TrainedModel, prompt: str | Messages) -> list[int]:
+def encode_prompt(model: TrainedModel, prompt: str | Messages) -> list[int]:
     return model.prompt_ids(prompt) if isinstance(prompt, str) else chat_ids(model, prompt)

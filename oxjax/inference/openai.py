@@ -19,8 +19,8 @@ from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field
 
 from oxjax.config.fields import build
-from oxjax.inference.request import Request, Transcript, Update
-from oxjax.inference.sampling import Sampler, Scored
+from oxjax.inference.request import Detokenizer, Request, Update
+from oxjax.inference.sampling import Sampler, TokenScore
 from oxjax.tokenizer import Tokenizer
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -225,7 +225,7 @@ class Reply(abc.ABC):
     def _text(self, index: int, text: str, streamed: bool) -> Json: ...
 
     @abc.abstractmethod
-    def _logprobs(self, index: int, scores: list[Scored]) -> Json: ...
+    def _logprobs(self, index: int, scores: list[TokenScore]) -> Json: ...
 
 
 class CompletionReply(Reply):
@@ -238,13 +238,13 @@ class CompletionReply(Reply):
         self.echoes = [prompt * echo for prompt in prompts]
         # An offset counts characters from the start of the prompt, where the tokenizer may have put a space.
         self.offsets = [-tokenizer.adds_space if echo else len(prompt) for prompt in prompts for _ in range(n)]
-        self.transcripts = [Transcript(tokenizer) for _ in requests]
+        self.transcripts = [Detokenizer(tokenizer) for _ in requests]
 
     def _text(self, index: int, text: str, streamed: bool) -> Json:
         return {"text": text if index in self.begun else self.echoes[index // self.n] + text}
 
-    def _logprobs(self, index: int, scores: list[Scored]) -> Json:
-        def top(score: Scored) -> Json | None:
+    def _logprobs(self, index: int, scores: list[TokenScore]) -> Json:
+        def top(score: TokenScore) -> Json | None:
             if score.logprob is None:
                 return None
             return {self._spelt(token): logprob for token, logprob in (*score.top, (score.id, score.logprob))}
@@ -269,7 +269,7 @@ class ChatReply(Reply):
             return {"delta": {"content": text} if text else {}}
         return {"delta" if streamed else "message": {"role": "assistant", "content": text}}
 
-    def _logprobs(self, index: int, scores: list[Scored]) -> Json:
+    def _logprobs(self, index: int, scores: list[TokenScore]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             return {"token": self._spelt(token), "logprob": logprob, "bytes": list(self.tokenizer.spellings[token])}
 

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from oxjax.errors import UserError
-from oxjax.inference.sampling import Sampler, Scored
+from oxjax.inference.sampling import Sampler, TokenScore
 from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
 
 
-class Transcript:
+class Detokenizer:
     """Holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
@@ -52,7 +52,7 @@ class Update(NamedTuple):
     """What one more token brought."""
 
     text: str
-    scores: list[Scored]  # If asked for. Those of the prompt come with the first update.
+    scores: list[TokenScore]  # If asked for. Those of the prompt come with the first update.
     finish: Literal["stop", "length", "error"] | None
 
 
@@ -82,7 +82,7 @@ class Request:
         special = tokenizer.codec.special  # These leave no text to find a stop string in.
         self._ends = model.stop_ids | {special[stop] for stop in sampler.stop if stop in special}
         self._rng = np.random.default_rng(np.random.SeedSequence(sampler.seed, spawn_key=(choice,)))
-        self._transcript, self._scores = Transcript(tokenizer, sampler.stop), [Scored(prompt[0])] * score_prompt
+        self._transcript, self._scores = Detokenizer(tokenizer, sampler.stop), [TokenScore(prompt[0])] * score_prompt
         self.answer: list[int] = []  # With the token that ended it, if one did.
         self.position = 0  # Tokens that the model has read.
 
@@ -118,5 +118,5 @@ class Request:
         text = self._transcript.add(None if ended else token, last=ended or full)
         return Update(text, scores, "stop" if ended or self._transcript.stopped else "length" if full else None)
 
-    def _score(self, token: int, logits: np.ndarray) -> Scored:
-        return Scored.of(token, logits, self.top or 0, self.vocab_size)
+    def _score(self, token: int, logits: np.ndarray) -> TokenScore:
+        return TokenScore.of(token, logits, self.top or 0, self.vocab_size)

@@ -60,7 +60,7 @@ def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-class Scored(NamedTuple):
+class TokenScore(NamedTuple):
     """A token under the model's own distribution, before any penalty or temperature. Nothing predicts the first."""
 
     id: int
@@ -69,7 +69,7 @@ class Scored(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # The likeliest ids, and their log-probabilities.
 
     @classmethod
-    def of(cls, token: int, logits: np.ndarray, top: int, vocab_size: int) -> "Scored":
+    def of(cls, token: int, logits: np.ndarray, top: int, vocab_size: int) -> "TokenScore":
         logprobs = logits - logits.max()
         p = np.exp(logprobs)
         logprobs -= np.log(total := p.sum())

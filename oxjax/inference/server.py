@@ -28,7 +28,7 @@ from starlette.requests import ClientDisconnect
 from oxjax.errors import UserError, first_line
 from oxjax.inference import openai
 from oxjax.inference.engine import Engine
-from oxjax.inference.generate import ids_of
+from oxjax.inference.generate import encode_prompt
 from oxjax.inference.openai import ChatReply, CompletionReply, Json, RefusalError, Reply
 from oxjax.inference.request import NOT_FINITE, Request, TooLongError, Update, require_known
 from oxjax.inference.server_settings import DEFAULT_CONTEXT, Settings
@@ -201,7 +201,7 @@ class Service:
             if body.top_logprobs and not body.logprobs:
                 raise RefusalError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
             self.worker.require_room(body.n)
-            ids = ids_of(self.model, [message.plain() for message in body.messages])
+            ids = encode_prompt(self.model, [message.plain() for message in body.messages])
             requests = self._requests(body, [ids], body.top_logprobs if body.logprobs else None)
             return body, ChatReply(self.name, self.tokenizer, requests, body.n)
 
@@ -212,7 +212,9 @@ class Service:
             body = openai.Tokenize.parse(raw)
             if (body.prompt is None) == (body.messages is None):
                 raise RefusalError(400, "give either prompt or messages", param="prompt")
-            ids = ids_of(self.model, [m.plain() for m in body.messages or ()] if body.prompt is None else body.prompt)
+            ids = encode_prompt(
+                self.model, [m.plain() for m in body.messages or ()] if body.prompt is None else body.prompt
+            )
             return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": self.model.context})
 
         return await asyncio.to_thread(work, await self._read(http))

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from oxjax import files
-from oxjax.errors import UserError, first_line
+from oxjax import files, hub
+from oxjax.errors import Unreachable, UserError, first_line
 from oxjax.files import BUILT_IN_TOKENIZERS, HUB_TOKENIZERS, is_hub_id
 from oxjax.tokenizer.builtin import Bytes, Splintr
 from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE, SETTINGS_FILE, Codec
@@ -98,15 +98,10 @@ def _codec(path: Path) -> Codec:
 
 
 def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    name, _, revision = repository.partition("@")
     try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES))
-    except Exception as error:  # Of the Hub, of its HTTP client or of the disk.
+        return hub.download(repository, HUB_FILES)
+    except Unreachable as error:
         raise UserError(
-            f"the tokenizer {repository} is not on disk, and the Hub did not give it ({first_line(error)}): give "
+            f"the tokenizer {repository} is not on disk, and the Hub did not give it ({error}): give "
             "--tokenizer PATH, or --tokenizer none to train one on text"
         ) from None

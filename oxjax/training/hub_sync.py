@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oxjax.config.schema import HubConfig
-from oxjax.errors import UserError, first_line
+from oxjax.errors import Cancelled, Missing, Unreachable, UserError, first_line
 from oxjax.files import CHECKPOINT_RECORD
 from oxjax.formats.export import export
 from oxjax.formats.upload import upload_export
 from oxjax.model.trained import TrainedModel
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, read_progress
-from oxjax.storage.remote import Cancelled, HubStore, Missing, Store, Unreachable, files_in
 from oxjax.storage.run_folder import RunFolder
+from oxjax.storage.store import HubStore, Store, files_in
 from oxjax.tokenizer import FILE_NAMES
 from oxjax.training.metrics import first_records
 
@@ -95,14 +95,14 @@ class Uploads:
         if not (store := self._store):
             return
         self._ours = progress and dataclasses.replace(progress)
-        store.patience = store.timeout = PATIENCE_AT_START
+        store.retry_timeout = store.timeout = PATIENCE_AT_START
         try:
             reached = self._claim(store)
             if progress and reached == progress.step == progress.total_steps:  # A finished run's is there already.
                 self._sent["checkpoint"] = reached
         except Unreachable as error:
             log.warning("Uploads will be tried again during the run: %s", error)
-        store.patience = store.timeout = PATIENCE
+        store.retry_timeout = store.timeout = PATIENCE
         self._thread.start()
 
     def model(self, model: TrainedModel) -> None:

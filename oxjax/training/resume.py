@@ -13,12 +13,12 @@ from oxjax.config.load import differences
 from oxjax.config.schema import Config
 from oxjax.config.validate import NEW_TOKENIZER
 from oxjax.data.corpus import Corpus
-from oxjax.errors import UserError
+from oxjax.errors import Missing, Unreachable, UserError
 from oxjax.files import is_export, is_run, saved_steps
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress
-from oxjax.storage.remote import HubStore, Missing, Unreachable
 from oxjax.storage.run_folder import RunFolder
+from oxjax.storage.store import HubStore
 from oxjax.tokenizer import FILE_NAMES
 from oxjax.tools import report
 from oxjax.training import hub_sync
@@ -113,7 +113,7 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
     if not repo or not (resume == "remote" or (resume == "auto" and hub.resume)):
         return None
     try:
-        return hub_sync.latest(HubStore(repo, patience=HUB_PATIENCE, timeout=HUB_PATIENCE))
+        return hub_sync.latest(HubStore(repo, retry_timeout=HUB_PATIENCE, timeout=HUB_PATIENCE))
     except (Missing, Unreachable) as error:
         if resume == "remote":
             raise

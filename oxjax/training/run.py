@@ -23,11 +23,11 @@ from oxjax.files import is_export, saved_steps
 from oxjax.formats.export import export
 from oxjax.formats.hf import describe
 from oxjax.formats.load import load_model
+from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
 from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, Writer
-from oxjax.storage.remote import require_token
 from oxjax.storage.run_folder import RunFolder
 from oxjax.tools import report as page
 from oxjax.training.hub_sync import Uploads

@@ -22,8 +22,7 @@ from oxjax.data.shards import is_prepared
 from oxjax.errors import UserError
 from oxjax.formats.hf import has_tokenizer
 from oxjax.formats.load import describe_model, read_model
-from oxjax.formats.locate import meant_model
-from oxjax.formats.tensors import folder_of
+from oxjax.formats.locate import resolve_model
 from oxjax.model.sharding import ways
 from oxjax.model.trained import TrainedModel
 from oxjax.runtime import devices as runtime
@@ -32,6 +31,7 @@ from oxjax.runtime.autotune import Purpose
 from oxjax.storage import checkpoint
 from oxjax.storage.checkpoint import Damaged, Progress
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
+from oxjax.storage.tensors import folder_of
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import plan as micro_batch
 from oxjax.training.fitting import Step, require_fit, start_compiling
@@ -82,7 +82,7 @@ def as_it_would_start(config: Config) -> Config:
     """As `adopted`, for the commands that plan a run or prepare its data, and load no weights."""
     if config.init.path is None:
         return config
-    record = describe_model(meant_model(config.init.path))
+    record = describe_model(resolve_model(config.init.path))
     folder = folder_of(record.path)
     name = str(folder) if has_tokenizer(folder) else record.vocabulary
     config = adopted(config, record.model, bool(name))

@@ -21,8 +21,8 @@ from oxjax.config.validate import why_unused
 from oxjax.diloco import protocol
 from oxjax.diloco.protocol import Member
 from oxjax.diloco.records import LEASE, RUN
-from oxjax.errors import UserError
-from oxjax.storage.remote import Cancelled, FolderStore, HubStore
+from oxjax.errors import Cancelled, UserError
+from oxjax.storage.store import FolderStore, HubStore
 from tests.helpers import Vectors, assert_close
 
 CFG = DiLoCoConfig(

@@ -17,7 +17,7 @@ from oxjax.diloco.protocol import Member
 from oxjax.errors import Stopped, UserError
 from oxjax.files import saved_steps
 from oxjax.storage.checkpoint import Progress
-from oxjax.storage.remote import FolderStore, HubStore
+from oxjax.storage.store import FolderStore, HubStore
 from oxjax.training.loop import Loop
 from oxjax.training.plan import lay_out
 from tests.diloco.test_protocol import eventually

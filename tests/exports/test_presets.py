@@ -15,7 +15,7 @@ import oxjax
 from oxjax.config.load import presets
 from oxjax.config.schema import TokenizerConfig
 from oxjax.formats.export import write_export
-from oxjax.formats.hf_architectures import essence
+from oxjax.formats.hf_architectures import canonical
 from oxjax.formats.model_card import History
 from oxjax.formats.verify import exact_logits, verify
 from oxjax.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def shrunk(preset):
         "num_layers": len(pattern),
         "attn_res_block": cfg.attn_res_block and 4,
     }
-    return essence(dataclasses.replace(cfg, pattern=pattern, gqa=gqa, residual_dtype="float32", **sizes))
+    return canonical(dataclasses.replace(cfg, pattern=pattern, gqa=gqa, residual_dtype="float32", **sizes))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 import oxjax
 from oxjax.inference import engine as engines
-from oxjax.inference.engine import Engine, Slots, alone, for_decoding
+from oxjax.inference.engine import Engine, Slots, for_decoding, run_request
 from oxjax.inference.request import Request
 from oxjax.inference.sampling import Sampler
 from oxjax.model.sharding import MESH_AXES
@@ -103,12 +103,12 @@ def test_nothing_compiles_after_the_start(compiled):
 def test_greedy_text_skips_padding_ids_and_stops():
     model, greedy = hybrid(), Sampler(temperature=0, max_tokens=12)
     one = Request(model, list(b"The cat"), greedy)
-    assert list(alone(model, one))[-1].finish == "length"
+    assert list(run_request(model, one))[-1].finish == "length"
     logprobs = full_pass(model, one.prompt + one.answer)[len(one.prompt) - 1 :]
     assert one.answer == logprobs[:, :257].argmax(-1).tolist() != logprobs.argmax(-1).tolist()
 
     ending = dataclasses.replace(model, stop_ids=frozenset({end := one.answer[3]}))
-    updates = list(alone(ending, short := Request(ending, one.prompt, greedy)))
+    updates = list(run_request(ending, short := Request(ending, one.prompt, greedy)))
     assert short.answer == one.answer[: one.answer.index(end) + 1]
     assert updates[-1].finish == "stop"
     assert "".join(update.text for update in updates) == model.tokenizer.decode(short.answer[:-1])
@@ -155,7 +155,7 @@ def test_logits_that_are_not_finite_end_one_request_and_spoil_no_other():
     (want,) = finish(engine, request(broken, 3))
     assert finish(engine, bad, request(broken, 3)) == [[("", [], "error")], want]
     with pytest.raises(oxjax.UserError, match="not finite"):
-        list(alone(broken, Request(broken, [EOS], Sampler())))
+        list(run_request(broken, Request(broken, [EOS], Sampler())))
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from oxjax.inference.request import Transcript
-from oxjax.inference.sampling import Sampler, Scored
+from oxjax.inference.request import Detokenizer
+from oxjax.inference.sampling import Sampler, TokenScore
 from oxjax.tokenizer import Tokenizer
 
 
@@ -66,7 +66,7 @@ def test_probabilities_are_those_of_transformers():
 
 def test_scores():
     p = np.array([0.125, 0.25, 0.125, 0.5])
-    scored = Scored.of(2, np.log(p) + 9, top=2, vocab_size=3)
+    scored = TokenScore.of(2, np.log(p) + 9, top=2, vocab_size=3)
     assert (scored.logprob, scored.entropy) == pytest.approx((np.log(0.125), 1.75 * np.log(2)))
     assert dict(scored.top) == pytest.approx({1: np.log(0.25), 0: np.log(0.125)})
 
@@ -76,7 +76,7 @@ def test_a_stream_splits_no_character_and_never_shows_the_start_of_a_stop_string
     for _ in range(500):
         text = "".join(rng.choices(letters, k=30))
         stops = ["".join(rng.choices(letters, k=rng.randint(2, 4))) for _ in range(rng.randrange(4))]
-        transcript, ids, shown = Transcript(tokenizer, stops), tokenizer.encode(text), ""
+        transcript, ids, shown = Detokenizer(tokenizer, stops), tokenizer.encode(text), ""
         for i, token in enumerate(ids, 1):
             shown += transcript.add(token, last=i == len(ids))
             if transcript.stopped:

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.compat.bare_weights import detect
 from oxjax.config.fields import flatten
 from oxjax.config.model import MIXERS
 from oxjax.errors import UserError
-from oxjax.formats.hf_architectures import essence, model_config, to_stock
+from oxjax.formats.bare_weights import detect
+from oxjax.formats.hf_architectures import canonical, model_config, to_hf_weights
 from oxjax.model.decoder import Model
 from oxjax.model.trained import TrainedModel
 from tests.helpers import assert_close, random_params, tiny
@@ -159,14 +159,14 @@ def test_detection_finds_or_names_every_size(mixer):
         shapes = {name: w.shape for name, w in Model(cfg).weights.items()}
         truth = dict(flatten(dataclasses.asdict(cfg)))
         given = {name: truth[name] for name in detect(shapes, {}, 1e-5)[1]}
-        assert essence(detect(shapes, given, 1e-5)[0]) == essence(cfg)
+        assert canonical(detect(shapes, given, 1e-5)[0]) == canonical(cfg)
 
 
 @pytest.mark.parametrize("values", [{"gqa.qk_norm": True}, {"pattern": ["mamba1"]}, {"pattern": ["mamba2"]}])
 def test_stock_names_without_a_config(values, tmp_path):
     cfg = model_config(values | {"vocab_size": 50, "hidden_size": 16, "num_layers": 1})
     params = random_params(Model(cfg).weights)
-    assert_close(oxjax.load_model(write(tmp_path, to_stock(cfg, params))).params, params, 0)
+    assert_close(oxjax.load_model(write(tmp_path, to_hf_weights(cfg, params))).params, params, 0)
 
 
 def test_an_export_that_lost_its_config(tmp_path):
@@ -174,7 +174,7 @@ def test_an_export_that_lost_its_config(tmp_path):
     oxjax.export(TrainedModel(model, params := random_params(model.weights), None, 32, True, 1), tmp_path)
     (tmp_path / "config.json").unlink()
     found = oxjax.load_model(tmp_path)
-    assert essence(found.model.cfg) == essence(model.cfg)
+    assert canonical(found.model.cfg) == canonical(model.cfg)
     assert_close(found.params, params, 0)
 
 

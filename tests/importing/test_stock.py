@@ -14,7 +14,7 @@ import oxjax
 from oxjax.config.fields import field_types, flatten
 from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
-from oxjax.formats.hf_architectures import essence, from_stock, model_config, stock_config
+from oxjax.formats.hf_architectures import canonical, from_hf_config, model_config, to_hf_config
 from tests.helpers import TINY, assert_close
 from tests.importing import folders
 from tests.importing.folders import LLAMA, LLAMA3, draw, llama, llama_shapes, run, write
@@ -32,26 +32,28 @@ def test_no_setting_is_lost_on_the_way_to_a_stock_config(model_type):
     """Each field in turn, later ones included: it comes back, or no class is offered, or it has no effect."""
     base = dict(flatten(dataclasses.asdict(model_config(BASES[model_type] | {"vocab_size": 100}))))
     cfg = model_config(base)
-    assert stock_config(cfg, 64)["model_type"] == model_type
+    assert to_hf_config(cfg, 64)["model_type"] == model_type
     words = {"pattern": ["mla+mlp"], "residual_dtype": "bfloat16", "moe.router": "sigmoid"}
     for name, _ in field_types(ModelConfig):
         old = base[name]
         new = words.get(name, not old if isinstance(old, bool) else 2 * (old or 4))
         if name == "gqa.kv_heads":
             new = 3
-        fields = stock_config(model_config(base | {name: new}), 64)
+        fields = to_hf_config(model_config(base | {name: new}), 64)
         if fields and name.rpartition(".")[0] in ("", *cfg.kinds) and name not in ("init_std", "mamba2.chunk_size"):
             idle = name.startswith("gqa.rope_") and name.endswith(("_len", "_turns")) and cfg.gqa.rope_factor == 1
-            assert idle or dict(flatten(dataclasses.asdict(from_stock(json.loads(json.dumps(fields))))))[name] == new
+            assert (
+                idle or dict(flatten(dataclasses.asdict(from_hf_config(json.loads(json.dumps(fields))))))[name] == new
+            )
 
 
 def test_spellings_of_one_model_are_one_model():
-    plain = from_stock(LLAMA | {"rope_theta": 500.0, "rope_scaling": LLAMA3})
-    assert plain == from_stock(LLAMA | {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "hidden_act": "swish"})
+    plain = from_hf_config(LLAMA | {"rope_theta": 500.0, "rope_scaling": LLAMA3})
+    assert plain == from_hf_config(LLAMA | {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "hidden_act": "swish"})
     longhand = dataclasses.replace(plain, pattern=("gqa+mlp",) * 2, gqa=dataclasses.replace(plain.gqa, rotary_dim=8))
-    assert essence(longhand) == essence(plain)
+    assert canonical(longhand) == canonical(plain)
     for limit in (math.inf, {"__float__": "Infinity"}):
-        assert from_stock({"model_type": "mamba2", "time_step_limit": [0.0, limit]}).kinds == {"mamba2"}
+        assert from_hf_config({"model_type": "mamba2", "time_step_limit": [0.0, limit]}).kinds == {"mamba2"}
 
 
 @pytest.mark.parametrize(

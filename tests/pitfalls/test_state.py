@@ -22,7 +22,7 @@ from oxjax.data.loader import training_batches
 from oxjax.evaluation.perplexity import score
 from oxjax.files import saved_steps
 from oxjax.formats.verify import exact_logits
-from oxjax.inference.engine import alone
+from oxjax.inference.engine import run_request
 from oxjax.inference.request import Request
 from oxjax.inference.sampling import Sampler
 from oxjax.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ def test_padding_ids_are_never_drawn():
     """A fifth of this model's rows stand for no token, and at this temperature all are about equally likely."""
     model = hybrid()
     request = Request(model, [1], Sampler(temperature=1e3, top_k=0, top_p=1, max_tokens=100, seed=0), bias={256: -1e9})
-    list(alone(model, request))
+    list(run_request(model, request))
     assert len(request.answer) == 100 and 240 < max(request.answer) < 256
 
 

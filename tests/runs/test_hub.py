@@ -7,9 +7,9 @@ import pytest
 
 import oxjax
 from benchmarks.soak import outcome
+from oxjax import hub as hub_store
 from oxjax.files import saved_steps
 from oxjax.main import main
-from oxjax.storage import hub as hub_store
 from oxjax.training import hub_sync
 from oxjax.training import resume as candidates
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN

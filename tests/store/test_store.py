@@ -10,17 +10,9 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from oxjax.errors import UserError
-from oxjax.storage.remote import (
-    Cancelled,
-    Changed,
-    FolderStore,
-    HubStore,
-    Missing,
-    Unreachable,
-    files_in,
-    require_token,
-)
+from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError
+from oxjax.hub import require_token
+from oxjax.storage.store import FolderStore, HubStore, files_in
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -28,7 +20,7 @@ WEIGHTS = random.Random(0).randbytes(300_000)
 
 @pytest.fixture
 def remote(hub):
-    store = HubStore("me/work", patience=30)
+    store = HubStore("me/work", retry_timeout=30)
     store.create()
     return store
 
@@ -143,7 +135,7 @@ def test_listed_names_cannot_escape(hub, remote, local, tmp_path):
     assert not list(tmp_path.rglob("out"))
 
 
-def test_passing_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
+def test_transient_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
     caplog.set_level(logging.INFO)
     remote.timeout = 2
     hub.fail(429, "/preupload/")
@@ -156,7 +148,7 @@ def test_passing_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
     remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
     assert contents(remote) == {"w.safetensors": WEIGHTS}
     assert not hub.faults and len(hub.repos["me/work"].commits) == 2
-    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.storage.hub"}
+    assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.hub"}
     assert SIGNATURE not in caplog.text and TOKEN not in caplog.text and capfd.readouterr().err == ""
     assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*"))
 
@@ -183,10 +175,22 @@ def test_a_commit_whose_answer_was_lost_is_no_lost_race(hub, remote):
 
 
 def test_waiting_can_be_cancelled(hub, remote):
-    hub.fail("hang")
+    hub.fail(429, headers={"Retry-After": "25"})
     threading.Timer(0.2, remote.cancel.set).start()
     with pytest.raises(Cancelled):
         remote.view()
+    hub.requests.clear()
+    with pytest.raises(Cancelled):
+        HubStore("me/work", cancel=remote.cancel).view()
+    assert not hub.requests
+
+
+def test_a_refused_connection_is_retried_by_our_policy_alone(hub, remote):
+    hub.__exit__()
+    session, remote.retry_timeout = huggingface_hub.get_session(), 0.1
+    with pytest.raises(Unreachable, match="the connection failed"):
+        remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
+    assert huggingface_hub.get_session() is session  # The library's own retry would have replaced it.
 
 
 def test_absent_unreachable_and_refused_are_told_apart(hub, remote, tmp_path, monkeypatch):
@@ -199,7 +203,7 @@ def test_absent_unreachable_and_refused_are_told_apart(hub, remote, tmp_path, mo
         assert caught.type is UserError and "Secret" not in str(caught.value)
     hub.fail(500, times=1000)
     with pytest.raises(Unreachable, match="HTTP 500"):
-        HubStore("me/work", patience=0.2).view()
+        HubStore("me/work", retry_timeout=0.2).view()
     assert (require_token(), require_token("given")) == (TOKEN, "given")
     monkeypatch.delenv("HF_TOKEN")
     with pytest.raises(UserError, match="hf auth login"):

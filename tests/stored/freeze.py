@@ -22,7 +22,7 @@ from oxjax.formats.verify import exact_logits
 from oxjax.main import main
 from oxjax.model.decoder import Model
 from oxjax.model.trained import TrainedModel
-from oxjax.storage.remote import FolderStore
+from oxjax.storage.store import FolderStore
 from oxjax.tokenizer import Tokenizer
 from oxjax.tokenizer.chat import chat_ids
 from tests.diloco.test_workers import stopped_after

@@ -14,9 +14,9 @@ from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
 from oxjax.formats.hf import Description, assembled, read_params, tokenizer_in
 from oxjax.formats.hf_architectures import Fields, model_config
-from oxjax.formats.tensors import Shapes, Tensors, folder_of
 from oxjax.model.decoder import Model
 from oxjax.model.trained import TrainedModel
+from oxjax.storage.tensors import Shapes, Tensors, folder_of
 
 HEAD_SIZES = (64, 128, 96, 80, 32, 16, 8, 4, 2)  # From the likeliest.
 # A weight by which each kind is known. The first that a layer has decides.
