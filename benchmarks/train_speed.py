@@ -15,11 +15,11 @@ from pathlib import Path
 import jax
 
 from benchmarks.measuring import measure, train
+from oxjax.reporting.summary import plan_facts
 from oxjax.runtime import devices
 from oxjax.storage.run_folder import RunFolder
 from oxjax.tools.bench import matmul_ceiling
 from oxjax.training.plan import lay_out
-from oxjax.training.summary import plan_facts
 
 COMMON = {"model.vocab_size": 8192, "model.hidden_size": 384, "model.num_layers": 8, "optim.name": "adamw"}
 COMMON |= {"train.batch_size": 4, "train.seq_len": 512, "data.paths": "random", "data.val_tokens": 0}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from oxjax.inference.generate import generate, stream
     from oxjax.model.trained import TrainedModel
     from oxjax.storage.metrics import load_metrics
-    from oxjax.training.run import TrainResult, train
+    from oxjax.trainer import TrainResult, train
 
 __all__ = [
     "Config",
@@ -50,7 +50,7 @@ _HOMES = {
     "inference.generate": ("generate", "stream"),
     "evaluation.tasks": ("evaluate_tasks",),
     "model.trained": ("TrainedModel",),
-    "training.run": ("TrainResult", "train"),
+    "trainer": ("TrainResult", "train"),
     "storage.metrics": ("load_metrics",),
 }
 

@@ -44,7 +44,7 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
         raise UserError(f"{name} is a model, and --gpu plans a training run: give the config.json of a run")
     from oxjax.formats.load import describe_model
     from oxjax.model.decoder import Model
-    from oxjax.training import summary
+    from oxjax.reporting import summary
 
     record = describe_model(name)
     cfg = record.model
@@ -148,8 +148,8 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
 
 
 def _plan_info(loaded: Loaded, gpu: str | None, count: int, hlo: Path | None) -> tuple[dict[str, Any], list[str]]:
+    from oxjax.reporting import summary
     from oxjax.tools import aot
-    from oxjax.training import summary
     from oxjax.training.plan import make_plan
 
     if gpu is None:
@@ -188,8 +188,8 @@ def run_bench(loaded: Loaded, as_json: bool) -> None:
         sizes = ()
     if unused := sorted(name for name in overrides if name.startswith(idle + ("train.batch_size",) * bool(sizes))):
         log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
+    from oxjax.reporting import summary
     from oxjax.tools import bench
-    from oxjax.training import summary
 
     if config.train.micro_batch_size:
         if sizes:

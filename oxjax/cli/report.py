@@ -17,7 +17,7 @@ def add_commands(commands: Any) -> None:
 
 
 def report(args: argparse.Namespace) -> None:
-    from oxjax.tools.report import FILE, write_page
+    from oxjax.reporting.report import FILE, write_page
 
     runs = list(dict.fromkeys(Path(run).expanduser() for run in args.runs))
     usual = runs[0] / FILE if len(runs) == 1 else Path(FILE)

@@ -29,9 +29,9 @@ from oxjax.files import HUB_ID
 from oxjax.formats import modeling
 from oxjax.model import costs
 from oxjax.model.trained import TrainedModel
+from oxjax.reporting.report import ticks
 from oxjax.storage.metrics import read_records, thinned
 from oxjax.storage.run_folder import RunFolder
-from oxjax.tools.report import ticks
 from oxjax.version import __version__
 
 FORMAT_VERSION = 1

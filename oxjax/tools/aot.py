@@ -27,13 +27,14 @@ from kernels_pallas.gpus import GPU, GPUS
 from kernels_pallas.hlo import Launch
 from oxjax.config.schema import Config
 from oxjax.errors import UserError, suggest
+from oxjax.hardware import fitting
 from oxjax.model.params import Role
 from oxjax.model.sharding import ways
+from oxjax.reporting import summary
 from oxjax.runtime import devices as nvidia
 from oxjax.runtime.autotune import cases_of, pallas_obstacle
 from oxjax.runtime.child import Child, Failure
 from oxjax.storage.checkpoint import Progress
-from oxjax.training import fitting, summary
 from oxjax.training.plan import Plan, lay_out
 
 H100 = GPUS["h100"]

@@ -22,9 +22,9 @@ from oxjax.data.corpus import Tokenized
 from oxjax.data.dataset import Batch, RowSet
 from oxjax.data.shards import TokenFile
 from oxjax.errors import UserError, is_out_of_memory
+from oxjax.reporting import summary
 from oxjax.runtime import devices
 from oxjax.storage.checkpoint import Progress
-from oxjax.training import summary
 from oxjax.training.loop import feed
 from oxjax.training.plan import Plan, make_plan, measuring
 from oxjax.training.step import initial_state

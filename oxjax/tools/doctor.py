@@ -8,8 +8,8 @@ import jax
 from oxjax import files
 from oxjax.config.schema import Config
 from oxjax.errors import UserError
+from oxjax.reporting import summary
 from oxjax.runtime import autotune, devices
-from oxjax.training import summary
 from oxjax.training.plan import lay_out
 
 

@@ -26,15 +26,15 @@ from oxjax.data.corpus import Corpus
 from oxjax.data.dataset import Batch, RowSet
 from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
+from oxjax.formats.hub_sync import Uploads
+from oxjax.hardware.fitting import Step
 from oxjax.model.trained import TrainedModel
+from oxjax.reporting import records as observing
+from oxjax.reporting.records import Reporter
 from oxjax.runtime import distributed
 from oxjax.runtime.launch import STOP_SIGNALS
 from oxjax.storage import checkpoint
 from oxjax.storage.checkpoint import Progress
-from oxjax.training import metrics as observing
-from oxjax.training.fitting import Step
-from oxjax.training.hub_sync import Uploads
-from oxjax.training.metrics import Reporter
 from oxjax.training.optimizer import decay_start, phase_of, rate_factor
 from oxjax.training.plan import Plan
 from oxjax.training.schedule import Clock, leave_bags, phases

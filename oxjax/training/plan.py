@@ -25,13 +25,13 @@ from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config, TrainConfig
 from oxjax.data.dataset import make_batch
 from oxjax.errors import UserError
+from oxjax.hardware import memory
 from oxjax.model.decoder import Model
 from oxjax.model.sharding import make_mesh, ways
 from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.runtime.autotune import Purpose, choose, pallas_obstacle
 from oxjax.storage.checkpoint import Progress
-from oxjax.training import memory
 from oxjax.training.optimizer import make_optimizer
 from oxjax.training.schedule import UNKNOWN_LENGTH
 from oxjax.training.step import TrainState, abstract_state, make_step

@@ -15,13 +15,13 @@ from oxjax.config.validate import NEW_TOKENIZER
 from oxjax.data.corpus import Corpus
 from oxjax.errors import Missing, Unreachable, UserError
 from oxjax.files import is_export, is_run, saved_steps
+from oxjax.formats import hub_sync
+from oxjax.reporting import report
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore
 from oxjax.tokenizer import FILE_NAMES
-from oxjax.tools import report
-from oxjax.training import hub_sync
 
 # These give the position in the data its meaning.
 ORDER = (

@@ -23,8 +23,10 @@ from oxjax.errors import UserError
 from oxjax.formats.hf import has_tokenizer
 from oxjax.formats.load import describe_model, read_model
 from oxjax.formats.locate import resolve_model
+from oxjax.hardware.fitting import Step, require_fit, start_compiling
 from oxjax.model.sharding import ways
 from oxjax.model.trained import TrainedModel
+from oxjax.reporting.summary import banner, size_in_words
 from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.runtime.autotune import Purpose
@@ -34,11 +36,9 @@ from oxjax.storage.run_folder import RunFolder, load_tokenizer
 from oxjax.storage.tensors import folder_of
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import plan as micro_batch
-from oxjax.training.fitting import Step, require_fit, start_compiling
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch, with_likely_kernels
 from oxjax.training.resume import AFRESH, ORDER, candidates, download, require_same_run
 from oxjax.training.step import TrainState, from_named, initial_state, named, state_around
-from oxjax.training.summary import banner, size_in_words
 
 GENTLE_RATE = 1e-3
 log = logging.getLogger(__name__)

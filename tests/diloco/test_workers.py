@@ -143,7 +143,7 @@ def test_workers_of_another_run_are_refused(tmp_path, whole):
 @pytest.mark.slow
 def test_the_leader_samples_and_uploads_the_model_and_no_checkpoint(tmp_path, hub, text_file, monkeypatch):
     pushed, more = [], {"data.paths": [text_file], "hub.repo": "me/model", "hub.push": True}
-    monkeypatch.setattr("oxjax.training.hub_sync.Uploads.model", lambda _, model: pushed.append(model.step))
+    monkeypatch.setattr("oxjax.formats.hub_sync.Uploads.model", lambda _, model: pushed.append(model.step))
     run = train(tmp_path, overrides=more, og_push_rounds=2, sample_every_rounds=3)
     assert pushed == [8, 16] and list(column(run, "sample")) == [12, 18]
     assert hub.files("me/model")["model.safetensors"] == (run / "export/model.safetensors").read_bytes()

@@ -8,8 +8,8 @@ import yaml
 import oxjax
 from oxjax.data.corpus import prepare_corpus
 from oxjax.files import saved_steps
-from oxjax.training import metrics
-from oxjax.training.hub_sync import Uploads
+from oxjax.formats.hub_sync import Uploads
+from oxjax.reporting import records as metrics
 from tests.helpers import prose, records, tiny
 from tests.runs.helpers import SMALLEST, train
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import oxjax
-from oxjax.training.metrics import Reporter
+from oxjax.reporting.records import Reporter
 from tests.helpers import ROOT, TINY, tiny
 
 SMALLEST = {"model.pattern": "gqa", "model.num_layers": 1, "optim.name": "adamw", "data.paths": "random"}

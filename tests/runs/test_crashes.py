@@ -17,11 +17,11 @@ import oxjax
 from benchmarks.soak import outcome, soak
 from oxjax.files import CHECKPOINT_RECORD, saved_steps
 from oxjax.main import main
+from oxjax.reporting.records import Reporter
 from oxjax.storage import checkpoint
 from oxjax.storage.run_folder import RunFolder
 from oxjax.training import schedule
 from oxjax.training.loop import Loop
-from oxjax.training.metrics import Reporter
 from tests.helpers import oxjax_cli, records
 from tests.runs.helpers import FLAGS, ODD_NAME, at_step, running, train
 

@@ -9,8 +9,8 @@ import oxjax
 from benchmarks.soak import outcome
 from oxjax import hub as hub_store
 from oxjax.files import saved_steps
+from oxjax.formats import hub_sync
 from oxjax.main import main
-from oxjax.training import hub_sync
 from oxjax.training import resume as candidates
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 from tests.runs.helpers import FLAGS, at_step, train

@@ -14,8 +14,8 @@ import sys
 
 import oxjax
 from oxjax.model.sharding import ways
+from oxjax.reporting import summary
 from oxjax.tools import aot
-from oxjax.training import summary
 from oxjax.training.plan import with_likely_kernels
 
 HYBRID_7B = {

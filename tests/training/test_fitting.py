@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import oxjax
+from oxjax.hardware import fitting, memory
 from oxjax.runtime import distributed
 from oxjax.tools.aot import StandIn, stand_in_plan
-from oxjax.training import fitting, memory, plan, start
+from oxjax.training import plan, start
 from oxjax.training.plan import lay_out, make_plan, measuring, with_likely_kernels
 from tests.helpers import TINY, assert_close, records, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic

@@ -8,11 +8,11 @@ import pytest
 
 import oxjax
 from oxjax.errors import UserError
+from oxjax.reporting import records as metrics
+from oxjax.reporting.records import Reporter
+from oxjax.reporting.report import digest
 from oxjax.storage.checkpoint import Progress
-from oxjax.tools.report import digest
-from oxjax.training import metrics
-from oxjax.training.metrics import Reporter
-from oxjax.training.run import write_report
+from oxjax.trainer import write_report
 from tests.helpers import records, tiny
 from tests.watching.helpers import MARKUP, Page, made_up
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oxjax.main import main
-from oxjax.tools.report import Axis, digest
+from oxjax.reporting.report import Axis, digest
 from tests.helpers import oxjax_cli
 from tests.watching.helpers import MARKUP, Page, made_up
 

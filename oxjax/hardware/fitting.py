@@ -16,11 +16,11 @@ from jax.sharding import Mesh
 
 from oxjax.data.dataset import Batch
 from oxjax.errors import UserError, is_out_of_memory
+from oxjax.hardware import memory
+from oxjax.reporting.summary import size_in_words
 from oxjax.runtime import distributed
-from oxjax.training import memory
 from oxjax.training.plan import ESTIMATED_SHARE, Plan
 from oxjax.training.step import Metrics, TrainState, batch_sharding, shardings_of
-from oxjax.training.summary import size_in_words
 
 ESTIMATE_ERROR = 1.25  # An estimate that is less far over the limit may be wrong, so the compiler decides.
 COMPILED_SHARE = 0.97  # Of the limit. The rest is for the next batch, and for gaps between arrays.

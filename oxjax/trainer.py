@@ -22,17 +22,17 @@ from oxjax.evaluation.perplexity import Evaluation
 from oxjax.files import is_export, saved_steps
 from oxjax.formats.export import export
 from oxjax.formats.hf import describe
+from oxjax.formats.hub_sync import Uploads
 from oxjax.formats.load import load_model
 from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
+from oxjax.reporting import report as page
+from oxjax.reporting.records import Dashboards, Reporter, require_extras
 from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, Writer
 from oxjax.storage.run_folder import RunFolder
-from oxjax.tools import report as page
-from oxjax.training.hub_sync import Uploads
 from oxjax.training.loop import Loop, stop_requests
-from oxjax.training.metrics import Dashboards, Reporter, require_extras
 from oxjax.training.resume import require_agreement
 from oxjax.training.schedule import Clock
 from oxjax.training.start import Start, start

@@ -22,12 +22,12 @@ from oxjax.files import CHECKPOINT_RECORD
 from oxjax.formats.export import export
 from oxjax.formats.upload import upload_export
 from oxjax.model.trained import TrainedModel
+from oxjax.reporting.records import first_records
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, read_progress
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore, Store, files_in
 from oxjax.tokenizer import FILE_NAMES
-from oxjax.training.metrics import first_records
 
 FOLDER = "last-checkpoint"
 

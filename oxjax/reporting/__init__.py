@@ -1,0 +1,1 @@
+"""What a run shows its user: the banner, the records and their dashboards, and the report."""
