@@ -38,7 +38,7 @@ def loader_speed(path: Path, seq_len: int, tokens: int = 20_000_000) -> float:
     rows, steps = prepare_corpus(config).train, tokens // (32 * seq_len)
     for _ in range(2):
         start = time.perf_counter()
-        with contextlib.closing(training_batches(rows, config.data, (32, seq_len), 1, 1, 0)) as batches:
+        with contextlib.closing(training_batches(rows, config.data, (32, seq_len))) as batches:
             delivered = sum(batch.tokens.size for batch in itertools.islice(batches, steps))
     return delivered / (time.perf_counter() - start)
 

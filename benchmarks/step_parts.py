@@ -16,7 +16,7 @@ import numpy as np
 
 import oxjax
 from benchmarks.measuring import train
-from oxjax.data.dataset import make_batch
+from oxjax.data.dataset import Example, make_batch
 from oxjax.model.moe import MoE
 from oxjax.model.params import initialise, normal
 from oxjax.runtime import devices
@@ -57,7 +57,9 @@ def whole_model(plan: Plan) -> Callable:
     rows = np.random.default_rng(0).integers(plan.config.model.vocab_size, size=(plan.rows_per_step, plan.shape[2] + 1))
     both_ways = jit(functools.partial(gradients, plan.model, plan.config.loss))
     return functools.partial(
-        both_ways, initialise(plan.model.weights, 0, plan.mesh), make_batch(list(rows), plan.shape, None)
+        both_ways,
+        initialise(plan.model.weights, 0, plan.mesh),
+        make_batch([Example.from_tokens(row) for row in rows], plan.shape),
     )
 
 

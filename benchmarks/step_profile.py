@@ -16,7 +16,7 @@ import numpy as np
 import oxjax
 from benchmarks.measuring import defaults_in
 from benchmarks.train_speed import MODELS
-from oxjax.data.dataset import make_batch
+from oxjax.data.dataset import Example, make_batch
 from oxjax.training.plan import make_plan
 from oxjax.training.step import initial_state
 
@@ -42,7 +42,7 @@ def profile(preset: str | None, settings: dict, folder: Path) -> collections.Cou
     plan = make_plan(config, vocab := config.model.vocab_size or config.tokenizer.vocab_size)
     step, state = plan.compile_step(), initial_state(plan.model.weights, plan.optimizer, plan.mesh, 0)
     rows = np.random.default_rng(0).integers(vocab, size=(plan.rows_per_step, plan.shape[2] + 1))
-    batch = make_batch(list(rows), plan.shape, None).as_bags(config.tst.bag_size)
+    batch = make_batch([Example.from_tokens(row) for row in rows], plan.shape).as_bags(config.tst.bag_size)
     state, _ = jax.block_until_ready(step(state, batch, 1.0))
     with jax.profiler.trace(folder):
         jax.block_until_ready(step(state, batch, 1.0))

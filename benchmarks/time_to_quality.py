@@ -65,9 +65,11 @@ def main() -> None:
         corpus, config = corpus_of(first), RunFolder(first).config()
         parameters = sum(weight.size for weight in oxjax.load_model(first).model.weights.values())
         chosen = {"train": (corpus.train, range(len(corpus.train))), "held_out": (corpus.held_out, full_rows(corpus))}
-        arrays = {name: np.stack([rows[i] for i in which]).astype(np.int64) for name, (rows, which) in chosen.items()}
+        arrays = {name: np.array([rows[i].tokens for i in which], np.int64) for name, (rows, which) in chosen.items()}
         np.savez(folder / "rows.npz", byte_counts=corpus.tokenizer.byte_counts.astype(np.int64), **arrays)
-        print(f"{parameters:,} parameters, {corpus.train.tokens:,} tokens, {corpus.held_out.tokens:,} held out\n")
+        print(
+            f"{parameters:,} parameters, {corpus.train.num_tokens:,} tokens, {corpus.held_out.num_tokens:,} held out\n"
+        )
         print("| Trainer | Seconds | Steps | Bits per byte |\n|---|---|---|---|")
 
         def ours(seed: int) -> str:

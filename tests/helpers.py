@@ -98,3 +98,9 @@ def records(run, key):
 def exhaustive(*values):
     """A case of a parametrised test that is left to `.ci/run --all`."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def batch_of(sequences, shape, delimiter=None):
+    from oxjax.data.dataset import Example, make_batch
+
+    return make_batch([Example.from_tokens(tokens, delimiter) for tokens in sequences], shape)

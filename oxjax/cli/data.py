@@ -142,7 +142,7 @@ def preprocess(args: argparse.Namespace) -> None:
     if corpus := prepare_share(loaded.config, None, Job(int(share[1]), int(share[2]), args.force, verify=True)):
         log.info(
             "%s rows of %s tokens to train on, and %s tokens for validation",
-            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.tokens)),
+            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.num_tokens)),
         )
         for source in filter(None, [*corpus.sources, corpus.validation]):
             print(printable("\n".join(str(part.path) for part in source.parts)))
@@ -161,9 +161,9 @@ def inspect_dataset(args: argparse.Namespace) -> None:
     print(printable("\n".join(inspect.in_words(facts))))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for source in corpus.sources:
-        rows = source.rows(corpus.train.seq_len)
+        rows = source.dataset(corpus.train.seq_len)
         for i in range(min(len(rows), 5 if args.rows is None else args.rows)):
-            ids = rows[i].tolist()
+            ids = rows[i].tokens.tolist()
             shown = inspect.show_tokens(ids[:SHOWN_TOKENS], corpus.tokenizer, colour)
             print(f"\nRow {i} of {printable(source.name)}\n{shown}{' …' * (len(ids) > SHOWN_TOKENS)}")
 

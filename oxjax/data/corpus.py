@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from oxjax.config.schema import Config, DataConfig
-from oxjax.data.dataset import Rows, RowSet
+from oxjax.data.dataset import ConcatDataset, TokenDataset
 from oxjax.data.preprocess import SETTINGS, Job, Preprocessor
 from oxjax.data.shards import VALIDATION, Shards, TokenFile, TokenStream, is_prepared
 from oxjax.data.sources import Input, Source, training_sources, validation_source
@@ -23,31 +23,33 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedSource:
     """A source as one stream."""
 
     name: str
     parts: Sequence[Stored]
     stream: TokenStream
+    delimiter: int | None
 
     @classmethod
-    def of(cls, name: str, parts: Sequence[Stored], vocab_size: int) -> Self:
+    def of(cls, name: str, parts: Sequence[Stored], vocab_size: int, delimiter: int | None = None) -> Self:
         files = [file for part in parts for file in (part.token_files() if isinstance(part, Shards) else [part])]
-        return cls(name, parts, TokenStream(files, vocab_size))
+        return cls(name, parts, TokenStream(files, vocab_size), delimiter)
 
-    def rows(self, seq_len: int) -> Rows:
+    def dataset(self, seq_len: int) -> TokenDataset:
         lengths = {part.manifest["row_length"] if isinstance(part, Shards) else None for part in self.parts}
-        return Rows.of(self.stream, seq_len, lengths.pop() if len(lengths) == 1 else None)
+        packed_length = lengths.pop() if lengths in ({seq_len}, {seq_len + 1}) else None
+        return TokenDataset(self.stream, 0, len(self.stream), seq_len, self.delimiter, packed_length)
 
 
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer | None  # Token ids may come without one.
     vocab_size: int
-    sources: Sequence[Tokenized]  # One for each part of `train`.
-    validation: Tokenized | None  # None if `held_out` is the end of the sources.
-    train: RowSet
-    held_out: RowSet
+    sources: Sequence[TokenizedSource]  # One for each part of `train`.
+    validation: TokenizedSource | None  # None if `held_out` is the end of the sources.
+    train: ConcatDataset
+    held_out: ConcatDataset
 
     @property
     def fingerprint(self) -> str:
@@ -58,7 +60,7 @@ class Corpus:
     def require_step(self, rows: int) -> None:
         for source, part in zip(self.sources, self.train.parts, strict=True):
             if not len(part) or len(self.train) < rows:
-                held_out = f", less {self.held_out.tokens:,} held out" if not self.validation else ""
+                held_out = f", less {self.held_out.num_tokens:,} held out" if not self.validation else ""
                 raise UserError(
                     f"too little text: {len(source.stream):,} tokens in {source.name}{held_out}, and a step takes "
                     f"{rows:,} rows of {part.seq_len:,}: give more data, or lower --batch-size or --seq-len"
@@ -95,18 +97,18 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
     if found is None or own is None:
         return None
 
-    train, held_out = ([source.rows(config.train.seq_len) for source in some] for some in (found, own))
+    train, held_out = ([source.dataset(config.train.seq_len) for source in some] for some in (found, own))
     if not own:
-        total = sum(part.tokens for part in train)
+        total = sum(part.num_tokens for part in train)
         by_fraction = max(2 * bool(cfg.val_fraction), min(round(total * cfg.val_fraction), MOST_HELD_OUT))
         wanted = by_fraction if cfg.val_tokens is None else cfg.val_tokens
-        splits = [part.split(round(wanted * part.tokens / max(1, total))) for part in train]
+        splits = [part.split(round(wanted * part.num_tokens / max(1, total))) for part in train]
         train, held_out = [split[0] for split in splits], [split[1] for split in splits]
-    rows = RowSet([part.whole(cfg.max_train_rows) for part in train]), RowSet(held_out)
+    rows = ConcatDataset([part.full_sequences(cfg.max_train_rows) for part in train]), ConcatDataset(held_out)
     return Corpus(tokenizer, vocab_size, found, own[0] if own else None, *rows)
 
 
-def read_whole(source: Source, cfg: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Tokenized:
+def read_whole(source: Source, cfg: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> TokenizedSource:
     """With nothing held out."""
     _name_idle_settings(cfg, source.inputs)
     work = Preprocessor(cfg, tokenizer, tokenizer.vocab_size if tokenizer else vocab_size, Job())
@@ -117,7 +119,7 @@ def read_whole(source: Source, cfg: DataConfig, tokenizer: Tokenizer | None, voc
 
 def _tokenize(
     sources: Sequence[Source], held_out: Sequence[Input], root: Path | None, work: Preprocessor
-) -> list[Tokenized] | None:
+) -> list[TokenizedSource] | None:
     """Neighbouring inputs of a source are preprocessed together: into `root`, or if there are more, below it."""
     groups = [
         (i, raw, list(items))
@@ -137,7 +139,11 @@ def _tokenize(
                 item.require_fit(work.tokenizer, work.job.verify)
     if any(part is None for parts in stored for part in parts):
         return None
-    return [Tokenized.of(source.name, parts, work.vocab_size) for source, parts in zip(sources, stored, strict=True)]
+    delimiter = work.eos_id if work.cfg.doc_masking else None
+    return [
+        TokenizedSource.of(source.name, parts, work.vocab_size, delimiter)
+        for source, parts in zip(sources, stored, strict=True)
+    ]
 
 
 def _prepared_folder(cfg: DataConfig, sources: Sequence[Source]) -> Path | None:

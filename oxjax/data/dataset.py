@@ -1,6 +1,7 @@
-"""A stream of tokens as rows, and several sources' rows as one set.
+"""Examples, the datasets that yield them, and the batches that the model and the loss take.
 
-Rows of tokens as the model and the loss take them.
+An example is a sequence of up to T + 1 tokens with its document boundaries and its loss mask. A batch has the first T
+tokens as inputs and the last T as targets. Token superposition (arXiv 2605.06546) is a transform of such a batch.
 """
 
 import bisect
@@ -9,117 +10,165 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from oxjax.data.shards import TokenStream
 
 
-class Batch(NamedTuple):
-    tokens: Any  # [... T G] int32. An ordinary token is a bag of one.
-    targets: Any  # [... T G] int32
-    weights: Any  # [... T G] float32; 0 for padding and for a target in another document
-    segment_ids: Any  # [... T] int32; 0 is padding
+class Example(NamedTuple):
+    tokens: np.ndarray  # [T + 1] or shorter.
+    segment_ids: np.ndarray  # Numbers the documents in order, from 1.
+    loss_mask: np.ndarray | None = None  # True for the tokens that are predicted. None means all of them.
 
-    def as_bags(self, size: int) -> "Batch":
-        """Single tokens in the shape of bags, with the same loss: each fills its bag, and has one valid target."""
-        copies = size // self.tokens.shape[-1]
-        if copies == 1:
-            return self
-        weights = np.concatenate([self.weights, *[0 * self.weights] * (copies - 1)], axis=-1)
-        return Batch(self.tokens.repeat(copies, -1), self.targets.repeat(copies, -1), weights, self.segment_ids)
-
-
-def make_batch(rows: Sequence[np.ndarray], shape: tuple[int, ...], eos_id: int | None, bag_size: int = 1) -> Batch:
-    """Fills `shape`, which ends with T, from rows of up to T + 1 tokens. A document ends with `eos_id`, if given.
-
-    For bags of G tokens, G rows are joined into one, with a new document at each join.
-    """
-    length = shape[-1]
-    tokens = np.zeros((math.prod(shape[:-1]), (length + 1) * bag_size), np.int32)
-    filled = [0] * len(tokens)
-    for i, row in enumerate(rows):
-        line, part = divmod(i, bag_size)
-        filled[line] = stop = part * length + len(row)
-        tokens[line, part * length : stop] = row
-    starts = np.zeros(tokens.shape, bool)
-    starts[:, 1:] = tokens[:, :-1] == (-1 if eos_id is None else eos_id)
-    starts[:, : length * bag_size : length] = True
-    segments = starts.cumsum(1, np.int32) * (
-        np.arange(tokens.shape[1], dtype=np.int32) < np.array(filled, np.int32)[:, None]
-    )
-    return from_bags(*(x.reshape(*shape[:-1], length + 1, bag_size) for x in (tokens, segments)))
+    @classmethod
+    def from_tokens(cls, tokens: np.ndarray, delimiter: int | None = None) -> Self:
+        """Derives the document boundaries from a delimiter, which is the last token of each document."""
+        starts = np.zeros(len(tokens), np.int32)
+        starts[0] = 1
+        if delimiter is not None:
+            starts[1:] = tokens[:-1] == delimiter
+        return cls(tokens, np.add.accumulate(starts, out=starts))
 
 
-def from_bags(tokens: np.ndarray, segments: np.ndarray) -> Batch:
-    """Both are `[... T+1 G]`. A position is in the document of its bag's last token, and predicts those tokens of the
-    next bag that are too (arXiv 2605.06546)."""
-    own = segments[..., :-1, -1:]
-    valid = (segments[..., 1:, :] == own) & (own != 0)
-    return Batch(tokens[..., :-1, :], tokens[..., 1:, :], valid.astype(np.float32), own[..., 0])
+class Dataset(Protocol):
+    """Training and validation read any object that has these members."""
+
+    @property
+    def seq_len(self) -> int: ...
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Windows of `seq_len` + 1 tokens that overlap by one, so that each token after the first is a target once.
+class TokenDataset:
+    """Cuts a token stream into windows of `seq_len` + 1 that overlap by one, so that each token is a target once.
 
-    Rows that were stored with `seq_len` tokens, or one more, stay as they are: the next may not continue them.
+    Sequences that were stored already packed are not cut anew, because the next one may not continue them.
     """
 
     stream: TokenStream
     start: int
     stop: int
     seq_len: int
-    stored: int | None = None  # The length of such rows.
-
-    @classmethod
-    def of(cls, stream: TokenStream, seq_len: int, row_length: int | None) -> Self:
-        return cls(stream, 0, len(stream), seq_len, row_length if row_length in (seq_len, seq_len + 1) else None)
-
-    def __len__(self) -> int:
-        return self._count
-
-    @functools.cached_property
-    def _count(self) -> int:
-        """The last row may be short."""
-        return self.tokens // self.stored if self.stored else max(0, -(-(self.tokens - 1) // self.seq_len))
-
-    def __getitem__(self, row: int) -> np.ndarray:
-        if not 0 <= row < self._count:
-            raise IndexError(row)
-        first = self.start + row * (self.stored or self.seq_len)
-        return self.stream.read(first, min(first + (self.stored or self.seq_len + 1), self.stop))
+    delimiter: int | None = None  # Without one, a whole sequence is one document.
+    packed_length: int | None = None  # The length of packed sequences: `seq_len`, or one more.
 
     @property
-    def tokens(self) -> int:
+    def num_tokens(self) -> int:
         return self.stop - self.start
 
+    @functools.cached_property
+    def _length(self) -> int:
+        if self.packed_length:
+            return self.num_tokens // self.packed_length
+        return max(0, math.ceil((self.num_tokens - 1) / self.seq_len))  # The last sequence may be short.
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Example:
+        if not 0 <= index < self._length:
+            raise IndexError(index)
+        start = self.start + index * (self.packed_length or self.seq_len)
+        stop = min(start + (self.packed_length or self.seq_len + 1), self.stop)
+        return Example.from_tokens(self.stream.read(start, stop), self.delimiter)
+
     def split(self, held_out: int) -> tuple[Self, Self]:
-        """The rest, and the last `held_out` tokens. Stored rows are not cut, so it may be a few more."""
-        if self.stored:
-            held_out = -(-held_out // self.seq_len) * self.stored
+        """Splits off the last `held_out` tokens, rounded up to whole sequences if those are packed."""
+        if self.packed_length:
+            held_out = math.ceil(held_out / self.seq_len) * self.packed_length
         cut = max(self.start, self.stop - held_out)
         return replace(self, stop=cut), replace(self, start=cut)
 
-    def whole(self, most: int | None) -> Self:
-        """Without a short last row, and with at most `most` rows."""
-        step, overlap = self.stored or self.seq_len, 0 if self.stored else 1
-        count = min(max(0, self.tokens - overlap) // step, most or len(self))
-        return replace(self, stop=self.start + count * step + overlap * bool(count))
+    def full_sequences(self, limit: int | None = None) -> Self:
+        """Drops a short last sequence, and keeps at most `limit` of the others."""
+        stride = self.packed_length or self.seq_len
+        overlap = 0 if self.packed_length else 1
+        count = min(max(0, self.num_tokens - overlap) // stride, limit or len(self))
+        return replace(self, stop=self.start + count * stride + overlap if count else self.start)
 
 
-class RowSet:
-    """Each source's rows in turn."""
+class ConcatDataset:
+    """Joins one dataset for each source. The loader shuffles and weights the parts separately."""
 
-    def __init__(self, parts: Sequence[Rows]) -> None:
-        self.parts, self.seq_len = parts, parts[0].seq_len
-        self.tokens = sum(part.tokens for part in parts)
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.parts = parts
+        self.seq_len = parts[0].seq_len
+        self.num_tokens = sum(part.num_tokens for part in parts)
         self._starts = [0, *itertools.accumulate(map(len, parts))]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, row: int) -> np.ndarray:
-        i = bisect.bisect_right(self._starts, row) - 1
-        return self.parts[i][row - self._starts[i]]
+    def __getitem__(self, index: int) -> Example:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[part][index - self._starts[part]]
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [... T G] int32. An ordinary token is a bag of one.
+    targets: Any  # [... T G] int32
+    loss_mask: Any  # [... T G] float32. It is 0 for padding, for a masked target and for one in another document.
+    segment_ids: Any  # [... T] int32. Padding has 0.
+
+    def as_bags(self, size: int) -> "Batch":
+        """Gives single tokens the shape of bags, with the same loss: each fills its bag and has one valid target."""
+        if self.tokens.shape[-1] == size:
+            return self
+        loss_mask = np.zeros((*self.segment_ids.shape, size), np.float32)
+        loss_mask[..., :1] = self.loss_mask
+        return Batch(self.tokens.repeat(size, -1), self.targets.repeat(size, -1), loss_mask, self.segment_ids)
+
+
+def make_batch(examples: Sequence[Example], shape: tuple[int, ...]) -> Batch:
+    """Stacks examples into a batch of `shape`, which ends with T. The space that they leave is padding."""
+    padded_shape = (math.prod(shape[:-1]), shape[-1] + 1)
+    tokens = np.zeros(padded_shape, np.int32)
+    segment_ids = np.zeros(padded_shape, np.int32)
+    mask = np.ones(padded_shape, bool)
+    for i, example in enumerate(examples):
+        length = len(example.tokens)
+        tokens[i, :length] = example.tokens
+        segment_ids[i, :length] = example.segment_ids
+        if example.loss_mask is not None:
+            mask[i, :length] = example.loss_mask
+    tokens, segment_ids, mask = (x.reshape(*shape[:-1], -1) for x in (tokens, segment_ids, mask))
+    inputs, targets = segment_ids[..., :-1], segment_ids[..., 1:]
+    loss_mask = (mask[..., 1:] & (targets == inputs) & (inputs != 0)).astype(np.float32)
+    return Batch(tokens[..., :-1, None], tokens[..., 1:, None], loss_mask[..., None], inputs)
+
+
+def join_sequences(batch: Batch) -> Batch:
+    """Joins the G sequences of a batch `[... G T]` into one of G·T tokens, with a new document at each join."""
+    documents = batch.segment_ids.max(-1, keepdims=True)
+    earlier = documents.cumsum(-2, np.int32) - documents
+    segment_ids = np.where(batch.segment_ids != 0, batch.segment_ids + earlier, 0)
+    targets, loss_mask = batch.targets.copy(), batch.loss_mask.copy()
+    targets[..., :-1, -1, :] = batch.tokens[..., 1:, 0, :]
+    loss_mask[..., :-1, -1, :] = 0
+    shape = (*segment_ids.shape[:-2], -1)
+    tokens, targets, loss_mask = (x.reshape(*shape, 1) for x in (batch.tokens, targets, loss_mask))
+    return Batch(tokens, targets, loss_mask, segment_ids.reshape(shape))
+
+
+def superpose(batch: Batch, bag_size: int) -> Batch:
+    """Folds each `bag_size` consecutive tokens into one position.
+
+    A position belongs to the document of its bag's last token, and predicts the next bag's tokens in that document.
+    """
+    shape = (*batch.segment_ids.shape[:-1], -1, bag_size)
+
+    def next_bags(values: np.ndarray) -> np.ndarray:
+        padding = np.zeros_like(values[..., : bag_size - 1])
+        return np.concatenate([values[..., bag_size - 1 :], padding], -1).reshape(shape)
+
+    segment_ids = batch.segment_ids.reshape(shape)[..., -1]
+    loss_mask = next_bags(batch.loss_mask[..., 0]) * (next_bags(batch.segment_ids) == segment_ids[..., None])
+    return Batch(batch.tokens.reshape(shape), next_bags(batch.targets[..., 0]), loss_mask, segment_ids)

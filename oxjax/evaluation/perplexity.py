@@ -13,7 +13,7 @@ import numpy as np
 from oxjax.config.fields import Count, build, convert
 from oxjax.config.schema import DataConfig, LossConfig
 from oxjax.data.corpus import read_whole
-from oxjax.data.dataset import Batch, Rows, RowSet, make_batch
+from oxjax.data.dataset import Batch, Dataset, make_batch
 from oxjax.data.sources import training_sources
 from oxjax.errors import UserError
 from oxjax.model.decoder import Model
@@ -57,22 +57,23 @@ def evaluate(
         raise UserError("there is no data to evaluate on: give at least one path")
     model.warn_beyond_context(seq_len)
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
-    cfg, vocab_size = build(DataConfig, reading | {"separator": separator}), len(model.model.head(model.params))
-    rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).rows(seq_len)
+    cfg = build(DataConfig, reading | {"separator": separator, "doc_masking": model.doc_masking})
+    vocab_size = len(model.model.head(model.params))
+    rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).dataset(seq_len)
     if (result := score(model, rows, range(len(rows)), min(batch_size, len(rows)) or 1, LossConfig())) is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 
 
 def score(
-    model: TrainedModel, rows: Rows | RowSet, chosen: Sequence[int], batch_size: int, cfg: LossConfig
+    model: TrainedModel, rows: Dataset, chosen: Sequence[int], batch_size: int, cfg: LossConfig
 ) -> Evaluation | None:
     sums, tokens, size = [], 0, 0
     for start in range(0, len(chosen), batch_size):
         some = [rows[i] for i in chosen[start : start + batch_size]]
-        batch = make_batch(some, (batch_size, rows.seq_len), model.separator)
+        batch = make_batch(some, (batch_size, rows.seq_len))
         sums.append(float(_nats(model.model, cfg, model.params, batch)))  # One at a time, as collectives need.
-        targets = batch.targets[batch.weights > 0]
+        targets = batch.targets[batch.loss_mask > 0]
         tokens += len(targets)
         size += int(model.tokenizer.byte_counts[targets].sum()) if model.tokenizer else 0
     if not tokens:
@@ -87,4 +88,4 @@ def score(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _nats(model: Model, cfg: LossConfig, params: Params, batch: Batch) -> jax.Array:
     hidden = model(params, batch.tokens, batch.segment_ids).hidden
-    return cross_entropy(hidden, model.head(params), batch.targets, batch.weights, cfg)[1]
+    return cross_entropy(hidden, model.head(params), batch.targets, batch.loss_mask, cfg)[1]

@@ -55,4 +55,6 @@ def stream(model: TrainedModel, prompt: str | Messages, **settings: Any) -> Iter
 
 
 def encode_prompt(model: TrainedModel, prompt: str | Messages) -> list[int]:
-    return model.prompt_ids(prompt) if isinstance(prompt, str) else chat_ids(model, prompt)
+    if isinstance(prompt, str):
+        return model.prompt_ids(prompt)
+    return chat_ids(model.require_tokenizer(), prompt, model.start_ids)

@@ -56,11 +56,6 @@ class TrainedModel:
             raise UserError("the prompt is not valid UTF-8") from None
         return [*(() if templated else self.start_ids), *self.require_tokenizer().encode(text, special=templated)]
 
-    @property
-    def separator(self) -> int | None:
-        """The token after which a row starts afresh, as it did in training."""
-        return self.tokenizer.eos_id if self.tokenizer and self.doc_masking else None
-
 
 def require_model(model: object) -> None:
     """A path, or the result of training, is easily passed in its place."""

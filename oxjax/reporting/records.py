@@ -26,7 +26,7 @@ from tqdm.auto import tqdm
 from oxjax import console, files
 from oxjax.config.schema import Config, LogConfig
 from oxjax.console import PLAIN_SECONDS, printable
-from oxjax.data.dataset import RowSet
+from oxjax.data.dataset import ConcatDataset
 from oxjax.errors import first_line, import_extra
 from oxjax.evaluation.perplexity import Evaluation, score
 from oxjax.inference.generate import generate
@@ -64,11 +64,11 @@ def expert_load(tokens: Mapping[int, np.ndarray]) -> Load:
     return {str(i): np.round(n.astype(float) * n.size / max(n.sum(), 1), 3).tolist() for i, n in tokens.items()}
 
 
-def validation_rows(config: Config, held_out: RowSet) -> int:
-    return min(len(held_out), -(-(config.eval.max_tokens or held_out.tokens) // held_out.seq_len))
+def validation_rows(config: Config, held_out: ConcatDataset) -> int:
+    return min(len(held_out), -(-(config.eval.max_tokens or held_out.num_tokens) // held_out.seq_len))
 
 
-def validation(plan: Plan, model: TrainedModel, held_out: RowSet, count: int) -> Evaluation | None:
+def validation(plan: Plan, model: TrainedModel, held_out: ConcatDataset, count: int) -> Evaluation | None:
     """On `count` rows, spread evenly."""
     chosen = [i * len(held_out) // count for i in range(count)]
     with jax.set_mesh(plan.mesh):

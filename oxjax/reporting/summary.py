@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 from oxjax.data.corpus import Corpus
-from oxjax.data.loader import rows_taken
+from oxjax.data.loader import sequences_per_source
 from oxjax.model import costs
 from oxjax.model.decoder import Model
 from oxjax.storage.checkpoint import Progress
@@ -95,8 +95,10 @@ def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
     rows *= (workers := plan.config.diloco.workers)
     data, minutes = plan.config.data, plan.config.train.max_minutes
     sources = [
-        f"{source.name}: {part.tokens:,} tokens" + ("" if minutes else f", {count / len(part):,.2f} epochs")
-        for source, part, count in zip(corpus.sources, corpus.train.parts, rows_taken(rows, data.weights), strict=True)
+        f"{source.name}: {part.num_tokens:,} tokens" + ("" if minutes else f", {count / len(part):,.2f} epochs")
+        for source, part, count in zip(
+            corpus.sources, corpus.train.parts, sequences_per_source(rows, data.weights), strict=True
+        )
     ]
     ends = "documents that share a row are kept apart" if data.doc_masking else "a row is read as one document"
     ends = ends if corpus.tokenizer else "no tokenizer, so no document ends, samples or bits per byte"
@@ -109,7 +111,7 @@ def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
         length = f"{progress.total_steps:,} {length}: {rows * plan.shape[2]:,} tokens"
         length += f", {rows / len(corpus.train):,.2f} epochs{bags}"
     lines = in_words(plan_facts(plan)) | {
-        "Data": "\n".join([*sources, f"{corpus.held_out.tokens:,} tokens {held_out} for validation; {ends}"]),
+        "Data": "\n".join([*sources, f"{corpus.held_out.num_tokens:,} tokens {held_out} for validation; {ends}"]),
         "Length": length,
         "Run": where,
     }

@@ -13,7 +13,6 @@ import jinja2.parser
 import jinja2.sandbox
 
 from oxjax.errors import UserError, first_line
-from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, str]]
@@ -55,10 +54,9 @@ def render(tokenizer: Tokenizer, messages: Messages) -> str:
         raise UserError(f"the model's chat template does not take these messages: {first_line(error)}") from None
 
 
-def chat_ids(model: TrainedModel, messages: Messages) -> list[int]:
+def chat_ids(tokenizer: Tokenizer, messages: Messages, start_ids: Sequence[int] = ()) -> list[int]:
     """Only the template can spell a special token. In a message, the same letters are text."""
     _check(messages)
-    tokenizer = model.require_tokenizer()
     special = tokenizer.codec.special
     pattern, disguises = _disguises(tuple(special))
     text = render(
@@ -68,9 +66,9 @@ def chat_ids(model: TrainedModel, messages: Messages) -> list[int]:
     parts = [part.translate(restore) for part in pattern.split(text)]
     safe = [token for i, x in enumerate(parts) for token in ([special[x]] if i % 2 else tokenizer.encode(x))]
     # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
-    whole, marks = model.prompt_ids("".join(parts), templated=True), set(special.values())
+    whole, marks = tokenizer.encode("".join(parts), special=True), set(special.values())
     ids = whole if [x for x in whole if x in marks] == [x for x in safe if x in marks] else safe
-    return ids if tokenizer.chat_template else [*model.start_ids, *ids]
+    return ids if tokenizer.chat_template else [*start_ids, *ids]
 
 
 def _check(messages: Any) -> None:

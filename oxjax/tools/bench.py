@@ -18,8 +18,8 @@ import numpy as np
 
 from kernels_pallas.precision import matmul
 from oxjax.config.schema import Config, DataConfig
-from oxjax.data.corpus import Tokenized
-from oxjax.data.dataset import Batch, RowSet
+from oxjax.data.corpus import TokenizedSource
+from oxjax.data.dataset import Batch, ConcatDataset
 from oxjax.data.shards import TokenFile
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.reporting import summary
@@ -137,9 +137,9 @@ def _random_batches(plan: Plan) -> Generator[Batch, None, None]:
     """Random tokens take the same way to the devices as a run's data, with the loader's default settings."""
     vocab_size = summary.plan_facts(plan)["vocab_size"]
     tokens, seq_len = TokenFile.random(vocab_size), plan.shape[2]
-    rows = Tokenized.of("random", [tokens] * (1 + seq_len // tokens.length), vocab_size).rows(seq_len).whole(None)
+    rows = TokenizedSource.of("random", [tokens] * (1 + seq_len // tokens.length), vocab_size).dataset(seq_len)
     plan = replace(plan, config=replace(plan.config, data=DataConfig()))
-    return feed(plan, RowSet([rows]), None, Progress("", None))
+    return feed(plan, ConcatDataset([rows.full_sequences()]), Progress("", None))
 
 
 def _made_an_update(metrics: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxjax.console import printable
-from oxjax.data.corpus import Corpus, Tokenized
+from oxjax.data.corpus import Corpus, TokenizedSource
 from oxjax.data.shards import Shards
 from oxjax.tokenizer import Tokenizer
 
@@ -18,8 +18,12 @@ YELLOW, BLUE, MAGENTA = 33, 34, 35
 def facts(corpus: Corpus) -> dict[str, Any]:
     tokenizer, sources = corpus.tokenizer, []
     for i, (source, rows) in enumerate(zip(corpus.sources, corpus.train.parts, strict=True)):
-        held_out = 0 if corpus.validation else corpus.held_out.parts[i].tokens
-        use = {"train": rows.tokens, "validation": held_out, "unused": len(source.stream) - rows.tokens - held_out}
+        held_out = 0 if corpus.validation else corpus.held_out.parts[i].num_tokens
+        use = {
+            "train": rows.num_tokens,
+            "validation": held_out,
+            "unused": len(source.stream) - rows.num_tokens - held_out,
+        }
         sources.append(_source_facts(source, tokenizer) | {"rows": len(rows), "use": use})
     return {
         "vocab_size": tokenizer.vocab_size if tokenizer else corpus.vocab_size,
@@ -30,7 +34,7 @@ def facts(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _source_facts(source: Tokenized, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _source_facts(source: TokenizedSource, tokenizer: Tokenizer | None) -> dict[str, Any]:
     folders = [part for part in source.parts if isinstance(part, Shards)]
     found = {
         "name": source.name,

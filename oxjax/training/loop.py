@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from oxjax.data.corpus import Corpus
-from oxjax.data.dataset import Batch, RowSet
+from oxjax.data.dataset import Batch, ConcatDataset
 from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
 from oxjax.formats.hub_sync import Uploads
@@ -60,7 +60,7 @@ def stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) -> Generator[Batch, None, None]:
+def feed(plan: Plan, rows: ConcatDataset, progress: Progress) -> Generator[Batch, None, None]:
     """Yields batches endlessly, from the position and with the bags of `progress`.
 
     While the caller trains on one batch, a thread expands the next to bags and copies it to the devices. It takes a
@@ -78,7 +78,7 @@ def feed(plan: Plan, rows: RowSet, separator: int | None, progress: Progress) ->
 
         return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
 
-    reading = plan.config.data, plan.shape, separator, progress.bag_size, progress.rows, share, plan.config.diloco.share
+    reading = plan.config.data, plan.shape, progress.bag_size, progress.rows, share, plan.config.diloco.share
     with contextlib.closing(training_batches(rows, *reading)) as batches, ThreadPoolExecutor(1) as thread:
 
         def prepare() -> Batch:
@@ -148,7 +148,7 @@ class Loop:
                 log.info("Step %d: switching from bags of %d to single tokens", progress.step, progress.bag_size)
                 self.state = leave_bags(config.tst, self.state, progress.bag_size)
             progress.bag_size = size
-            with contextlib.closing(feed(self.plan, self.corpus.train, self.trained().separator, progress)) as batches:
+            with contextlib.closing(feed(self.plan, self.corpus.train, progress)) as batches:
                 while bag_size() == size:
                     self.check_stop()
                     self._step(batches)

@@ -164,7 +164,7 @@ class Plan:
     @functools.cached_property
     def lowered_step(self) -> jax.stages.Lowered:
         """One program serves every phase: it always takes bags of `tst.bag_size`."""
-        batch = make_batch([], self.shape, None, self.config.tst.bag_size)
+        batch = make_batch([], self.shape).as_bags(self.config.tst.bag_size)
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
         return self.step.lower(self.state, batch, 1.0)
 

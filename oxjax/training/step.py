@@ -100,16 +100,16 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 
 def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale: Any = 1.0) -> tuple[Params, Metrics]:
     """Of the mean loss over all the valid targets of `batch`, whose first axis counts micro-batches."""
-    targets, batch = jnp.maximum(batch.weights.sum(), 1), batch._replace(weights=equalise_slots(batch.weights))
+    targets, batch = jnp.maximum(batch.loss_mask.sum(), 1), batch._replace(loss_mask=equalise_slots(batch.loss_mask))
 
     def objective(params: Params, micro: Batch) -> tuple[jax.Array, Metrics]:
         out = model(params, micro.tokens, micro.segment_ids)
         head, kernels = model.head(params), model.implementation("loss")
-        loss, entropy = cross_entropy(out.hidden, head, micro.targets, micro.weights, cfg, kernels)
+        loss, entropy = cross_entropy(out.hidden, head, micro.targets, micro.loss_mask, cfg, kernels)
         metrics: Metrics = {"loss": entropy / targets}
         if out.routing:
             by_row = jnp.stack([layer.balance for layer in out.routing.values()]).mean(0)
-            balance = (by_row * micro.weights.sum((1, 2))).sum()
+            balance = (by_row * micro.loss_mask.sum((1, 2))).sum()
             loss += cfg.balance * balance
             metrics |= {"balance_loss": balance / targets, "load": {i: r.load for i, r in out.routing.items()}}
         return loss * (scale / targets), metrics

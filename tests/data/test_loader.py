@@ -1,16 +1,21 @@
 import contextlib
 import random
 
+import jax
 import numpy as np
 import pytest
 
-from oxjax.config.schema import DataConfig
+from oxjax.config.schema import DataConfig, LossConfig
 from oxjax.data import loader
 from oxjax.data.corpus import prepare_corpus
-from oxjax.data.dataset import make_batch
-from oxjax.data.loader import rows_taken, training_batches
+from oxjax.data.dataset import ConcatDataset, Example
+from oxjax.data.loader import sequences_per_source, training_batches
+from oxjax.evaluation.perplexity import score
+from oxjax.model.decoder import Model
+from oxjax.model.trained import TrainedModel
+from oxjax.training.step import gradients
 from tests.data.samples import corpus_of, json_lines, write
-from tests.helpers import tiny
+from tests.helpers import batch_of, random_params, tiny
 
 ROWS = 500
 
@@ -32,7 +37,7 @@ def corpus():
 
 def order(corpus, count, rows=4, consumed=0, worker=(0, 1), **settings):
     with contextlib.closing(
-        training_batches(corpus.train, DataConfig(**settings), (rows, 4), None, 1, consumed, worker=worker)
+        training_batches(corpus.train, DataConfig(**settings), (rows, 4), 1, consumed, worker=worker)
     ) as batches:
         return np.concatenate([next(batches).tokens[:, 0, 0] // 4 for _ in range(count // rows)])
 
@@ -68,7 +73,7 @@ def test_one_then_four_then_two_hosts_see_the_same_mixture(bag):
     cfg, step = DataConfig(paths=("a", "b"), weights=(1, 1)), 2 * 8 * bag
 
     def batches(first, count, share=slice(None)):
-        with contextlib.closing(training_batches(corpus.train, cfg, (2, 8, 4), 9, bag, first * step, share)) as some:
+        with contextlib.closing(training_batches(corpus.train, cfg, (2, 8, 4), bag, first * step, share)) as some:
             return np.stack([next(some).tokens for _ in range(count)])
 
     want = batches(0, 15)
@@ -99,23 +104,27 @@ def test_workers_divide_each_source_of_a_mixture_between_them(block):
 
 def test_weights_are_exact_and_each_position_has_one_source():
     rng = random.Random(0)
-    assert rows_taken(2_009_000, [1, 1.009]) == pytest.approx([1_000_000, 1_009_000], abs=1)
+    assert sequences_per_source(2_009_000, [1, 1.009]) == pytest.approx([1_000_000, 1_009_000], abs=1)
     for _ in range(300):
         weights, count = [10 ** rng.uniform(-3, 3) for _ in range(rng.randrange(1, 6))], rng.randrange(10**7)
-        before, after = (np.array(rows_taken(n, weights)) for n in (count, count + 1))
+        before, after = (np.array(sequences_per_source(n, weights)) for n in (count, count + 1))
         assert sorted(after - before) == [0] * (len(weights) - 1) + [1]
         assert before == pytest.approx(count * np.array(weights) / sum(weights), abs=len(weights))
 
 
 def test_every_token_is_a_target_once_and_held_out_ones_are_never_trained_on(corpus):
-    train, held_out = (np.concatenate([row[1:] for row in rows]).tolist() for rows in (corpus.train, corpus.held_out))
+    train, held_out = (
+        np.concatenate([row.tokens[1:] for row in rows]).tolist() for rows in (corpus.train, corpus.held_out)
+    )
     assert train == list(range(1, 4 * ROWS + 1))
     assert held_out == list(range(4 * ROWS + 4, 4 * ROWS + 103))
 
 
 def test_each_source_of_a_mixture_gives_its_share_of_the_held_out_end():
     corpus = sorted_corpus(100, 300, weights=[1, 1], max_train_rows=30)
-    train, held_out = (set(np.concatenate(list(rows)).tolist()) for rows in (corpus.train, corpus.held_out))
+    train, held_out = (
+        set(np.concatenate([row.tokens for row in rows]).tolist()) for rows in (corpus.train, corpus.held_out)
+    )
     assert held_out == {*range(75, 100), *range(325, 400)}
     assert train == {*range(73), *range(100, 221)}
 
@@ -124,16 +133,43 @@ def test_each_source_of_a_mixture_gives_its_share_of_the_held_out_end():
 def test_packed_rows_stay_as_they_were_stored(seq_len):
     rows = np.arange(60).reshape(10, 6).tolist()
     corpus = corpus_of(write("a.jsonl", json_lines(rows, "input_ids")), seq_len=seq_len, val_tokens=2 * seq_len)
-    assert [[row.tolist() for row in part] for part in (corpus.train, corpus.held_out)] == [rows[:8], rows[8:]]
+    assert [[row.tokens.tolist() for row in part] for part in (corpus.train, corpus.held_out)] == [rows[:8], rows[8:]]
 
 
 def test_documents_and_padding():
-    batch = make_batch([np.array([5, 1, 6, 1, 1]), np.array([7, 8])], (3, 4), eos_id=1)
+    batch = batch_of([np.array([5, 1, 6, 1, 1]), np.array([7, 8])], (3, 4), delimiter=1)
     assert batch.segment_ids.tolist() == [[1, 1, 2, 2], [1, 1, 0, 0], [0, 0, 0, 0]]
-    assert (batch.targets * batch.weights)[..., 0].tolist() == [[1, 0, 1, 0], [8, 0, 0, 0], [0, 0, 0, 0]]
+    assert (batch.targets * batch.loss_mask)[..., 0].tolist() == [[1, 0, 1, 0], [8, 0, 0, 0], [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4097, 10_000])
 def test_the_pages_of_a_shuffle_make_up_a_permutation(count):
     pages = range(-(-count // loader.PAGE))
-    assert sorted(place for page in pages for place in loader._places(count, 7, 0, page)) == list(range(count))
+    assert sorted(place for page in pages for place in loader._permutation(count, 7, 0, page)) == list(range(count))
+
+
+class InMemory(list):
+    seq_len, num_tokens = 4, 5
+
+
+MASKED = InMemory([Example(np.array([2, 3, 4, 5, 6]), np.array([1, 1, 1, 2, 2]), np.array([0, 0, 1, 1, 1], bool))])
+
+
+@pytest.mark.parametrize(("bag_size", "targets"), [(1, [[0], [4], [0], [6]]), (2, [[4, 0], [0, 0], [4, 0], [6, 0]])])
+def test_an_examples_loss_mask_reaches_the_batch(bag_size, targets):
+    batch = next(training_batches(ConcatDataset([MASKED]), DataConfig(prefetch=0), (1, 4), bag_size))
+    assert (batch.targets * batch.loss_mask)[0].tolist() == targets
+
+
+def test_training_and_validation_score_only_the_tokens_in_the_loss_mask():
+    model = Model(tiny(vocab_size=9, num_layers=1, pattern=("gqa",)).model)
+    params = random_params(model.weights)
+    documents = np.array([[[2], [3]], [[5], [0]]])  # Each alone, so that only 4 and 6 are predicted.
+    logits = jax.jit(lambda p: model.logits(p, model(p, documents, np.ones((2, 2), np.int32)).hidden))(params)
+    logprobs = jax.nn.log_softmax(logits)
+    want = pytest.approx(-float(logprobs[0, 1, 4] + logprobs[1, 0, 6]) / 2, rel=1e-5)
+
+    batch = next(training_batches(ConcatDataset([MASKED]), DataConfig(prefetch=0), (1, 1, 4)))
+    assert float(jax.jit(lambda p: gradients(model, LossConfig(), p, batch)[1]["loss"])(params)) == want
+    result = score(TrainedModel(model, params, None, 4, True, 0), MASKED, [0], 1, LossConfig())
+    assert (result.loss, result.tokens) == (want, 2)

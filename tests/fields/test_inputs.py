@@ -44,7 +44,8 @@ def test_each_path_may_name_its_column():
 @pytest.mark.parametrize("fraction", [0, 0.1, 0.25])
 def test_a_share_of_the_tokens_is_held_out(fraction):
     assert (
-        corpus_of(write("a.txt", "a" * 999), val_tokens=None, val_fraction=fraction).held_out.tokens == 1000 * fraction
+        corpus_of(write("a.txt", "a" * 999), val_tokens=None, val_fraction=fraction).held_out.num_tokens
+        == 1000 * fraction
     )
 
 
@@ -61,7 +62,7 @@ def test_a_streamed_data_set_leaves_no_copy(streaming, tmp_path, monkeypatch):
 def test_batches_are_prepared_ahead(ahead, monkeypatch):
     rows, made = corpus_of(write("a.txt", "a" * 999)).train, []
     monkeypatch.setattr(loader, "make_batch", lambda *_: made.append(1) or np.zeros(1))
-    with contextlib.closing(loader.training_batches(rows, DataConfig(prefetch=ahead), (2, 16), None, 1, 0)) as batches:
+    with contextlib.closing(loader.training_batches(rows, DataConfig(prefetch=ahead), (2, 16))) as batches:
         next(batches)
         eventually(lambda: len(made) > ahead)
     assert len(made) == 1 + ahead

@@ -63,14 +63,14 @@ def plan_of(config):
 def forward_pass(config):
     """Lowered, so that code whose result is never used makes no difference."""
     plan = plan_of(config)
-    model, batch = plan.model, make_batch([], plan.shape[1:], None)
+    model, batch = plan.model, make_batch([], plan.shape[1:])
     logits = jax.jit(lambda params, *inputs: model.logits(params, model(params, *inputs).hidden))
     return logits.lower(plan.state.params, batch.tokens, batch.segment_ids).as_text()
 
 
 def train_step(config):
     plan = plan_of(config)
-    return plan.step.lower(plan.state, make_batch([], plan.shape, None), 1.0).as_text()
+    return plan.step.lower(plan.state, make_batch([], plan.shape), 1.0).as_text()
 
 
 def second_update(config):

@@ -65,7 +65,7 @@ def test_each_action_comes_at_its_own_steps_and_at_the_last(runs):
 def test_validation_takes_so_many_tokens_and_masks_the_first_of_each_document(runs):
     plain, masked = (records(run, "val_tokens")[-1]["val_tokens"] for run, *_ in runs)
     corpus = prepare_corpus(runs[1][1])
-    rows = [corpus.held_out[i * len(corpus.held_out) // 10] for i in range(10)]
+    rows = [corpus.held_out[i * len(corpus.held_out) // 10].tokens for i in range(10)]
     ends = sum((row[:-1] == corpus.tokenizer.eos_id).sum() for row in rows)
     assert ends and (plain, masked) == (96, 320 - ends)
 

@@ -48,22 +48,22 @@ def test_text_and_ids_are_those_of_transformers(tokenizer, template, tmp_path):
     model.tokenizer.save(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template
     assert render(model.tokenizer, MESSAGES) == theirs(MESSAGES, add_generation_prompt=True, tokenize=False)
-    assert chat_ids(model, MESSAGES) == theirs(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert chat_ids(model.tokenizer, MESSAGES) == theirs(MESSAGES, add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize("template", [CHATML, "{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>"])
 def test_no_message_can_spell_a_special_token(tokenizer, template):
     model, rng, special = chatting(tokenizer, template), random.Random(0), set(tokenizer.codec.special.values())
-    marks = [token for token in chat_ids(model, [{"role": "user", "content": "a"}] * 3) if token in special]
+    marks = [token for token in chat_ids(model.tokenizer, [{"role": "user", "content": "a"}] * 3) if token in special]
     for _ in range(150):
         texts = ["".join(rng.choices([*SPECIAL, "<", "<|im_", "|end|>", "end|>", " ", "é"], k=3)) for _ in range(3)]
-        ids = chat_ids(model, messages := [{"role": "user", "content": text} for text in texts])
+        ids = chat_ids(model.tokenizer, messages := [{"role": "user", "content": text} for text in texts])
         assert [token for token in ids if token in special] == marks
         assert b"".join(tokenizer.spellings[token] for token in ids).decode() == render(model.tokenizer, messages)
 
 
 def test_without_a_template_the_format_is_blazrs_after_any_begin_token():
-    ids = chat_ids(dataclasses.replace(hybrid(), start_ids=(256,)), MESSAGES[::4])
+    ids = chat_ids(hybrid().tokenizer, MESSAGES[::4], start_ids=(256,))
     assert ids == [256, *b"<|system|>\nBe brief.\n<|user|>\nx\n<|assistant|>\n"]
 
 
@@ -79,4 +79,4 @@ def test_without_a_template_the_format_is_blazrs_after_any_begin_token():
 )
 def test_a_template_stays_in_its_sandbox_and_its_faults_are_one_line(template, cause):
     with pytest.raises(UserError, match=cause):
-        chat_ids(chatting(hybrid().tokenizer, template), MESSAGES)
+        chat_ids(chatting(hybrid().tokenizer, template).tokenizer, MESSAGES)

@@ -13,14 +13,13 @@ from kernels_pallas.attention import attention
 from kernels_pallas.rotary import angles, rotate
 from oxjax.config.model import MIXERS
 from oxjax.config.schema import MeshConfig
-from oxjax.data.dataset import make_batch
 from oxjax.model.decoder import Model
 from oxjax.model.layers import Scaling, frequencies
 from oxjax.model.params import initialise
 from oxjax.model.sharding import make_mesh
 from oxjax.training.plan import make_plan
 from oxjax.training.step import LossScale, TrainState, initial_state, named, shardings_of
-from tests.helpers import assert_close, exhaustive, random_params, segments, tiny
+from tests.helpers import assert_close, batch_of, exhaustive, random_params, segments, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic, normal, with_gradients
 from tests.training.test_step import ROWS
 
@@ -36,8 +35,8 @@ SPLIT |= {"optim.adamw_betas": (0, 0), "loss.z_loss": 0, "loss.balance": 0.5}  #
 @functools.cache
 def over_all_tokens():
     """The metrics and gradients by their definitions, on all rows at once."""
-    model, batch = Model(tiny(SPLIT, vocab_size=20).model), make_batch(ROWS, (8, 32), 1)
-    shares = batch.weights[..., 0] / batch.weights.sum()
+    model, batch = Model(tiny(SPLIT, vocab_size=20).model), batch_of(ROWS, (8, 32), 1)
+    shares = batch.loss_mask[..., 0] / batch.loss_mask.sum()
 
     def objective(params):
         out = model(params, batch.tokens, batch.segment_ids)
@@ -58,7 +57,7 @@ def test_any_split_gives_the_gradients_and_metrics_of_the_mean_over_all_tokens(m
     params, (want, grads) = random_params(plan.model.weights), over_all_tokens()
     state = TrainState(params, jax.jit(plan.optimizer.init)(params), LossScale.start())
     state = jax.device_put(state, shardings_of(plan.state))
-    state, metrics = plan.compile_step()(state, make_batch(ROWS, plan.shape, 1), 1.0)
+    state, metrics = plan.compile_step()(state, batch_of(ROWS, plan.shape, 1), 1.0)
     assert plan.shape[0] == micro_batches
     assert_close(metrics, want, 1e-5)
     assert_close({name: named(state)[f"mu:{name}"] for name in grads}, grads, 1e-4)
@@ -94,7 +93,7 @@ def test_every_kind_of_weight_leaves_its_initial_value_in_bfloat16():
     state, step = initial_state(plan.model.weights, plan.optimizer, plan.mesh, 0), plan.compile_step()
     moved = dict.fromkeys(start, False)  # After either step, since a selection bias may step there and back.
     for seed in range(2):  # While a query of attention residuals is zero, its norm has no gradient.
-        state, _ = step(state, make_batch(np.random.default_rng(seed).integers(20, size=(4, 9)), plan.shape, None), 1.0)
+        state, _ = step(state, batch_of(np.random.default_rng(seed).integers(20, size=(4, 9)), plan.shape, None), 1.0)
         moved = {name: moved[name] | (np.asarray(state.params[name]) != w) for name, w in start.items()}
     assert [name for name in start if moved[name].mean() < 0.5] == []
 

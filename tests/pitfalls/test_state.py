@@ -52,7 +52,7 @@ sys.exit(main())
 def mixture(paths, first, count, prefetch):
     config = tiny({"data.paths": paths, "data.weights": [2, 1], "data.prefetch": prefetch, "data.val_tokens": 0})
     rows = prepare_corpus(config).train
-    with contextlib.closing(training_batches(rows, config.data, (2, 32), None, 1, 2 * first)) as batches:
+    with contextlib.closing(training_batches(rows, config.data, (2, 32), 1, 2 * first)) as batches:
         return [next(batches).tokens[:, 0, 0].tolist() for _ in range(count)]
 
 
@@ -98,11 +98,11 @@ def test_padding_ids_are_never_drawn():
 def test_thirteen_rows_give_one_loss_and_one_count_at_any_batch_size(tmp_path):
     model, lengths = of_mixer("gqa"), np.random.default_rng(0).integers(1, 30, 15)
     text = "|".join("abcdefghij"[n % 10] * n for n in lengths)[:200]
-    rows = corpus_of(write(tmp_path / "a.txt", text), separator="|").sources[0].rows(16)
-    batch = make_batch(list(rows), (13, 16), model.separator)
+    rows = corpus_of(write(tmp_path / "a.txt", text), separator="|").sources[0].dataset(16)
+    batch = make_batch(list(rows), (13, 16))
     hidden = jax.jit(model.model)(model.params, batch.tokens, batch.segment_ids).hidden
     logprobs = np.asarray(jax.nn.log_softmax(model.model.logits(model.params, hidden)))
-    nats = -np.take_along_axis(logprobs, batch.targets, -1)[batch.weights > 0]
+    nats = -np.take_along_axis(logprobs, batch.targets, -1)[batch.loss_mask > 0]
     for size in (1, 5, 13, 16):
         result = score(model, rows, range(len(rows)), size, LossConfig())
         assert (len(rows), result.tokens, result.loss) == (13, len(nats), pytest.approx(nats.mean(), rel=1e-5))

@@ -26,8 +26,8 @@ def test_the_next_batch_reaches_the_devices_before_it_is_asked_for(prefetch, ahe
     place = jax.make_array_from_callback
     monkeypatch.setattr(jax, "make_array_from_callback", lambda *args: placed.append(1) or place(*args))
     with (
-        contextlib.closing(feed(plan, rows, None, Progress("", None, rows=12))) as batches,
-        contextlib.closing(loader.training_batches(rows, config.data, plan.shape, None, 1, 12)) as expected,
+        contextlib.closing(feed(plan, rows, Progress("", None, rows=12))) as batches,
+        contextlib.closing(loader.training_batches(rows, config.data, plan.shape, 1, 12)) as expected,
     ):
         for _ in range(3):
             jax.tree.map(np.testing.assert_array_equal, next(batches), next(expected).as_bags(3))

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from oxjax.data.dataset import make_batch
 from oxjax.training.plan import make_plan
 from oxjax.training.step import LossScale, TrainState, named, shardings_of
-from tests.helpers import assert_close, random_params, tiny
+from tests.helpers import assert_close, batch_of, random_params, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic
 
 RNG = np.random.default_rng(0)
@@ -39,7 +38,7 @@ def steps(overrides, count=1):
     plan, step = compiled(*overrides.items())
     state, history = start(plan), []
     for _ in range(count):
-        state, metrics = step(state, make_batch(ROWS, plan.shape, 1), 1.0)
+        state, metrics = step(state, batch_of(ROWS, plan.shape, 1), 1.0)
         history.append(metrics)
     return named(state), history
 
@@ -75,7 +74,7 @@ def test_four_devices_equal_one(mesh):
 
 def test_the_selection_bias_moves_against_the_load():
     (plan, _), name = compiled(), "layers.1.mlp.gate.selection_bias"
-    params, batch = random_params(plan.model.weights), make_batch(ROWS, plan.shape[1:], 1)
+    params, batch = random_params(plan.model.weights), batch_of(ROWS, plan.shape[1:], 1)
     load = jax.jit(plan.model)(params, batch.tokens, batch.segment_ids).routing[1].load
     assert load.sum() == 2 * (batch.segment_ids != 0).sum()
     assert_close(steps({})[0][f"params:{name}"] - params[name], 0.001 * np.sign(load.mean() - load), 1e-3)
@@ -94,7 +93,7 @@ def test_every_weight_moves_in_bfloat16_and_the_loss_follows_float32():
 @pytest.mark.slow
 def test_float16_skips_an_overflow_and_halves_its_scale():
     plan, step = compiled(("train.dtype", "float16"))
-    batch, before = make_batch(ROWS, plan.shape, 1), jax.device_get(named(start(plan)))
+    batch, before = batch_of(ROWS, plan.shape, 1), jax.device_get(named(start(plan)))
     state, metrics = step(start(plan, LossScale(np.float32(2**30), np.int32(5))), batch, 1.0)
     assert not np.isfinite(metrics["grad_norm"])
     assert_close(named(state), before | {"loss_scale": 2**29}, 0)
@@ -124,7 +123,7 @@ def test_training_through_the_interpreted_kernels_gives_the_chunked_losses(hybri
         assert ("callback" in step.as_text()) == (kernels == "pallas_interpret")
         state, history = start(plan), []
         for _ in range(3):
-            state, metrics = step(state, make_batch([ROWS[0]], plan.shape, 1), 1.0)
+            state, metrics = step(state, batch_of([ROWS[0]], plan.shape, 1), 1.0)
             history.append(metrics | {"load": {}})  # A count, which a near tie may change.
         histories.append(history)
     assert_close(*histories, 1e-3)

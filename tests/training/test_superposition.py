@@ -3,25 +3,24 @@ import numpy as np
 import pytest
 
 from oxjax.config.schema import LossConfig, TSTConfig
-from oxjax.data.dataset import from_bags, make_batch
+from oxjax.data.dataset import join_sequences, superpose
 from oxjax.model.decoder import Model
 from oxjax.model.loss import cross_entropy, equalise_slots
 from oxjax.storage.checkpoint import Progress
 from oxjax.training.schedule import leave_bags, phases
 from oxjax.training.step import LossScale, TrainState, gradients
-from tests.helpers import Vectors, assert_close, random_params, tiny
+from tests.helpers import Vectors, assert_close, batch_of, random_params, tiny
 
 
 @pytest.mark.reference
 def test_train_tst():
     v = Vectors("train_tst")
     (rows, length, vocab), size = v["in.logits"].shape, v.config["bag_size"]
-    padded = (np.pad(x, ((0, 0), (0, size - 1))) for x in (v["in.tokens"], np.ones_like(v["in.tokens"])))
-    batch = from_bags(*(x.reshape(rows, length + 1, size) for x in padded))
+    batch = superpose(batch_of(v["in.tokens"], (rows, length * size)), size)
     assert_close(v["in.embedding"][batch.tokens].mean(2), v["out.bags"], 2e-5)
 
     def loss(logits):  # With the identity for a head, the hidden states are the logits.
-        weights = equalise_slots(batch.weights)
+        weights = equalise_slots(batch.loss_mask)
         return (
             cross_entropy(logits, np.eye(vocab, dtype=np.float32), batch.targets, weights, LossConfig())[0]
             / weights.sum()
@@ -41,17 +40,17 @@ def test_a_bag_enters_the_model_as_the_mean_of_its_embeddings():
 
 def test_single_tokens_as_bags_give_the_same_gradients():
     model = Model(tiny(vocab_size=9, num_layers=1, pattern=("gqa",)).model)
-    params, batch = random_params(model.weights), make_batch([np.array([2, 3, 1, 4, 8])], (1, 1, 4), 1)
+    params, batch = random_params(model.weights), batch_of([np.array([2, 3, 1, 4, 8])], (1, 1, 4), 1)
     run = jax.jit(lambda params, batch: gradients(model, LossConfig(z_loss=0.1), params, batch))
     assert_close(run(params, batch.as_bags(3)), run(params, batch), 1e-5)
 
 
 def test_bags_respect_documents_and_joins():
     rows = [np.array([2, 3, 1, 4, 9]), np.array([5, 6, 7, 8, 9])]  # 1 ends a document.
-    batch = make_batch(rows, (1, 4), 1, 2)
+    batch = superpose(join_sequences(batch_of(rows, (1, 2, 4), 1)), 2)
     assert batch.tokens[0].tolist() == [[2, 3], [1, 4], [5, 6], [7, 8]]
     assert batch.segment_ids[0].tolist() == [1, 2, 3, 3]
-    assert (batch.targets * batch.weights)[0].tolist() == [[1, 0], [0, 0], [7, 8], [9, 0]]
+    assert (batch.targets * batch.loss_mask)[0].tolist() == [[1, 0], [0, 0], [7, 8], [9, 0]]
 
 
 def test_slots_share_the_weight_equally_and_empty_ones_are_skipped():
