@@ -21,9 +21,8 @@ from oxjax.errors import Stopped, UserError, first_line, is_out_of_memory
 from oxjax.evaluation.perplexity import Evaluation
 from oxjax.files import is_export, saved_steps
 from oxjax.formats.export import export
-from oxjax.formats.hf import describe
 from oxjax.formats.hub_sync import Uploads
-from oxjax.formats.load import load_model
+from oxjax.formats.load import describe, load_model
 from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
 from oxjax.reporting import report as page

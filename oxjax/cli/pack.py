@@ -33,6 +33,7 @@ def add_commands(commands: Any) -> None:
     add("-n", "--name", help="of the model (default: export.model_name, or that of the run folder)")
     add("-u", "--username", metavar="USER", help="on the Hub (default: HF_USERNAME, also from .env)")
     add("--dtype", help="of the stored weights: float32, bfloat16 or float16 (default: the run's export.dtype)")
+    add("--format", default="hf", help="hf, the layout of transformers, is the default and the only one")
     add("--verify", action="store_true", help="load the result in transformers, and compare (needs the extra `verify`)")
     parser.set_defaults(run=pack, takes_config=True)
 
@@ -47,6 +48,7 @@ def pack(args: argparse.Namespace) -> None:
     from oxjax.formats import export, verify
     from oxjax.formats.model_card import history_of
 
+    export.require_format(args.format)
     which = args.checkpoint or (_choose_checkpoint(Path(source).expanduser()) if is_run else None)
     model = oxjax.load_model(source, checkpoint=which, tokenizer=args.tokenizer)
     history = history_of(model).with_settings(changes)
@@ -58,7 +60,7 @@ def pack(args: argparse.Namespace) -> None:
     target = Path(args.output or (PACKED / repo if user else Path(source, "export"))).expanduser()
     if args.verify:
         verify.require_verifiable(model, history.settings)
-    export.write_export(model, target, history)
+    export.write_export(model, target, history, args.format)
     log.info("Packed step %d in %s", model.step, history.settings.dtype)
     if args.verify:
         found = verify.verify(model, target, history.settings)

@@ -37,9 +37,9 @@ def push(args: argparse.Namespace) -> None:
     if not args.yes and not arguments.has_terminal():
         raise UserError("push asks before it uploads, and there is no terminal to ask on: give --yes")
 
-    from oxjax.formats.hf import describe
+    from oxjax.formats.export import published_files, upload_export
+    from oxjax.formats.load import describe
     from oxjax.formats.model_card import read_history
-    from oxjax.formats.upload import published_files, upload_export
     from oxjax.hub import require_token
     from oxjax.storage.store import HubStore
     from oxjax.storage.tensors import Tensors

@@ -1,4 +1,4 @@
-"""oxidizr's packed folders: the keys of their config.json, and their MLA and experts as oxjax's.
+"""Translates oxidizr's packed folders: the keys of their config.json, their MLA matrices and their experts.
 
 Its MLA has no norm on the latents, takes the rotary query straight from the input, and pairs channel m with m + r/2.
 So the two query matrices multiply into one of full rank, and the rotary rows are interleaved.
@@ -8,6 +8,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,10 @@ from oxjax.config.fields import Count, Positive, convert
 from oxjax.config.model import Mamba3Config, ModelConfig
 from oxjax.errors import UserError
 from oxjax.files import json_in
-from oxjax.formats.hf_architectures import Fields, rotary_settings
 from oxjax.storage.tensors import Shapes, Tensors
 
 TRAINING_CONFIG = "training_config.json"
-KEYS = {  # With blazr's additions. Each sets these fields.
+KEYS = {  # oxidizr's and blazr's keys, each with the fields that it sets.
     "hidden_size": "hidden_size",
     "vocab_size": "vocab_size",
     "rms_norm_eps": "norm_eps",
@@ -53,8 +53,8 @@ FLAWS = {
 MLA_MATRICES = ("w_dq", "w_uq", "w_qr", "w_dkv", "w_kr", "w_uk", "w_uv")
 
 
-def given_settings(folder: Path) -> Fields:
-    """By oxjax's dotted fields, and "context" and "vocabulary"."""
+def given_settings(folder: Path) -> dict[str, Any]:
+    """Reads config.json into oxjax's dotted fields, and "context", "vocabulary" and the raw "rope_scaling"."""
     keys = {key: value for key, value in json_in(folder).items() if value is not None}
     # Only the run's record has the rotary base. It is that of the newest run, which may be of another model.
     run = json_in(folder, TRAINING_CONFIG).get("config")
@@ -62,7 +62,7 @@ def given_settings(folder: Path) -> Fields:
     sizes = ("hidden_size", "num_layers", "vocab_size", "max_seq_len")
     if isinstance(model, dict) and all(key in keys and model.get(key) == keys[key] for key in sizes):
         keys = {key: model[key] for key in ("rope_theta", "mamba2_n_groups") if model.get(key)} | keys
-    given = rotary_settings({"rope_scaling": keys.pop("rope_scaling", None)})
+    given = {"rope_scaling": keys.pop("rope_scaling", None)}
     for key, value in keys.items():
         if key not in KEYS:
             raise UserError(f"config.json has no model_type, and {key} is not among the keys of oxidizr or blazr")
@@ -71,12 +71,12 @@ def given_settings(folder: Path) -> Fields:
 
 
 def flawed_kind(shapes: Shapes) -> str | None:
-    """Which of `FLAWS` a file has, by its own names."""
+    """Returns which of `FLAWS` a file has, if any, from oxidizr's names for the weights."""
     return next((kind for kind in FLAWS if any(re.match(rf"layers\.\d+\.{kind}\.", name) for name in shapes)), None)
 
 
 def as_mamba3(cfg: ModelConfig, shapes: Shapes) -> ModelConfig:
-    """For describing only. oxidizr's Mamba-3 is its Mamba-2 with more tensors, and is first detected as that."""
+    """Corrects the description of oxidizr's Mamba-3, which is detected as a Mamba-2 with extra tensors."""
     mixer = {name.partition(".mixer.")[2]: shape for name, shape in shapes.items()}
     sizes = {name: getattr(cfg.mamba2, name) for name in ("heads", "head_dim", "state_size", "groups")}
     mamba3 = Mamba3Config(

@@ -1,1 +1,1 @@
-"""Models as folders: exporting them, and loading them."""
+"""Models as files: loading them, and exporting them."""

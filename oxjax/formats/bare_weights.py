@@ -1,6 +1,6 @@
-"""Weights with no transformers config beside them: oxidizr's, and any whose config.json is missing.
+"""Infers a model's config from the names and shapes of its weights, for oxidizr's files and any without a config.json.
 
-A model's settings from the names and shapes of its weights. What leaves no trace in them is assumed, and named.
+Settings that leave no trace in the shapes are assumed, and each assumption is reported.
 """
 
 import math
@@ -12,14 +12,11 @@ from typing import Any
 from oxjax.compat import oxidizr_weights
 from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
-from oxjax.formats.hf import Description, assembled, read_params, tokenizer_in
-from oxjax.formats.hf_architectures import Fields, model_config
-from oxjax.model.decoder import Model
-from oxjax.model.trained import TrainedModel
+from oxjax.formats.hf_architectures import Fields, model_config, rope_settings
 from oxjax.storage.tensors import Shapes, Tensors, folder_of
 
-HEAD_SIZES = (64, 128, 96, 80, 32, 16, 8, 4, 2)  # From the likeliest.
-# A weight by which each kind is known. The first that a layer has decides.
+HEAD_SIZES = (64, 128, 96, 80, 32, 16, 8, 4, 2)  # The likeliest comes first.
+# Each kind is recognised by one weight. The first of these that a layer has decides.
 MIXER_MARKS = {
     "mla": "mixer.kv_b_proj.weight",
     "gdn2": "mixer.o_norm.weight",
@@ -29,6 +26,17 @@ MIXER_MARKS = {
     "mamba2": "mixer.A_log",
 }
 FEED_FORWARD_MARKS = {"moe": "mlp.gate.weight", "mlp": "mlp.up_proj.weight"}
+RENAMING = {  # These substitutions, in order, give oxjax's names.
+    r"^(model|backbone)\.": "",
+    r"^embeddings?\.": "embed_tokens.",
+    r"^norm_f\.": "norm.",
+    r"(?<=\d)\.(input_layernorm|norm|mamba[23]\.norm)\.": ".mixer_norm.",
+    r"\.post_attention_layernorm\.": ".mlp_norm.",
+    r"\.(self_attn|mamba|mamba[23]\.mixer)\.": ".mixer.",
+    r"\.a_log$": ".A_log",
+    r"\.moe\.(router\.)?": ".mlp.",
+    r"\.shared_expert\.": ".shared_experts.",
+}
 
 
 class Section:
@@ -51,24 +59,23 @@ class Section:
 
 
 def detect(shapes: Shapes, given: Fields, norm_eps: float) -> tuple[ModelConfig, Fields]:
-    """The model, and the fields that were assumed. Names are oxjax's, and fields are dotted. `given` ones win."""
+    """Returns the model and the fields that were assumed. The weights have oxjax's names, and `given` fields win."""
     layers: dict[int, Shapes] = {}
     for name, shape in shapes.items():
         if match := re.fullmatch(r"layers\.([0-9]+)\.(.*)", name):
             layers.setdefault(int(match[1]), {})[match[2]] = shape
-    table = shapes.get("embed_tokens.weight") or shapes.get("lm_head.weight") or ()
-    if len(table) != 2 or not layers:
+    embedding = shapes.get("embed_tokens.weight") or shapes.get("lm_head.weight") or ()
+    if len(embedding) != 2 or not layers:
         raise UserError("they are not named as those of oxjax, oxidizr, Llama, Qwen3 or Mamba are")
     if "read.query" in shapes:
         raise UserError("they have attention residuals, whose block size leaves no trace in them")
 
-    blocks, sections = [], dict[str, Shapes]()
+    blocks = []
+    sections: dict[str, Shapes] = {}
     for i in range(len(layers)):
         layer = layers.get(i, {})
-        mixer, feed_forward = (
-            next((kind for kind, mark in marks.items() if mark in layer), None)
-            for marks in (MIXER_MARKS, FEED_FORWARD_MARKS)
-        )
+        mixer = next((kind for kind, mark in MIXER_MARKS.items() if mark in layer), None)
+        feed_forward = next((kind for kind, mark in FEED_FORWARD_MARKS.items() if mark in layer), None)
         if mixer is None:
             raise UserError(f"layer {i} is missing, or of no kind that oxjax has")
         blocks.append(f"{mixer}+{feed_forward}" if feed_forward else mixer)
@@ -78,7 +85,7 @@ def detect(shapes: Shapes, given: Fields, norm_eps: float) -> tuple[ModelConfig,
                 sections[kind] = own | sections.get(kind, {})
 
     assumed = {} if "norm_eps" in given else {"norm_eps": norm_eps}
-    values: Fields = {"vocab_size": table[0], "hidden_size": table[1], "num_layers": len(blocks)}
+    values: Fields = {"vocab_size": embedding[0], "hidden_size": embedding[1], "num_layers": len(blocks)}
     values["pattern"] = next(blocks[:n] for n in range(1, len(blocks) + 1) if blocks[n:] == blocks[:-n])
     values["tie_embeddings"] = not shapes.keys() >= {"embed_tokens.weight", "lm_head.weight"}
     for kind, own in sections.items():
@@ -105,8 +112,9 @@ def _gqa(s: Section) -> Fields:
 
 
 def _mla(s: Section) -> Fields:
-    (unfolded, latent), values = s["kv_b_proj"], s["o_proj"][1]
-    rotary, keys = s["kv_a_proj_with_mqa"][0] - latent, unfolded - values
+    keys_and_values, latent = s["kv_b_proj"]
+    values = s["o_proj"][1]
+    rotary, keys = s["kv_a_proj_with_mqa"][0] - latent, keys_and_values - values
     heads = (s["q_proj" if "q_proj" in s else "q_b_proj"][0] - keys) // rotary
     s.assume("rope_theta", 10_000.0)
     return {
@@ -127,7 +135,7 @@ def _mamba1(s: Section) -> Fields:
 
 def _mamba2(s: Section) -> Fields:
     heads, inner = s["A_log"][0], s["out_proj"][1]
-    states = (s["in_proj"][0] - 2 * inner - heads) // 2  # Of all groups.
+    states = (s["in_proj"][0] - 2 * inner - heads) // 2  # The total over all groups.
     groups = states // s.given("state_size") if s.given("state_size") else s.assume("groups", 1)
     s.assume("norm_eps", 1e-5)
     sizes = {"heads": heads, "head_dim": inner // heads, "state_size": states // groups, "groups": groups}
@@ -178,61 +186,41 @@ DETECTORS: dict[str, Callable[[Section], Fields]] = {
 }
 
 
-RENAMING = {  # To oxjax's names, in this order.
-    r"^(model|backbone)\.": "",
-    r"^embeddings?\.": "embed_tokens.",
-    r"^norm_f\.": "norm.",
-    r"(?<=\d)\.(input_layernorm|norm|mamba[23]\.norm)\.": ".mixer_norm.",
-    r"\.post_attention_layernorm\.": ".mlp_norm.",
-    r"\.(self_attn|mamba|mamba[23]\.mixer)\.": ".mixer.",
-    r"\.a_log$": ".A_log",
-    r"\.moe\.(router\.)?": ".mlp.",
-    r"\.shared_expert\.": ".shared_experts.",
-}
-
-
-def describe_bare(path: Path) -> Description:
+def inspect_weights(path: Path) -> Fields:
+    """Returns what the weights tell about their model, as fields of the loader's `Description`."""
     tensors = Tensors(path)
-    stored, flaw = dict(tensors.shapes), oxidizr_weights.flawed_kind(tensors.shapes)
-    ours = "layers.0.mixer_norm.weight" in stored
+    stored = dict(tensors.shapes)
+    flaw = oxidizr_weights.flawed_kind(stored)
+    has_our_names = "layers.0.mixer_norm.weight" in stored
     try:
         given = oxidizr_weights.given_settings(folder_of(path))
+        given = rope_settings({"rope_scaling": given.pop("rope_scaling")}) | given
         context, vocabulary = given.pop("context", None), given.pop("vocabulary", None)
         if any(".moe.router." in name for name in stored):
             given["moe.router"] = "softmax"
         tensors.rename({name: _renamed(name) for name in stored})
         oxidizr_weights.convert_layers(tensors)
-        cfg, assumed = detect(tensors.shapes, given, 1e-6 if ours else 1e-5)
+        cfg, assumed = detect(tensors.shapes, given, 1e-6 if has_our_names else 1e-5)
         if "mla" in cfg.kinds and "gqa.rope_factor" in given:
             raise UserError("rope_scaling is not supported in MLA layers")
     except UserError as error:
         raise UserError(f"the model cannot be told from the weights in {path}: {error}") from None
     assumptions = [f"model.{field}={value!r}" for field, value in assumed.items()]
     if "gqa" in cfg.kinds and "gqa.heads" not in given:
-        assumptions.append("that attention has no window, and turns whole heads without rotary scaling")
-    return Description.of_foreign(
-        context,
-        path=path,
-        model=oxidizr_weights.as_mamba3(cfg, tensors.shapes) if flaw == "mamba3" else cfg,
-        origin="weights",
-        vocabulary=vocabulary,
-        tensors=tensors,
-        parameters=sum(map(math.prod, stored.values())),
-        assumed=tuple(assumptions),
-        refusal=flaw and f"{path} has oxidizr's {oxidizr_weights.FLAWS[flaw]}. Train its YAML config afresh with oxjax",
-    )
+        assumptions.append("that attention has no window, and applies RoPE to whole heads without scaling")
+    advice = "Train its YAML config afresh with oxjax"
+    return {
+        "model": oxidizr_weights.as_mamba3(cfg, tensors.shapes) if flaw == "mamba3" else cfg,
+        "context": context,
+        "vocabulary": vocabulary,
+        "tensors": tensors,
+        "parameters": sum(map(math.prod, stored.values())),
+        "assumed": tuple(assumptions),
+        "refusal": f"{path} has oxidizr's {oxidizr_weights.FLAWS[flaw]}. {advice}" if flaw else None,
+    }
 
 
 def _renamed(name: str) -> str:
     for theirs, ours in RENAMING.items():
         name = re.sub(theirs, ours, name)
     return name
-
-
-def read_bare(record: Description, dtype: str, on_host: bool) -> TrainedModel:
-    if record.refusal:
-        raise UserError(record.refusal)
-    assert record.tensors, "`describe_bare` gives them"
-    model = Model(record.model, dtype)
-    params = read_params(record.tensors, model, None, "its config.json or its other weights", on_host)
-    return assembled(record, model, params, tokenizer_in(folder_of(record.path), model.cfg))

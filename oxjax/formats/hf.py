@@ -1,165 +1,240 @@
-"""Reads a folder in the layout of transformers: one of oxjax's exports, or anyone's model of a stock class."""
+"""The exporter for the layout of transformers: config, safetensors, tokenizer files and model card.
+
+oxjax's own settings go under the config's key `oxjax`. A model that no transformers architecture holds also gets the
+PyTorch source in `pytorch/`.
+"""
 
 import dataclasses
+import json
 import logging
+import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 
 from oxjax import files
-from oxjax.config.fields import Count, Natural, build, convert
-from oxjax.config.model import ModelConfig
+from oxjax.config.schema import ExportConfig, TokenizerFile
 from oxjax.errors import UserError
-from oxjax.files import json_in
-from oxjax.formats.hf_architectures import CLASSES, Stock, canonical, from_hf_config
-from oxjax.model.decoder import Model
+from oxjax.files import as_json, json_in
+from oxjax.formats import model_card
+from oxjax.formats.hf_architectures import (
+    OWN_CLASS,
+    SUBCLASS_MODULE,
+    Fields,
+    own_class_reference,
+    to_hf_config,
+    to_hf_weights,
+)
+from oxjax.formats.model_card import META, History
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
-from oxjax.storage.run_folder import load_tokenizer
-from oxjax.storage.tensors import Tensors, folder_of
+from oxjax.storage.tensors import INDEX
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE
-from oxjax.tokenizer.load import start_ids
+from oxjax.tokenizer.codec import JSON_FILE, SETTINGS_FILE
+from oxjax.tokenizer.load import ROLES_FILE, TEMPLATE_FILE
 
 FORMAT_VERSION = 1
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-LONGEST_ROW = 2048  # Of a model from elsewhere, whose declared context may be far more than memory holds.
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-RECORD = {
-    "seq_len": Count,
-    "context": Count | None,
-    "doc_masking": bool,
-    "step": Natural,
-    "tokenizer_sha256": str | None,
-    "dtype": str | None,
-}
+CONFIG, GENERATION_CONFIG, SUBCLASS_FILE = "config.json", "generation_config.json", f"{SUBCLASS_MODULE}.py"
+SOURCES = sorted(Path(__file__).with_name("pytorch").glob("*_oxjax.py"))
+TOKENIZER_FILES = get_args(TokenizerFile)
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+OTHER_FILES = {CONFIG, GENERATION_CONFIG, META, model_card.CURVE_FILE, SUBCLASS_FILE, *TOKENIZER_FILES}
+SUBCLASS = '''"""The model under its own name. transformers 5.0 copies only the files that this one imports."""
+
+{imports}
+
+class {name}(OxjaxForCausalLM):
+    pass
+'''
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Description:
-    """What is known of a stored model before its weights are read."""
+@dataclass(frozen=True)
+class HFExporter:
+    history: History
+    earlier: Path  # The export that this one replaces. It need not exist.
 
-    path: Path
-    model: ModelConfig
-    seq_len: int
-    context: int | None = None
-    doc_masking: bool = True
-    step: int = 0
-    origin: Literal["run", "export", "transformers", "weights"]  # The last has no config of transformers.
-    tokenizer_sha256: str | None = None  # Of an export, as is `dtype`.
-    dtype: str | None = None
-    vocabulary: str | None = None  # Names a tokenizer for a model from elsewhere that carries none.
-    guessed: bool = False  # That name.
-    tensors: Tensors | None = None  # Of bare weights, by oxjax's names, as are all below.
-    parameters: int | None = None  # In the file, which may have more than oxjax's layers.
-    assumed: tuple[str, ...] = ()
-    refusal: str | None = None  # Why they cannot be run.
+    def replaces(self, name: str) -> bool:
+        if name == model_card.FILE:
+            return not self._has_edited_card()
+        return name in OTHER_FILES or any(name == path.name for path in SOURCES) or bool(WEIGHT_FILE.fullmatch(name))
 
-    @classmethod
-    def of_foreign(cls, context: int | None, **fields: Any) -> Self:
-        return cls(seq_len=min(context or LONGEST_ROW, LONGEST_ROW), context=context, **fields)
+    def write(self, model: TrainedModel, folder: Path) -> None:
+        settings, cfg = self.history.settings, model.model.cfg
+        hf_config = to_hf_config(cfg, model.context or model.seq_len)
+        if hf_config and settings.arch_name:
+            log.warning("export.arch_name has no effect, since %s holds this model", hf_config["architectures"][0])
+        tokenizer_files, has_tokenizer = _tokenizer_files(model, settings)
+        config = (hf_config or _own_class_config(model, settings)) | _common_config(model, settings, has_tokenizer)
 
-    @property
-    def assumptions(self) -> list[str]:
-        guess = f"the tokenizer {self.vocabulary}, by the size of the embedding: --tokenizer names another"
-        return [*self.assumed, *[guess] * self.guessed]
+        contents = {CONFIG: as_json(config), **tokenizer_files, **self._added_template()}
+        if settings.write_modeling_files and not hf_config:
+            contents |= modeling_files(settings)
+        if settings.write_generation_config:
+            contents[GENERATION_CONFIG] = as_json(_generation_config(model, json_in(self.earlier, GENERATION_CONFIG)))
+        if settings.write_training_meta:
+            contents[META] = as_json(self.history.stored(model.step))
+        if settings.write_readme:
+            contents |= model_card.contents(model, self.history, config, has_tokenizer)
+            if self._has_edited_card():
+                del contents[model_card.FILE]
+                log.warning(
+                    "%s has been edited, and is kept: delete it to get a new card", self.earlier / model_card.FILE
+                )
+        for name, content in contents.items():
+            files.write_bytes(folder / name, content)
+        try:
+            _write_weights(to_hf_weights(cfg, model.params) if hf_config else model.params, folder, settings)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"the weights cannot be written in {self.earlier.resolve().parent}: {error}") from None
 
+    def _has_edited_card(self) -> bool:
+        path = self.earlier / model_card.FILE
+        return path.is_file() and model_card.is_edited(path.read_bytes())
 
-def describe(folder: Path) -> Description:
-    fields = json_in(folder)
-    try:
-        return _described(fields, folder)
-    except UserError as error:
-        raise UserError(f"{folder / CONFIG}: {str(error).removeprefix(f'{folder / CONFIG} ')}") from None
-
-
-def _described(fields: dict[str, Any], folder: Path) -> Description:
-    own = fields.get("model_type") == "oxjax"
-    if "oxjax" not in fields and not own:
-        cfg = from_hf_config(fields)
-        context = fields.get("max_position_embeddings") if "gqa" in cfg.kinds else None
-        context = convert(Count | None, context, "max_position_embeddings")
-        return Description.of_foreign(context, path=folder, model=cfg, origin="transformers")
-
-    record = fields.get("oxjax")
-    if not isinstance(record, dict):
-        raise UserError("its key oxjax must hold a JSON object")
-    files.require_version(folder / CONFIG, record.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    if missing := {"model", "seq_len", "doc_masking", "step", "tokenizer_sha256"} - set(record):
-        raise UserError(f"oxjax's record lacks {', '.join(sorted(missing))}")
-    # transformers keeps the record as it is, and changes its own keys: when the vocabulary is resized, say.
-    cfg = build(ModelConfig, record["model"], "model.")
-    if own:
-        cfg = dataclasses.replace(
-            cfg, vocab_size=convert(Count, fields.get("vocab_size", cfg.vocab_size), "vocab_size")
-        )
-    elif canonical(theirs := from_hf_config(fields)) != canonical(cfg):
-        cfg = theirs
-    recorded = {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()}
-    return Description(path=folder, model=cfg, origin="export", **recorded)
+    def _added_template(self) -> dict[str, bytes]:
+        """Keeps a chat template that the user put in the earlier export, directly or through transformers."""
+        path = self.earlier / TEMPLATE_FILE
+        if path.is_file() and path.read_text("utf-8", "replace") != json_in(self.earlier, SETTINGS_FILE).get(
+            "chat_template"
+        ):
+            return {TEMPLATE_FILE: path.read_bytes()}
+        return {}
 
 
-def read_export(record: Description, dtype: str, on_host: bool = False) -> TrainedModel:
-    folder = folder_of(record.path)
-    fields, model = json_in(folder), Model(record.model, dtype)
-    params = read_params(Tensors(record.path), model, CLASSES.get(fields["model_type"]), CONFIG, on_host)
-    if "auto_map" in fields and record.origin != "export":
-        log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, fields["model_type"])
-    if record.tokenizer_sha256 and "transformers_version" not in fields:
-        tokenizer = load_tokenizer(folder, record.tokenizer_sha256)
-    else:  # transformers writes a tokenizer's files anew, so a hash could not tell whether it is the same.
-        tokenizer = tokenizer_in(folder, model.cfg)
-    return dataclasses.replace(assembled(record, model, params, tokenizer), source=folder)
+def _common_config(model: TrainedModel, settings: ExportConfig, has_tokenizer: bool) -> Fields:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "model": dataclasses.asdict(model.model.cfg),
+        "seq_len": model.seq_len,
+        "context": model.context,
+        "doc_masking": model.doc_masking,
+        "step": model.step,
+        "tokenizer_sha256": model.tokenizer.sha256 if model.tokenizer and has_tokenizer else None,
+        "dtype": settings.dtype,
+    }
+    # With a padding id here, transformers would never train that token's embedding, and it is usually EOS.
+    return {"dtype": settings.dtype, **_token_ids(model), "pad_token_id": None, "oxjax": record}
 
 
-def assembled(record: Description, model: Model, params: Params, tokenizer: Tokenizer | None) -> TrainedModel:
-    """With the tokens that begin and end its texts, as the files beside its weights have them."""
-    folder, foreign = folder_of(record.path), record.origin != "export"
-    ends = (json_in(folder) | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
-    return TrainedModel(
-        model,
-        params,
-        tokenizer,
-        record.seq_len,
-        tokenizer is not None if foreign else record.doc_masking,
-        record.step,
-        foreign=foreign,
-        context=record.context,
-        start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
-        stop_ids=frozenset(convert(tuple[Natural, ...], [] if ends is None else ends, f"{folder}: eos_token_id")),
+def _token_ids(model: TrainedModel) -> Fields:
+    """A missing id is written as null, since the classes of transformers would otherwise assume one."""
+    tokenizer = model.tokenizer
+    ids = {role: tokenizer.codec.special[name] for role, name in tokenizer.roles.items()} if tokenizer else {}
+    eos_ids = sorted(model.stop_ids, key=lambda token: (token != ids.get("eos_token"), token))
+    return {
+        "bos_token_id": ids.get("bos_token"),
+        "eos_token_id": eos_ids if len(eos_ids) > 1 else next(iter(eos_ids), None),
+        "pad_token_id": ids.get("pad_token", ids.get("eos_token")),
+    }
+
+
+def _generation_config(model: TrainedModel, earlier: Fields) -> Fields:
+    """Keeps the user's settings from the `earlier` one, and suppresses the ids that only pad the embedding."""
+    padding = list(range(model.tokenizer.vocab_size, model.vocab_size)) if model.tokenizer else []
+    fields = earlier | _token_ids(model) | {"suppress_tokens": padding or None}
+    return {name: x for name, x in fields.items() if x is not None}
+
+
+def _own_class_config(model: TrainedModel, settings: ExportConfig) -> Fields:
+    """Returns the keys that transformers and its tools look for. The class itself reads the key `oxjax`."""
+    cfg = model.model.cfg
+    classes = {"AutoConfig": "configuration_oxjax.OxjaxConfig", "AutoModelForCausalLM": own_class_reference(settings)}
+    return {
+        "model_type": "oxjax",
+        "architectures": [settings.arch_name or OWN_CLASS],
+        **({"auto_map": classes} if settings.auto_map and settings.write_modeling_files else {}),
+        "vocab_size": cfg.vocab_size,
+        "hidden_size": cfg.hidden_size,
+        "num_hidden_layers": cfg.num_layers,
+        "max_position_embeddings": model.context or model.seq_len,
+        "tie_word_embeddings": cfg.tie_embeddings,
+        "initializer_range": cfg.init_std,
+    }
+
+
+def modeling_files(settings: ExportConfig) -> dict[str, bytes]:
+    """Returns the PyTorch source. `arch_name` is safe to put in it, since the schema allows only an identifier."""
+    imports = "".join(f"from .{path.stem} import *\n" for path in SOURCES)
+    named = (
+        {SUBCLASS_FILE: SUBCLASS.format(imports=imports, name=settings.arch_name).encode()}
+        if settings.arch_name
+        else {}
     )
+    return {path.name: path.read_bytes() for path in SOURCES} | named
 
 
-def read_params(tensors: Tensors, model: Model, stock: Stock | None, by: str, on_host: bool) -> Params:
-    """The tensors have the names of `stock`, or else oxjax's. `by` says where the model's shapes come from."""
-    names = {name: stock.name_of(name) if stock else name for name in model.weights}
-    if stock and not any(name.startswith(stock.prefix) for name in tensors.shapes):  # Saved without its head class.
-        names = {name: theirs.removeprefix(stock.prefix) for name, theirs in names.items()}
-    # Older checkpoints also hold the rotary frequencies, which transformers too works out anew.
-    spare = {name: shape for name, shape in tensors.shapes.items() if name.endswith(".rotary_emb.inv_freq")}
-    if model.cfg.tie_embeddings and HEAD in tensors.shapes:  # One matrix, under either of its names or both.
-        spare[HEAD] = tensors.shapes[HEAD]
-        if names[EMBEDDING] not in tensors.shapes:
-            names[EMBEDDING] = HEAD
-        elif not np.array_equal(tensors[HEAD], tensors[names[EMBEDDING]]):
-            raise UserError(f"{tensors.path} has a head unlike its embedding: set tie_word_embeddings to false")
-    tensors.require(spare | {names[name]: w.shape for name, w in model.weights.items()}, by)
-    place: Any = np.asarray if on_host else jnp.asarray
-    return {name: place(tensors[theirs]) for name, theirs in names.items()}
+def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None:
+    """Converts and writes one shard at a time, so that only one is in memory."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    dtype = jnp.dtype(settings.dtype)
+
+    def converted(name: str) -> np.ndarray:
+        try:
+            with np.errstate(over="raise"):
+                return np.asarray(params[name]).astype(dtype, order="C", copy=False)
+        except FloatingPointError:
+            raise UserError(f"{name} has values too large for {dtype}: export in bfloat16 or float32") from None
+
+    split = split_state_dict_into_shards_factory(
+        dict(sorted(params.items())),
+        get_storage_size=lambda weight: weight.size * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=settings.max_shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        safetensors.numpy.save_file({name: converted(name) for name in names}, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / CONFIG, folder / file)  # safetensors lets only the owner read it.
+        files.sync(folder / file)
+    if split.is_sharded:
+        files.write_bytes(folder / INDEX, as_json({"metadata": split.metadata, "weight_map": split.tensor_to_filename}))
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (JSON_FILE, MODEL_FILE))
+def _tokenizer_files(model: TrainedModel, settings: ExportConfig) -> tuple[dict[str, bytes], bool]:
+    """Returns the files that the settings ask for, and whether they hold the whole tokenizer."""
+    if not model.tokenizer or not settings.write_tokenizer_files:
+        return {}, False
+    own = model.tokenizer.contents()
+    if model.start_ids:
+        spec = json.loads(own[JSON_FILE])
+        own[JSON_FILE] = _json(spec | {"post_processor": _bos_processor(model.tokenizer, model.start_ids)})
+    if not settings.tokenizer_files:
+        return own, True
+    every = own | _legacy_tokenizer_files(model.tokenizer, json.loads(own[JSON_FILE]))
+    chosen: dict[str, bytes] = {name: every[name] for name in settings.tokenizer_files if name in every}
+    return chosen, own.keys() <= chosen.keys()
 
 
-def tokenizer_in(folder: Path, cfg: ModelConfig) -> Tokenizer | None:
-    if not has_tokenizer(folder):
-        return None
-    tokenizer = Tokenizer.load(folder)
-    if tokenizer.vocab_size > (cfg.vocab_size or 0):
-        raise UserError(f"the tokenizer in {folder} has {tokenizer.vocab_size} tokens, the model only {cfg.vocab_size}")
-    return tokenizer
+def _bos_processor(tokenizer: Tokenizer, ids: tuple[int, ...]) -> dict[str, Any]:
+    """Builds the post-processor of a tokenizer.json that puts `ids` before every text."""
+    names = [tokenizer.spellings[token].decode(errors="replace") for token in ids]
+
+    def text(letter: str, number: int) -> list[dict[str, Any]]:
+        start = [{"SpecialToken": {"id": name, "type_id": number}} for name in names]
+        return [*start, {"Sequence": {"id": letter, "type_id": number}}]
+
+    special = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in zip(names, ids, strict=True)}
+    single, pair = text("A", 0), text("A", 0) + text("B", 1)
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
+def _legacy_tokenizer_files(tokenizer: Tokenizer, spec: dict[str, Any]) -> dict[str, bytes]:
+    added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
+    found = {ROLES_FILE: _json(tokenizer.roles), "added_tokens.json": _json(added)}
+    if tokenizer.chat_template:
+        found[TEMPLATE_FILE] = tokenizer.chat_template.encode()
+    if "merges" in spec["model"] and '"ByteLevel"' in json.dumps(spec.get("decoder")):  # GPT-2's pair of files.
+        merges = (pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"])
+        found["vocab.json"] = _json(spec["model"]["vocab"])
+        found["merges.txt"] = "\n".join(["#version: 0.2", *merges, ""]).encode()
+    return found
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode()

@@ -1,36 +1,111 @@
-"""Translates between oxjax's model config and that of a stock class of transformers.
+"""The transformers architectures that oxjax reads and writes: Llama, Qwen3, Mamba and Mamba-2.
 
-The stock classes of transformers that oxjax writes and reads: their config keys and their tensors' names.
+Each is one row of `ARCHITECTURES`, which serves import and export alike. A model is exported as an architecture only if
+importing that config gives the same model back, so no setting can be lost on the way.
 """
 
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from oxjax.config.fields import Count, build, convert, flatten
 from oxjax.config.model import FEED_FORWARDS, MIXERS, GQAConfig, ModelConfig
+from oxjax.config.schema import ExportConfig
 from oxjax.errors import UserError
 
+T = TypeVar("T")
+Fields = dict[str, Any]  # The keys of a transformers config, or oxjax's fields by their dotted names.
+Keys = dict[str, tuple[str, Any]]  # For each key of transformers: oxjax's field, and transformers' default.
+OWN_CLASS, SUBCLASS_MODULE = "OxjaxForCausalLM", "modeling_named"  # They hold every other model.
+ALWAYS_FIXED = {"quantization_config": None, "is_causal": True, "partial_rotary_factor": 1.0}
+LLAMA3_KEYS = {
+    "factor": "gqa.rope_factor",
+    "low_freq_factor": "gqa.rope_low_turns",
+    "high_freq_factor": "gqa.rope_high_turns",
+    "original_max_position_embeddings": "gqa.rope_original_len",
+}
+NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])  # Mamba-2's unlimited Δ in transformers 4 and 5.
 
-class Stock(NamedTuple):
-    architecture: str
-    block: str
-    keys: dict[str, tuple[str, Any]]  # By transformers' key: oxjax's field, and what transformers assumes without it.
-    fixed: dict[str, Any]  # The keys of which oxjax has only this value, which is also transformers' default.
-    prefix: str  # Of every tensor but the head.
-    names: dict[str, str]  # The parts of tensors' names that differ: oxjax's, then transformers'.
 
-    def name_of(self, name: str) -> str:
-        """What the class calls one of oxjax's weights."""
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    class_name: str
+    block: str  # Every layer is this block.
+    keys: Keys
+    fixed: Fields  # oxjax supports only this value of each key, which is also transformers' default.
+    prefix: str  # It begins the name of every tensor but the LM head.
+    renames: dict[str, str]  # Maps parts of oxjax's weight names to transformers'. ^ marks the start of a name.
+    # Derives the fields that no single key gives, from the config's keys and the fields that `keys` gave.
+    read: Callable[[Fields, Fields], Fields]
+    # Derives the remaining keys from the model and its context length, or returns None if the class cannot hold it.
+    write: Callable[[ModelConfig, int], Fields | None] = lambda cfg, context: {}
+
+    def tensor_name(self, name: str) -> str:
+        """Returns transformers' name for one of oxjax's weights."""
         if name == "lm_head.weight":
             return name
-        parts = "|".join(map(re.escape, self.names))
-        return self.prefix + re.sub(parts, lambda part: self.names[part[0]], f"^{name}").removeprefix("^")
+        parts = "|".join(map(re.escape, self.renames))
+        return self.prefix + re.sub(parts, lambda part: self.renames[part[0]], f"^{name}").removeprefix("^")
 
 
-def _keys(vocab_size: int, hidden_size: int, layers: int, tied: bool) -> dict[str, tuple[str, Any]]:
+def _read_llama(config: Fields, ours: Fields) -> Fields:
+    heads = convert(Count, ours["gqa.heads"], "num_attention_heads")
+    implied = {"gqa.kv_heads": heads, "gqa.head_dim": convert(Count, ours["hidden_size"], "hidden_size") // heads}
+    return {field: value for field, value in implied.items() if ours[field] is None} | rope_settings(config)
+
+
+def _read_qwen3(config: Fields, ours: Fields) -> Fields:
+    """Qwen3 chooses the sliding window layer by layer, and oxjax for all layers at once."""
+    layers = convert(Count, ours["num_layers"], "num_hidden_layers")
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    first = convert(int, config.get("max_window_layers", 28), "max_window_layers") if window else layers
+    implied = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]
+    kinds = config.get("layer_types") or implied
+    if kinds == ["full_attention"] * layers:
+        window = None
+    elif kinds != ["sliding_attention"] * layers or not window:
+        raise UserError("layer_types or max_window_layers is not supported: all layers or none must have the window")
+    return _read_llama(config, ours) | {"gqa.qk_norm": True, "gqa.window": window}
+
+
+def _read_mamba(config: Fields, ours: Fields) -> Fields:
+    return {"mamba1.dt_rank": None} if ours["mamba1.dt_rank"] == "auto" else {}
+
+
+def _read_mamba2(config: Fields, ours: Fields) -> Fields:
+    limits = config.get("time_step_limit")
+    if limits not in (None, *NO_LIMITS):
+        raise UserError(f"time_step_limit={limits!r} is not supported: oxjax's Mamba-2 does not clip its steps")
+    return {"mamba2.norm_eps": ours["norm_eps"]}
+
+
+def _write_attention(cfg: ModelConfig, context: int) -> Fields:
+    config: Fields = {"max_position_embeddings": context}
+    if cfg.gqa.rope_factor != 1:
+        scaling = {key: getattr(cfg.gqa, field.removeprefix("gqa.")) for key, field in LLAMA3_KEYS.items()}
+        config["rope_scaling"] = {"rope_type": "llama3", **scaling}
+    return config
+
+
+def _write_llama(cfg: ModelConfig, context: int) -> Fields | None:
+    """LlamaConfig refuses a width that the heads do not divide."""
+    return None if cfg.hidden_size % cfg.gqa.heads else _write_attention(cfg, context)
+
+
+def _write_qwen3(cfg: ModelConfig, context: int) -> Fields:
+    window = {"use_sliding_window": True, "sliding_window": cfg.gqa.window, "max_window_layers": 0}
+    return _write_attention(cfg, context) | (window if cfg.gqa.window else {})
+
+
+def _write_mamba2(cfg: ModelConfig, context: int) -> Fields | None:
+    expand, remainder = divmod(cfg.mamba2.heads * cfg.mamba2.head_dim, cfg.hidden_size)
+    return None if remainder else {"expand": expand, "chunk_size": cfg.mamba2.chunk_size}
+
+
+def _size_keys(vocab_size: int, hidden_size: int, layers: int, tied: bool) -> Keys:
     return {
         "vocab_size": ("vocab_size", vocab_size),
         "hidden_size": ("hidden_size", hidden_size),
@@ -39,7 +114,7 @@ def _keys(vocab_size: int, hidden_size: int, layers: int, tied: bool) -> dict[st
     }
 
 
-def _attention_keys(width: int, kv_heads: int | None, head_dim: int | None) -> dict[str, tuple[str, Any]]:
+def _attention_keys(width: int, kv_heads: int | None, head_dim: int | None) -> Keys:
     return {
         "rms_norm_eps": ("norm_eps", 1e-6),
         "intermediate_size": ("mlp.width", width),
@@ -73,118 +148,112 @@ _MAMBA2_KEYS = {
     "n_groups": ("mamba2.groups", 8),
     "conv_kernel": ("mamba2.conv_size", 4),
 }
-CLASSES = {  # By `model_type`.
-    "llama": Stock(
-        "LlamaForCausalLM",
-        "gqa+mlp",
-        _keys(32_000, 4096, 32, tied=False) | _attention_keys(11_008, None, None),
-        _ATTENTION | {"mlp_bias": False},
-        "model.",
-        _LLAMA_NAMES,
+ARCHITECTURES = {  # By `model_type`.
+    "llama": Architecture(
+        class_name="LlamaForCausalLM",
+        block="gqa+mlp",
+        keys=_size_keys(32_000, 4096, 32, tied=False) | _attention_keys(11_008, None, None),
+        fixed=_ATTENTION | {"mlp_bias": False},
+        prefix="model.",
+        renames=_LLAMA_NAMES,
+        read=_read_llama,
+        write=_write_llama,
     ),
-    "qwen3": Stock(
-        "Qwen3ForCausalLM",
-        "gqa+mlp",
-        _keys(151_936, 4096, 32, tied=False) | _attention_keys(22_016, 32, 128),
-        _ATTENTION,
-        "model.",
-        _LLAMA_NAMES,
+    "qwen3": Architecture(
+        class_name="Qwen3ForCausalLM",
+        block="gqa+mlp",
+        keys=_size_keys(151_936, 4096, 32, tied=False) | _attention_keys(22_016, 32, 128),
+        fixed=_ATTENTION,
+        prefix="model.",
+        renames=_LLAMA_NAMES,
+        read=_read_qwen3,
+        write=_write_qwen3,
     ),
-    "mamba": Stock(
-        "MambaForCausalLM", "mamba1", _keys(50_280, 768, 32, True) | _MAMBA1_KEYS, _MAMBA, "backbone.", _MAMBA_NAMES
+    "mamba": Architecture(
+        class_name="MambaForCausalLM",
+        block="mamba1",
+        keys=_size_keys(50_280, 768, 32, tied=True) | _MAMBA1_KEYS,
+        fixed=_MAMBA,
+        prefix="backbone.",
+        renames=_MAMBA_NAMES,
+        read=_read_mamba,
     ),
-    "mamba2": Stock(
-        "Mamba2ForCausalLM", "mamba2", _keys(32_768, 4096, 64, False) | _MAMBA2_KEYS, _MAMBA, "backbone.", _MAMBA_NAMES
+    "mamba2": Architecture(
+        class_name="Mamba2ForCausalLM",
+        block="mamba2",
+        keys=_size_keys(32_768, 4096, 64, tied=False) | _MAMBA2_KEYS,
+        fixed=_MAMBA,
+        prefix="backbone.",
+        renames=_MAMBA_NAMES,
+        read=_read_mamba2,
+        write=_write_mamba2,
     ),
 }
 
 
-T = TypeVar("T")
-Fields = dict[str, Any]
-EVERY_CLASS = {"quantization_config": None, "is_causal": True, "partial_rotary_factor": 1.0}  # As `Stock.fixed`.
-LLAMA3_KEYS = {
-    "factor": "gqa.rope_factor",
-    "low_freq_factor": "gqa.rope_low_turns",
-    "high_freq_factor": "gqa.rope_high_turns",
-    "original_max_position_embeddings": "gqa.rope_original_len",
-}
-NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])  # As transformers 4 and 5 write Mamba-2's limits on Δ.
+def from_hf_config(config: Fields) -> ModelConfig:
+    """Translates a transformers config. Keys that its class does not read are ignored here too."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise UserError(f"model_type={model_type!r} is not supported: oxjax loads {supported} and its own")
+    architecture = ARCHITECTURES[model_type]
+    for key, only in (architecture.fixed | ALWAYS_FIXED).items():
+        if config.get(key) not in (None, only) and (key, config[key]) != ("hidden_act", "swish"):
+            advice = f"it can only be {only!r}" if only is not None else "use the model's unquantised weights"
+            raise UserError(f"{key}={config[key]!r:.80} is not supported: {advice}")
+    ours = {field: config.get(key, default) for key, (field, default) in architecture.keys.items()}
+    ours["vocab_size"] = convert(Count, ours["vocab_size"], "vocab_size")
+    return model_config(ours | architecture.read(config, ours) | {"pattern": [architecture.block]})
 
 
-def to_hf_config(cfg: ModelConfig, seq_len: int) -> Fields | None:
-    """The config of the class that holds `cfg` exactly, if one does, in keys that transformers 4 and 5 both read."""
+def to_hf_config(cfg: ModelConfig, context: int) -> Fields | None:
+    """Returns the config of the architecture that holds `cfg` exactly, if any. transformers 4 and 5 both read it."""
     cfg = canonical(cfg)
     ours = dict(flatten(dataclasses.asdict(cfg)))
-    for model_type, stock in CLASSES.items():
-        fields: Fields = {"model_type": model_type, "architectures": [stock.architecture], **stock.fixed}
-        fields |= {key: ours[field] for key, (field, _) in stock.keys.items()}
-        if stock.block == "gqa+mlp":
-            fields["max_position_embeddings"] = seq_len
-            if cfg.gqa.rope_factor != 1:
-                fields["rope_scaling"] = {"rope_type": "llama3"} | {k: ours[field] for k, field in LLAMA3_KEYS.items()}
-        if model_type == "qwen3" and cfg.gqa.window:
-            fields |= {"use_sliding_window": True, "sliding_window": cfg.gqa.window, "max_window_layers": 0}
-        if model_type == "mamba2":
-            expand, rest = divmod(cfg.mamba2.heads * cfg.mamba2.head_dim, cfg.hidden_size)
-            fields |= {"expand": expand, "chunk_size": cfg.mamba2.chunk_size}
-            if rest:
-                continue
-        if model_type == "llama" and cfg.hidden_size % cfg.gqa.heads:  # Its config class refuses this.
+    for model_type, architecture in ARCHITECTURES.items():
+        derived = architecture.write(cfg, context)
+        if derived is None:
             continue
-        if canonical(from_hf_config(fields)) == cfg:  # So no setting, however new, is lost on the way.
-            return fields
+        config = {"model_type": model_type, "architectures": [architecture.class_name], **architecture.fixed}
+        config |= {key: ours[field] for key, (field, _) in architecture.keys.items()} | derived
+        if canonical(from_hf_config(config)) == cfg:
+            return config
     return None
 
 
+def to_hf_weights(cfg: ModelConfig, weights: Mapping[str, T]) -> dict[str, T]:
+    """Renames the weights of a model for which `to_hf_config` finds an architecture. No value changes."""
+    architecture = next(one for one in ARCHITECTURES.values() if {one.block} == set(canonical(cfg).pattern))
+    return {architecture.tensor_name(name): weight for name, weight in weights.items()}
+
+
+def own_class_reference(settings: ExportConfig) -> str:
+    """Returns `module.Class` for an export that carries its own PyTorch source."""
+    return f"{SUBCLASS_MODULE}.{settings.arch_name}" if settings.arch_name else f"modeling_oxjax.{OWN_CLASS}"
+
+
 def canonical(cfg: ModelConfig) -> ModelConfig:
-    """One spelling for all the configs that compute the same function of their weights."""
-    plain, gqa = ModelConfig(), cfg.gqa
+    """Maps all configs that compute the same function of their weights to one config."""
+    defaults, gqa = ModelConfig(), cfg.gqa
     gqa = dataclasses.replace(gqa, rotary_dim=None) if gqa.rotary_dim == gqa.head_dim else gqa
     if gqa.rope_factor == 1:
-        idle = (field.removeprefix("gqa.") for field in LLAMA3_KEYS.values())
-        gqa = dataclasses.replace(gqa, **{name: getattr(GQAConfig, name) for name in idle})
+        unused = (field.removeprefix("gqa.") for field in LLAMA3_KEYS.values())
+        gqa = dataclasses.replace(gqa, **{name: getattr(GQAConfig, name) for name in unused})
     cfg = dataclasses.replace(
         cfg,
         pattern=tuple("+".join(filter(None, block)) for block in cfg.blocks),
-        init_std=plain.init_std,
+        init_std=defaults.init_std,
         residual_dtype="float32" if cfg.residual_dtype == "auto" else cfg.residual_dtype,  # It follows the precision.
         gqa=gqa,
         mamba1=dataclasses.replace(cfg.mamba1, dt_rank=cfg.mamba1.dt_rank or math.ceil(cfg.hidden_size / 16)),
-        mamba2=dataclasses.replace(cfg.mamba2, chunk_size=plain.mamba2.chunk_size),
+        mamba2=dataclasses.replace(cfg.mamba2, chunk_size=defaults.mamba2.chunk_size),
     )
-    return dataclasses.replace(cfg, **{kind: getattr(plain, kind) for kind in {*MIXERS, *FEED_FORWARDS} - cfg.kinds})
-
-
-def from_hf_config(fields: Fields) -> ModelConfig:
-    """The model of a transformers config. Keys that the class does not read are passed over, as it does."""
-    model_type = fields.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CLASSES:
-        raise UserError(f"model_type={model_type!r} is not supported: oxjax loads {', '.join(CLASSES)} and its own")
-    stock = CLASSES[model_type]
-    for key, only in (stock.fixed | EVERY_CLASS).items():
-        if fields.get(key) not in (None, only) and (key, fields[key]) != ("hidden_act", "swish"):
-            wanted = f"it can only be {only!r}" if only is not None else "use the model's unquantised weights"
-            raise UserError(f"{key}={fields[key]!r:.80} is not supported: {wanted}")
-    values = {field: fields.get(key, default) for key, (field, default) in stock.keys.items()}
-    values["vocab_size"] = convert(Count, values["vocab_size"], "vocab_size")
-    if stock.block == "gqa+mlp":
-        heads = convert(Count, values["gqa.heads"], "num_attention_heads")
-        implied = {"gqa.kv_heads": heads, "gqa.head_dim": convert(Count, values["hidden_size"], "hidden_size") // heads}
-        values |= {field: value for field, value in implied.items() if values[field] is None} | rotary_settings(fields)
-    if model_type == "qwen3":
-        layers = convert(Count, values["num_layers"], "num_hidden_layers")
-        values |= {"gqa.qk_norm": True, "gqa.window": _window(fields, layers)}
-    if values.get("mamba1.dt_rank") == "auto":
-        values["mamba1.dt_rank"] = None
-    if model_type == "mamba2":
-        values["mamba2.norm_eps"] = values["norm_eps"]
-        if (limits := fields.get("time_step_limit")) not in (None, *NO_LIMITS):
-            raise UserError(f"time_step_limit={limits!r} is not supported: oxjax's Mamba-2 does not clip its steps")
-    return model_config(values | {"pattern": [stock.block]})
+    return dataclasses.replace(cfg, **{kind: getattr(defaults, kind) for kind in {*MIXERS, *FEED_FORWARDS} - cfg.kinds})
 
 
 def model_config(values: Fields) -> ModelConfig:
-    """From fields by their dotted names."""
+    """Builds a model config from fields with dotted names, such as `gqa.heads`."""
     nested: Fields = {}
     for name, value in values.items():
         section, _, field = name.rpartition(".")
@@ -192,8 +261,8 @@ def model_config(values: Fields) -> ModelConfig:
     return build(ModelConfig, nested, "model.")
 
 
-def rotary_settings(fields: Fields) -> Fields:
-    """transformers 4 has `rope_theta` and `rope_scaling`, and 5 has both in `rope_parameters`."""
+def rope_settings(fields: Fields) -> Fields:
+    """Reads RoPE's settings: `rope_theta` and `rope_scaling` in transformers 4, `rope_parameters` in 5."""
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     rope = fields.get(key) or {}
     kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
@@ -203,26 +272,6 @@ def rotary_settings(fields: Fields) -> Fields:
     if missing := scaling.keys() - rope.keys():
         raise UserError(f"{key} lacks {', '.join(sorted(missing))}")
     known = {"rope_type", "type", "rope_theta", *scaling}
-    if others := sorted(k for k, value in rope.items() if k not in known and value not in (None, EVERY_CLASS.get(k))):
+    if others := sorted(k for k, value in rope.items() if k not in known and value not in (None, ALWAYS_FIXED.get(k))):
         raise UserError(f"{key} has {others[0]}={rope[others[0]]!r:.80}, which is not supported")
     return {field: rope[k] for k, field in (scaling | {"rope_theta": "gqa.rope_theta"}).items() if k in rope}
-
-
-def _window(fields: Fields, layers: int) -> Any:
-    """Qwen3 chooses layer by layer, and oxjax for all of them."""
-    window = fields.get("sliding_window", 4096) if fields.get("use_sliding_window") else None
-    first = convert(int, fields.get("max_window_layers", 28), "max_window_layers") if window else layers
-    kinds = fields.get("layer_types") or [
-        "sliding_attention" if i >= first else "full_attention" for i in range(layers)
-    ]
-    if kinds == ["full_attention"] * layers:
-        return None
-    if kinds != ["sliding_attention"] * layers or not window:
-        raise UserError("layer_types or max_window_layers is not supported: all layers or none must have the window")
-    return window
-
-
-def to_hf_weights(cfg: ModelConfig, tensors: Mapping[str, T]) -> dict[str, T]:
-    """For a `cfg` that has a `to_hf_config`. Only the names change."""
-    stock = next(stock for stock in CLASSES.values() if {stock.block} == set(canonical(cfg).pattern))
-    return {stock.name_of(name): tensor for name, tensor in tensors.items()}

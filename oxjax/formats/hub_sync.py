@@ -19,8 +19,7 @@ from typing import NamedTuple
 from oxjax.config.schema import HubConfig
 from oxjax.errors import Cancelled, Missing, Unreachable, UserError, first_line
 from oxjax.files import CHECKPOINT_RECORD
-from oxjax.formats.export import export
-from oxjax.formats.upload import upload_export
+from oxjax.formats.export import export, upload_export
 from oxjax.model.trained import TrainedModel
 from oxjax.reporting.records import first_records
 from oxjax.runtime import distributed

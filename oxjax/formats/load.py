@@ -1,37 +1,84 @@
-"""Loads any MODEL onto one device: a run, an export, a model from elsewhere, a Hub id, or a config's model."""
+"""Loads any MODEL onto one device: a run, an export, a transformers model, bare weights, a Hub id or a config's model.
+
+`describe_model` reads only the small files, so that a model can be shown or refused before its weights are fetched.
+`read_model` then reads the weights and the tokenizer.
+"""
 
 import contextlib
 import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from oxjax import hub
+from oxjax import files, hub
 from oxjax.compat.oxidizr_weights import TRAINING_CONFIG
+from oxjax.config.fields import Count, Natural, build, convert
+from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Precision
 from oxjax.errors import Unreachable, UserError
 from oxjax.files import is_export, is_hub_model, is_run, json_in, saved_steps
-from oxjax.formats.bare_weights import describe_bare, read_bare
-from oxjax.formats.hf import CONFIG, GENERATION_CONFIG, Description, describe, has_tokenizer, read_export
-from oxjax.formats.locate import is_weights_file, resolve_model
+from oxjax.formats.bare_weights import inspect_weights
+from oxjax.formats.hf import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
+from oxjax.formats.hf_architectures import ARCHITECTURES, Architecture, canonical, from_hf_config
+from oxjax.formats.locate import resolve_model
 from oxjax.formats.model_card import META
 from oxjax.model.decoder import Model
+from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
 from oxjax.runtime import devices
 from oxjax.storage.checkpoint import restore
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
-from oxjax.storage.tensors import INDEX, WEIGHTS, folder_of, no_weights, weight_files
+from oxjax.storage.tensors import INDEX, WEIGHTS, Tensors, folder_of, no_weights, weight_files
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.load import HUB_FILES
+from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE
+from oxjax.tokenizer.load import HUB_FILES, start_ids
 from oxjax.tokenizer.vocabularies import fitted, likely_vocabulary
 
-WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles too, to refuse them as such.
+WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles are listed to be refused by name.
+MAX_IMPORTED_SEQ_LEN = 2048  # An imported model's context length may be far more than memory holds.
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+RECORD = {  # The types of the fields under the key `oxjax` of an export's config.
+    "seq_len": Count,
+    "context": Count | None,
+    "doc_masking": bool,
+    "step": Natural,
+    "tokenizer_sha256": str | None,
+    "dtype": str | None,
+}
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What is known of a stored model before its weights are read."""
+
+    path: Path
+    origin: Literal["run", "export", "transformers", "weights"]  # Bare weights have no transformers config.
+    model: ModelConfig
+    seq_len: int
+    context: int | None = None
+    doc_masking: bool = True
+    step: int = 0
+    tokenizer_sha256: str | None = None  # Only an export has this and `dtype`.
+    dtype: str | None = None
+    vocabulary: str | None = None  # The name of a tokenizer for an imported model that carries none.
+    guessed: bool = False  # Whether that name is a guess.
+    tensors: Tensors | None = None  # Only bare weights have this and the fields below.
+    parameters: int | None = None  # The file may have more than oxjax's layers do.
+    assumed: tuple[str, ...] = ()
+    refusal: str | None = None  # Why the weights cannot be run.
+
+    @property
+    def assumptions(self) -> list[str]:
+        guess = f"the tokenizer {self.vocabulary}, by the size of the embedding: --tokenizer names another"
+        return [*self.assumed, guess] if self.guessed else list(self.assumed)
 
 
 def load_model(
@@ -41,9 +88,9 @@ def load_model(
     dtype: Precision = "auto",
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> TrainedModel:
-    """`path` is a run folder, a model's folder or .safetensors file, a Hub id, or the config that trains the model.
+    """Loads a run folder, a model's folder or .safetensors file, a Hub id, or the model that a config trains.
 
-    Of a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step. `dtype` is the type to compute in.
+    For a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step. `dtype` is the precision of inference.
     `tokenizer` is for a model that carries none.
     """
     if dtype not in get_args(Precision):
@@ -68,12 +115,10 @@ def read_model(
         model = _read_run(RunFolder(record.path), checkpoint, compute, on_host)
     elif checkpoint is not None:
         raise UserError(f"{path} is an export, which has no checkpoints to choose from: give the run folder")
-    elif record.origin == "weights":
-        model = read_bare(record, compute, on_host)
     else:
-        if is_hub_model(name):
+        if is_hub_model(name) and record.origin != "weights":  # Bare weights were downloaded to describe them.
             _download_weights(name, record.path)
-        model = read_export(record, compute, on_host)
+        model = _read_safetensors(record, compute, on_host)
     for assumption in record.assumptions if tokenizer is None else record.assumed:
         log.warning("Assuming %s", assumption)
     tokenizer = record.vocabulary if tokenizer is None else tokenizer
@@ -84,7 +129,7 @@ def describe_model(name: str) -> Description:
     path = _download_settings(name) if is_hub_model(name) else Path(name).expanduser()
     if not path.exists():
         raise UserError(f"the model {name} does not exist")
-    if not path.is_dir() and not is_weights_file(path):
+    if not path.is_dir() and path.suffix != ".safetensors":
         raise UserError(f"{name} is neither a config nor a .safetensors file. Pickles can run code, and are not loaded")
     folder, run = folder_of(path), RunFolder(path)
     if is_run(path) or (saved_steps(run.checkpoints) and not is_export(path)):
@@ -94,16 +139,52 @@ def describe_model(name: str) -> Description:
         record = dataclasses.replace(describe(folder), path=path)
     elif is_export(run.export):
         record = describe(run.export)
-    elif is_hub_model(name) or is_weights_file(path) or any(any(path.glob(x)) for x in WEIGHT_FILES):
+    elif is_hub_model(name) or path.is_file() or any(any(path.glob(x)) for x in WEIGHT_FILES):
         if is_hub_model(name):
             _download_weights(name, path)
-        record = describe_bare(path)
+        record = _imported(path=path, origin="weights", **inspect_weights(path))
     else:
         raise UserError(f"the model {name} is neither a run with a checkpoint nor a folder with model.safetensors")
     if record.origin == "export" or has_tokenizer(folder):
         return dataclasses.replace(record, vocabulary=None)
     guess = None if record.vocabulary else likely_vocabulary(record.model.vocab_size)
     return dataclasses.replace(record, vocabulary=record.vocabulary or guess, guessed=bool(guess))
+
+
+def describe(folder: Path) -> Description:
+    """Describes a folder that has a transformers config."""
+    config = json_in(folder)
+    try:
+        if "oxjax" in config or config.get("model_type") == "oxjax":
+            return _describe_export(config, folder)
+        cfg = from_hf_config(config)
+        context = config.get("max_position_embeddings") if "gqa" in cfg.kinds else None
+        context = convert(Count | None, context, "max_position_embeddings")
+        return _imported(path=folder, origin="transformers", model=cfg, context=context)
+    except UserError as error:
+        raise UserError(f"{folder / CONFIG}: {str(error).removeprefix(f'{folder / CONFIG} ')}") from None
+
+
+def _imported(context: int | None, **fields: Any) -> Description:
+    return Description(seq_len=min(context or MAX_IMPORTED_SEQ_LEN, MAX_IMPORTED_SEQ_LEN), context=context, **fields)
+
+
+def _describe_export(config: dict[str, Any], folder: Path) -> Description:
+    record = config.get("oxjax")
+    if not isinstance(record, dict):
+        raise UserError("its key oxjax must hold a JSON object")
+    files.require_version(folder / CONFIG, record.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    if missing := {"model", "seq_len", "doc_masking", "step", "tokenizer_sha256"} - set(record):
+        raise UserError(f"oxjax's record lacks {', '.join(sorted(missing))}")
+    # transformers saves the record unchanged, but updates its own keys, as when the vocabulary is resized.
+    cfg = build(ModelConfig, record["model"], "model.")
+    if config.get("model_type") == "oxjax":
+        vocab_size = convert(Count, config.get("vocab_size", cfg.vocab_size), "vocab_size")
+        cfg = dataclasses.replace(cfg, vocab_size=vocab_size)
+    elif canonical(from_hf_config(config)) != canonical(cfg):
+        cfg = from_hf_config(config)
+    recorded = {name: convert(kind, record.get(name), name) for name, kind in RECORD.items()}
+    return Description(path=folder, origin="export", model=cfg, **recorded)
 
 
 def _download_settings(name: str) -> Path:
@@ -131,17 +212,18 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
 
 
 def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str, on_host: bool) -> TrainedModel:
-    """An export that holds just what the latest checkpoint does is quicker to open."""
+    """Prefers an export that holds exactly the latest checkpoint, since that is quicker to open."""
     if checkpoint is None and is_export(run.export):
         steps, record = saved_steps(run.checkpoints), describe(run.export)
         if not steps or (record.step == steps[-1] and record.dtype == "float32" and record.tokenizer_sha256):
-            return dataclasses.replace(read_export(record, dtype, on_host), run=run.path)
+            return dataclasses.replace(_read_safetensors(record, dtype, on_host), run=run.path)
     return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype, on_host)
 
 
 def _read_checkpoint(run: RunFolder, which: str, dtype: str, on_host: bool) -> TrainedModel:
     config, progress = run.config(), run.find(which)
-    model, device = Model(config.model, dtype), None if on_host else jnp.zeros(()).sharding
+    model = Model(config.model, dtype)
+    device = None if on_host else jnp.zeros(()).sharding
     like = {
         f"params:{k}": jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=device) for k, w in model.weights.items()
     }
@@ -151,12 +233,70 @@ def _read_checkpoint(run: RunFolder, which: str, dtype: str, on_host: bool) -> T
     return TrainedModel(model, params, tokenizer, seq_len, doc_masking, progress.step, run.path, **progress.inherited)
 
 
+def _read_safetensors(record: Description, dtype: str, on_host: bool) -> TrainedModel:
+    """Reads an export, a transformers model or bare weights."""
+    if record.refusal:
+        raise UserError(record.refusal)
+    folder, model = folder_of(record.path), Model(record.model, dtype)
+    config, imported = json_in(folder), record.origin != "export"
+    if record.tensors:
+        params = _read_params(record.tensors, model, None, "its config.json or its other weights", on_host)
+    else:
+        params = _read_params(Tensors(record.path), model, ARCHITECTURES.get(config["model_type"]), CONFIG, on_host)
+    if "auto_map" in config and record.origin == "transformers":
+        log.warning("%s has code of its own, which is not run: it is read as a plain %s", folder, config["model_type"])
+
+    tokenizer = None
+    if record.tokenizer_sha256 and "transformers_version" not in config:  # Its saving changes the tokenizer's hash.
+        tokenizer = load_tokenizer(folder, record.tokenizer_sha256)
+    elif has_tokenizer(folder):
+        tokenizer = Tokenizer.load(folder)
+        if tokenizer.vocab_size > (model.cfg.vocab_size or 0):
+            sizes = f"{tokenizer.vocab_size} tokens, the model only {model.cfg.vocab_size}"
+            raise UserError(f"the tokenizer in {folder} has {sizes}")
+    eos = (config | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
+    return TrainedModel(
+        model,
+        params,
+        tokenizer,
+        record.seq_len,
+        tokenizer is not None if imported else record.doc_masking,
+        record.step,
+        foreign=imported,
+        context=record.context,
+        start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
+        stop_ids=frozenset(convert(tuple[Natural, ...], [] if eos is None else eos, f"{folder}: eos_token_id")),
+        source=None if record.origin == "weights" else folder,
+    )
+
+
+def _read_params(tensors: Tensors, model: Model, architecture: Architecture | None, by: str, on_host: bool) -> Params:
+    """Tensors are named as in `architecture`, or else as in oxjax. Errors cite `by` as the source of the shapes."""
+    names = {name: architecture.tensor_name(name) if architecture else name for name in model.weights}
+    # A base model that was saved without its LM head has no prefix.
+    if architecture and not any(name.startswith(architecture.prefix) for name in tensors.shapes):
+        names = {name: theirs.removeprefix(architecture.prefix) for name, theirs in names.items()}
+    # Older checkpoints also hold the rotary frequencies, which transformers recomputes too.
+    unused = {name: shape for name, shape in tensors.shapes.items() if name.endswith(".rotary_emb.inv_freq")}
+    if model.cfg.tie_embeddings and LM_HEAD in tensors.shapes:  # One matrix, under either of its names or both.
+        unused[LM_HEAD] = tensors.shapes[LM_HEAD]
+        if names[EMBEDDING] not in tensors.shapes:
+            names[EMBEDDING] = LM_HEAD
+        elif not np.array_equal(tensors[LM_HEAD], tensors[names[EMBEDDING]]):
+            raise UserError(f"{tensors.path} has a head unlike its embedding: set tie_word_embeddings to false")
+    tensors.require(unused | {names[name]: w.shape for name, w in model.weights.items()}, by)
+    place: Any = np.asarray if on_host else jnp.asarray
+    return {name: place(tensors[theirs]) for name, theirs in names.items()}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (JSON_FILE, MODEL_FILE))
+
+
 def _with_tokenizer(model: TrainedModel, tokenizer: Tokenizer) -> TrainedModel:
     if model.tokenizer and model.tokenizer.sha256 != tokenizer.sha256:
         raise UserError("the model was trained with another tokenizer, which it carries: leave out --tokenizer")
     if model.tokenizer:
         return model
     # Without a tokenizer, training could not tell where documents end.
-    return dataclasses.replace(
-        model, tokenizer=fitted(tokenizer, len(model.model.head(model.params))), doc_masking=False
-    )
+    return dataclasses.replace(model, tokenizer=fitted(tokenizer, model.vocab_size), doc_masking=False)

@@ -1,14 +1,10 @@
-"""What MODEL names when it is a config. Without JAX, so that a mistake is reported at once."""
+"""Finds the model that a config names. It does not import JAX, so that a mistake is reported at once."""
 
 from pathlib import Path
 
 from oxjax.config.load import Source, presets
 from oxjax.errors import UserError
 from oxjax.files import CONFIG_SUFFIXES, is_export, saved_steps
-
-
-def is_weights_file(path: Path) -> bool:
-    return path.suffix == ".safetensors" and path.is_file()
 
 
 def resolve_model(name: str) -> str:

@@ -26,7 +26,7 @@ from oxjax.config.schema import Config, ExportConfig
 from oxjax.console import printable
 from oxjax.errors import UserError
 from oxjax.files import HUB_ID
-from oxjax.formats import modeling
+from oxjax.formats.hf_architectures import own_class_reference
 from oxjax.model import costs
 from oxjax.model.trained import TrainedModel
 from oxjax.reporting.report import ticks
@@ -238,7 +238,7 @@ def _usage(history: History, config: dict[str, Any], has_tokenizer: bool) -> str
     lines.append(f"model = AutoModelForCausalLM.from_pretrained(name{trust})")
     if own and not trust:
         lines[0] = "from transformers import AutoTokenizer, dynamic_module_utils"
-        reference = modeling.class_reference(history.settings)
+        reference = own_class_reference(history.settings)
         lines[-1] = f'model_class = dynamic_module_utils.get_class_from_dynamic_module("{reference}", name)'
         lines.append("model = model_class.from_pretrained(name)")
     if has_tokenizer:

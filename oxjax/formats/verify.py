@@ -12,22 +12,21 @@ import numpy as np
 from oxjax.config.schema import ExportConfig
 from oxjax.errors import UserError, first_line, import_extra
 from oxjax.files import json_in
-from oxjax.formats import modeling
-from oxjax.formats.hf_architectures import to_hf_config
+from oxjax.formats.hf_architectures import own_class_reference, to_hf_config
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer.codec import JSON_FILE
 
-TOLERANCE = 1e-4  # Of the largest logit, or of 1 if that is more.
+TOLERANCE = 1e-4  # It is relative to the largest logit, if that is above 1.
 PROMPT_TOKENS, NEW_TOKENS = 80, 16  # Longer than a chunk of any scan at its default size.
 TEXT = 3 * "The café opened in 1907;  it's still there.\n\n\tdef f(x):\r\n        return x ** 2  # naïve 東京 🙂 "
 
 
 class Agreement(NamedTuple):
     architecture: str
-    difference: float  # The largest between two logits.
-    text_tokens: int  # That the tokenizers agreed on. 0: the export has none.
+    difference: float  # The largest difference between two logits.
+    text_tokens: int  # How many tokens both tokenizers gave alike, or 0 if the export has no tokenizer.
 
 
 def require_verifiable(model: TrainedModel, settings: ExportConfig) -> None:
@@ -44,8 +43,8 @@ def verify(model: TrainedModel, folder: Path, settings: ExportConfig) -> Agreeme
     def fail(reason: str) -> UserError:
         return UserError(f"{folder} is written, but fails in transformers, so do not publish it: {reason}")
 
-    rows = len(model.model.head(model.params))
-    ids = model.prompt_ids(TEXT) if model.tokenizer else np.random.default_rng(0).integers(rows, size=200).tolist()
+    random_ids = np.random.default_rng(0).integers(model.vocab_size, size=200).tolist()
+    ids = model.prompt_ids(TEXT) if model.tokenizer else random_ids
     prompt = torch.tensor([ids[:PROMPT_TOKENS]])
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -59,8 +58,8 @@ def verify(model: TrainedModel, folder: Path, settings: ExportConfig) -> Agreeme
         raise fail(f"its tensors are not those of the class, starting with {names[0]}")
     if tokenizer is not None and tokenizer(TEXT).input_ids != ids:
         raise fail("its tokenizer gives other ids")
-    if (ends := set(np.ravel(theirs.generation_config.eos_token_id)) - {None}) != model.stop_ids:
-        raise fail(f"it stops at the ids {sorted(map(int, ends))}, and not at {sorted(model.stop_ids)}")
+    if (eos_ids := set(np.ravel(theirs.generation_config.eos_token_id)) - {None}) != model.stop_ids:
+        raise fail(f"it stops at the ids {sorted(map(int, eos_ids))}, and not at {sorted(model.stop_ids)}")
 
     want = exact_logits(model, text.numpy(), settings.dtype)[0]
     difference, allowed = float(np.abs(got - want).max()), TOLERANCE * max(1, np.abs(want).max())
@@ -84,18 +83,19 @@ def exact_logits(model: TrainedModel, ids: np.ndarray, stored: str = "float32") 
 
 
 def _load(folder: Path, settings: ExportConfig) -> tuple[Any, dict[str, Any], Any]:
-    """The code that this runs is oxjax's own, just written."""
+    """Trusts the folder's code, since oxjax has just written it."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     fields, name, loader = json_in(folder), str(folder), transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"trust_remote_code": "auto_map" in fields}
-    if own := fields["model_type"] == "oxjax":
+    own = fields["model_type"] == "oxjax"
+    if own:
         options["oxjax"] = fields["oxjax"] | {"model": fields["oxjax"]["model"] | {"residual_dtype": "float32"}}
     if own and not options["trust_remote_code"]:
         find = transformers.dynamic_module_utils.get_class_from_dynamic_module
-        loader = find(modeling.class_reference(settings), name)
+        loader = find(own_class_reference(settings), name)
     theirs, problems = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
     if not (folder / JSON_FILE).is_file():
         return theirs, problems, None

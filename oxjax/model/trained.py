@@ -18,30 +18,34 @@ class TrainedModel:
     model: Model
     params: Params = field(repr=False)
     tokenizer: Tokenizer | None  # None after training on bare token ids.
-    seq_len: int  # Of training. For a model from elsewhere, the rows to evaluate in.
+    seq_len: int  # The sequence length of training, or for an imported model the default one of evaluation.
     doc_masking: bool
     step: int
     run: Path | None = None  # The run folder that it came from.
-    foreign: bool = False  # Trained by another program.
-    context: int | None = None  # The longest text that a model from elsewhere is declared for. None: no limit is known.
-    start_ids: tuple[int, ...] = ()  # What every text began with in training, such as Llama's begin token.
-    stop_ids: frozenset[int] = frozenset()  # Each ends a text. The tokenizer's end-of-text is always among them.
+    foreign: bool = False  # Whether it is imported: another program trained it.
+    context: int | None = None  # The context length that an imported model declares. None: no limit is known.
+    start_ids: tuple[int, ...] = ()  # Every text began with these in training, such as Llama's BOS.
+    stop_ids: frozenset[int] = frozenset()  # Each ends generation. The tokenizer's EOS is always among them.
     source: Path | None = None  # The export that it was read from.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start_ids", tuple(self.start_ids))
-        object.__setattr__(
-            self, "stop_ids", frozenset([*self.stop_ids, *([self.tokenizer.eos_id] if self.tokenizer else [])])
-        )
+        eos = [self.tokenizer.eos_id] if self.tokenizer else []
+        object.__setattr__(self, "stop_ids", frozenset([*self.stop_ids, *eos]))
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits, which padding may make larger than the tokenizer's vocabulary."""
+        return len(self.model.head(self.params))
 
     def conventions(self, seq_len: int) -> dict[str, Any]:
-        """The fields that still hold after more training in rows of `seq_len`, as JSON."""
-        context = self.context and max(self.context, seq_len)
+        """Returns, as JSON, the fields that a model inherits when it is trained from this one at `seq_len`."""
+        context = max(self.context, seq_len) if self.context else None
         return {"context": context, "start_ids": list(self.start_ids), "stop_ids": sorted(self.stop_ids)}
 
     def warn_beyond_context(self, seq_len: int) -> None:
         if self.context and seq_len > self.context:
-            log.warning("Rows of %d tokens go beyond the %d that the model is declared for", seq_len, self.context)
+            log.warning("The sequence length %d is beyond the model's context length, %d", seq_len, self.context)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -49,7 +53,7 @@ class TrainedModel:
         return self.tokenizer
 
     def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
-        """A chat template spells its special tokens, any begin token included. In other text they stay text."""
+        """A chat template spells its special tokens, BOS included. In other text they stay text."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -57,7 +61,13 @@ class TrainedModel:
         return [*(() if templated else self.start_ids), *self.require_tokenizer().encode(text, special=templated)]
 
 
+def count_parameters(model: TrainedModel) -> int:
+    """Counts all of a model's parameters. Tied embeddings count once, and every expert counts."""
+    require_model(model)
+    return sum(weight.size for weight in model.params.values())
+
+
 def require_model(model: object) -> None:
-    """A path, or the result of training, is easily passed in its place."""
+    """Refuses a path or the result of training, which are easily passed in place of a model."""
     if not isinstance(model, TrainedModel):
         raise UserError(f"model is a {type(model).__name__}: give what oxjax.load_model(FOLDER) returns")

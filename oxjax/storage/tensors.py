@@ -1,4 +1,4 @@
-"""A folder's safetensors, whole or in shards. Tensors are read one at a time, and pickles never."""
+"""Reads safetensors, from one file or from shards, a tensor at a time. Pickles are never read."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def folder_of(path: Path) -> Path:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold a folder's weights, or would."""
+    """Returns the names of the files that should hold a folder's weights."""
     index = folder / INDEX
     if (folder / WEIGHTS).is_file() or not index.is_file():
         return [WEIGHTS]
@@ -45,8 +45,9 @@ def no_weights(where: object, present: Sequence[str] = ()) -> UserError:
 
 
 class Tensors:
+    """The tensors of a folder or of one file. Each is read, as float32, only when it is asked for."""
+
     def __init__(self, path: Path) -> None:
-        """`path` is a folder or one file."""
         self.path = path
         self.shapes: Shapes = {}
         self._readers: dict[str, Callable[[], np.ndarray]] = {}
@@ -82,9 +83,9 @@ class Tensors:
         self._add(name, shape, lambda: how(*(read() for read in readers)))
 
     def require(self, wanted: Mapping[str, tuple[int, ...]], by: str) -> None:
-        """There must be just these tensors. One left over would be a part of the model that oxjax leaves out."""
+        """Requires exactly these tensors, since an extra one would be a part of the model that oxjax ignores."""
         if extra := sorted(self.shapes.keys() - wanted.keys()):
-            more = f" and {len(extra) - 1} more" if extra[1:] else ""
+            more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise UserError(f"{self.path} has {extra[0]}{more}, for which the model has no place by {by}")
         self._require_shapes(wanted, by)
 

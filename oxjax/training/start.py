@@ -20,8 +20,7 @@ from oxjax.config.schema import LENGTHS, Config, InitConfig
 from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
 from oxjax.data.shards import is_prepared
 from oxjax.errors import UserError
-from oxjax.formats.hf import has_tokenizer
-from oxjax.formats.load import describe_model, read_model
+from oxjax.formats.load import describe_model, has_tokenizer, read_model
 from oxjax.formats.locate import resolve_model
 from oxjax.hardware.fitting import Step, require_fit, start_compiling
 from oxjax.model.sharding import ways

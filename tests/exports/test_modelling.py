@@ -12,7 +12,7 @@ import oxjax
 from oxjax.config.fields import flatten
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import ExportConfig
-from oxjax.formats import modeling
+from oxjax.formats import hf
 from oxjax.formats.verify import exact_logits
 from tests.exports.twins import OWN, STOCK, config_of, perturbed, private_modules
 from tests.helpers import assert_close
@@ -60,17 +60,17 @@ def test_the_cases_change_every_setting():
 
 
 def test_the_source_needs_only_torch_and_transformers():
-    nodes = [node for path in modeling.SOURCES for node in ast.walk(ast.parse(path.read_bytes()))]
+    nodes = [node for path in hf.SOURCES for node in ast.walk(ast.parse(path.read_bytes()))]
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
 
 
 def test_the_class_file_imports_every_other():
-    contents = modeling.modeling_contents(ExportConfig(arch_name="Mine"))
-    for name in ("modeling_oxjax.py", modeling.NAMED):
+    contents = hf.modeling_files(ExportConfig(arch_name="Mine"))
+    for name in ("modeling_oxjax.py", hf.SUBCLASS_FILE):
         imported = {f"{node.module}.py" for node in ast.parse(contents[name]).body if getattr(node, "level", 0)}
-        assert imported | {name} >= {path.name for path in modeling.SOURCES}
+        assert imported | {name} >= {path.name for path in hf.SOURCES}
 
 
 @pytest.mark.torch

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import oxjax
-from oxjax.formats import model_card, modeling
+from oxjax.formats import hf, model_card
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed
 from tests.helpers import assert_close, prose, records, tiny
@@ -86,7 +86,7 @@ def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):
 def test_each_switch_leaves_out_its_files(run, cli):
     cli("pack", run)
     switches = {
-        "write_modeling_files": {path.name for path in modeling.SOURCES},
+        "write_modeling_files": {path.name for path in hf.SOURCES},
         "write_tokenizer_files": {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"},
         "write_readme": {"README.md", "loss.svg"},
         "write_training_meta": {"training_meta.json"},

@@ -28,7 +28,7 @@ BASES = {
 
 
 @pytest.mark.parametrize("model_type", BASES)
-def test_no_setting_is_lost_on_the_way_to_a_stock_config(model_type):
+def test_no_setting_is_lost_on_the_way_to_a_transformers_config(model_type):
     """Each field in turn, later ones included: it comes back, or no class is offered, or it has no effect."""
     base = dict(flatten(dataclasses.asdict(model_config(BASES[model_type] | {"vocab_size": 100}))))
     cfg = model_config(base)
