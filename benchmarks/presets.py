@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measuring import OXJAX, measure
-from oxjax.config.load import presets
+from oxjax.files import presets
 
 LARGE = ("small", "small_qwen3", "llama_124m", "oleander_150m")
 

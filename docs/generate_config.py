@@ -32,6 +32,7 @@ def describe(kind: Any) -> str:
 def section(cls: Any, name: str = "") -> Iterator[str]:
     source = inspect.getsource(cls)
     comments = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", source))
+    comments |= {name: text for text, name in re.findall(r"(?m)^    # (.*)\n    (\w+): ", source)}
     yield f"\n### `{name}`\n" if name else "\n### Top level\n"
     if '"""' in source.splitlines()[2]:  # Otherwise the docstring is the one that dataclasses make up.
         yield f"{inspect.getdoc(cls)}\n"

@@ -10,8 +10,8 @@ from oxjax.errors import UserError
 from oxjax.version import __version__
 
 if TYPE_CHECKING:
-    from oxjax.config.load import default_config, load_config
     from oxjax.config.schema import Config
+    from oxjax.config_loader import default_config, load_config
     from oxjax.evaluation.perplexity import Evaluation, evaluate
     from oxjax.evaluation.tasks import evaluate_tasks
     from oxjax.formats.export import export
@@ -42,7 +42,7 @@ __all__ = [
 
 # Imported at first use, so that `--help` and config mistakes do not wait for JAX.
 _HOMES = {
-    "config.load": ("default_config", "load_config"),
+    "config_loader": ("default_config", "load_config"),
     "config.schema": ("Config",),
     "evaluation.perplexity": ("Evaluation", "evaluate"),
     "formats.export": ("export",),

@@ -83,6 +83,16 @@ def _clear(scratch: Path, path: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
+def decode_text(data: bytes) -> str:
+    """Decodes a small file. Valid UTF-8 is read as that, and chardet names any other encoding."""
+    if b"\0" not in data:  # UTF-16 with only ASCII characters is valid UTF-8 too.
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
+    import chardet
+
+    return data.decode(chardet.detect(data)["encoding"] or "utf-8", "replace")
+
+
 def as_json(fields: dict[str, Any]) -> bytes:
     return (json.dumps(fields, indent=2) + "\n").encode()
 
@@ -163,6 +173,19 @@ def is_hub_id(name: str) -> bool:
 def is_hub_model(name: str) -> bool:
     """As `is_hub_id`. What oxjax itself would write, or would take as a config, is a path even if it is missing."""
     return is_hub_id(name) and not MODEL_PATH.search(name)
+
+
+def is_model_name(name: str) -> bool:
+    """Tells whether a model is named by a Hub id or by the preset that trains it, rather than by a path."""
+    return is_hub_model(name) or (name in presets() and not Path(name).is_dir())
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parent
+    folder = package / "presets"  # The wheel puts the checkout's configs/ there.
+    if not folder.is_dir():
+        folder = package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
 def is_tokenizer_name(name: str) -> bool:

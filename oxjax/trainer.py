@@ -8,14 +8,14 @@ import logging
 import math
 import signal
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
 from oxjax import console
-from oxjax.config.fields import build, convert
-from oxjax.config.load import save_config
+from oxjax.config.fields import convert
+from oxjax.config.load import save_config, updated
 from oxjax.config.schema import RESUMING, Config
 from oxjax.errors import Stopped, UserError, first_line, is_out_of_memory
 from oxjax.evaluation.perplexity import Evaluation
@@ -88,7 +88,7 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
     """
     if not isinstance(config, Config):
         raise UserError(f"config is a {type(config).__name__}: give what oxjax.load_config(PRESET_OR_FILE) returns")
-    clock, config = Clock(), build(Config, asdict(config))  # Checks a config that was put together in Python.
+    clock, config = Clock(), updated(config, {})  # Checks a config that was put together in Python.
     resume = convert(RESUMING, resume, "resume")
     if not config.workdir:
         raise UserError("workdir is not set: name a folder for the run")

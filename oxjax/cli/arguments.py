@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import oxjax
-from oxjax.config.fields import SPELLINGS
-from oxjax.config.schema import DTYPES, FIELDS
+from oxjax.config.fields import SPELLINGS, fields_of
+from oxjax.config.schema import DTYPES, Config
 from oxjax.console import printable
 from oxjax.errors import UserError
 
@@ -57,7 +57,8 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 def _is_value(word: str, field: str) -> bool:
     """After a switch, the next word may be the CONFIG."""
-    return word.lower() in ("true", "false") if FIELDS.get(field) is bool else not FLAG.match(word)
+    known = fields_of(Config).get(field)
+    return word.lower() in ("true", "false") if known and known.kind is bool else not FLAG.match(word)
 
 
 def only_one(what: str, *given: str | None) -> str:

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from oxjax.cli.arguments import PREFIX, only_one
 from oxjax.compat import oxidizr
 from oxjax.config.fields import Count, convert
-from oxjax.config.load import Loaded, Source
 from oxjax.config.schema import Config
+from oxjax.config_loader import Loaded, Source
 from oxjax.errors import UserError
 
 log = logging.getLogger(__name__)

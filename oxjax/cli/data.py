@@ -12,10 +12,10 @@ from typing import Any
 from oxjax.cli.config_flags import add_config, load, overrides_of
 from oxjax.compat import krill
 from oxjax.config.fields import RepoId, convert
-from oxjax.config.load import Loaded, Source, presets
+from oxjax.config_loader import Loaded, Source
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.files import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_run, is_tokenizer_name
+from oxjax.files import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_run, is_tokenizer_name, presets
 from oxjax.hub import require_token
 from oxjax.storage.store import HubStore
 

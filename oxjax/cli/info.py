@@ -13,10 +13,11 @@ from typing import Any
 from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
 from oxjax.compat.translation import tokenizer_on_disk
 from oxjax.config.fields import Count, convert, flatten
-from oxjax.config.load import Loaded, Source, default_workdir, presets, write_config
+from oxjax.config.load import write_config
+from oxjax.config_loader import Loaded, Source, default_workdir
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.files import is_hub_model
+from oxjax.files import is_hub_model, presets
 
 LAYER_TYPES = {  # blazr's names, by block or else by mixer. It has no Mamba-1 or GDN-2.
     "gqa": "StandardTransformer",

@@ -14,6 +14,7 @@ from oxjax import files
 from oxjax.cli import arguments
 from oxjax.cli.arguments import PREFIX, add_model, only_one
 from oxjax.config.fields import RepoId, build, convert
+from oxjax.config.load import as_overrides
 from oxjax.config.schema import ExportConfig
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -73,7 +74,7 @@ def _export_settings(args: argparse.Namespace) -> dict[str, Any]:
     if others := [name for name in args.overrides if not name.startswith("export.")]:
         raise UserError(f"pack changes only the export's settings, so {PREFIX}{others[0]} has no meaning")
     flags = {name: x for name, x in (("model_name", args.name), ("dtype", args.dtype)) if x is not None}
-    changes = {name.removeprefix("export."): x for name, x in args.overrides.items()}
+    changes = {name.removeprefix("export."): x for name, x in as_overrides(args.overrides).items()}
     if twice := min(changes.keys() & flags.keys(), default=None):
         raise UserError(f"export.{twice} is set both by its short flag and by {PREFIX}export.{twice}: keep one")
     build(ExportConfig, changes | flags, "export.")  # A mistake is reported before the weights are read.

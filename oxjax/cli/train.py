@@ -20,8 +20,8 @@ from oxjax.cli.info import run_bench
 from oxjax.compat import oxidizr
 from oxjax.compat.krill import RESUME
 from oxjax.config.fields import Count, Rule, convert
-from oxjax.config.load import Loaded, Source
 from oxjax.config.schema import Config, InitConfig
+from oxjax.config_loader import Loaded, Source
 from oxjax.console import discard, muted, output, printable
 from oxjax.errors import Stopped, UserError
 from oxjax.files import saved_steps

@@ -4,8 +4,8 @@ import json
 from typing import Any, Literal
 
 from oxjax.compat.translation import Translation
-from oxjax.config.fields import Count, Natural, Text
-from oxjax.config.schema import FIELDS
+from oxjax.config.fields import Count, Natural, Text, fields_of
+from oxjax.config.schema import Config
 from oxjax.errors import UserError, suggest
 
 NAME = "Oleander"
@@ -71,12 +71,12 @@ DERIVED: dict[str, tuple[Any, Any]] = {
 }
 OFF_IF_NULL = ("train.grad_clip", "loss.chunk_tokens", "model.gqa.rotary_dim")
 # The preset leaves these alone: the published model's name and licence are not another's.
-EXPORT = {field: field for field in FIELDS if field.startswith("export.write_")}
+EXPORT = {field: field for field in fields_of(Config) if field.startswith("export.write_")}
 EXPORT |= {f"export.{key}": f"export.{key}" for key in ("model_name", "license", "meta_extra", "tokenizer_files")}
 EXPORT |= {"model.arch_name": "export.arch_name", "hf.auto_map": "export.auto_map"}
 # The keys of "diloco" are its native fields. These are the ones whose values in the preset are not the defaults.
 DILOCO = {"min_workers": 2, "transport": "hub", "outer_state_rounds": 4}
-DILOCO_FIELDS = [field for field in FIELDS if field.startswith("diloco.")]
+DILOCO_FIELDS = [field for field in fields_of(Config) if field.startswith("diloco.")]
 UPLOADS = (
     "hf.output_repo_id",
     "hf.push",

@@ -6,8 +6,8 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any
 
-from oxjax.config.fields import convert
-from oxjax.config.schema import FIELDS
+from oxjax.config.fields import convert, fields_of
+from oxjax.config.schema import Config
 from oxjax.errors import UserError
 from oxjax.files import is_tokenizer_name
 
@@ -35,7 +35,9 @@ class Translation:
     """Empty for a native config. A key that is null counts as left out."""
 
     def __init__(self, trainer: str | None, given: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-        self.trainer, self.overrides = trainer, overrides
+        self.trainer = trainer
+        self.overrides = overrides
+        self._fields = fields_of(Config)
         self.given = {key: value for key, value in given.items() if value is not None}
         self.nulls = given.keys() - self.given.keys()
         self.values: dict[str, Any] = {}  # By native field.
@@ -50,7 +52,11 @@ class Translation:
 
     def __getitem__(self, field: str) -> Any:
         """The field as the run will have it, so that a value derived from it follows the overrides."""
-        return convert(FIELDS[field], self.overrides[field], field) if field in self.overrides else self.values[field]
+        return (
+            self.values[field]
+            if field not in self.overrides
+            else convert(self._fields[field].kind, self.overrides[field], field)
+        )
 
     def read(self, key: str, kind: Any, default: Any = MISSING) -> Any:
         self.unread.discard(key)
@@ -70,7 +76,7 @@ class Translation:
 
     def copy(self, key: str, field: str, default: Any = MISSING) -> None:
         """With a default of None, a key that is left out leaves the field alone."""
-        if (value := self.read(key, FIELDS[field], default)) is not None:
+        if (value := self.read(key, self._fields[field].kind, default)) is not None:
             self.set(field, value, key)
 
     def take(self, *starts: str) -> list[str]:

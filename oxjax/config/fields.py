@@ -1,10 +1,21 @@
-"""Turns loose values (a ConfigDict, JSON, the text of a flag) into the schema's types, or says what is wrong."""
+"""How config fields are declared, and how loose values (JSON, YAML, the text of a flag) become their types.
+
+A field's type says which values it takes, and `setting` gives its default together with its properties:
+
+    seq_len: Count = setting(512, FIXED, DATA_ORDER)
+
+The properties of a section hold for all of its fields. No table of fields is kept, so all of this also works for a
+dataclass that is registered later.
+"""
 
 import contextlib
 import dataclasses
+import decimal
+import enum
+import functools
 import json
 import math
-import numbers
+import operator
 import os
 import re
 import types
@@ -14,10 +25,14 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args
 from oxjax.errors import UserError, suggest
 
 T = TypeVar("T")
+SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
 class Rule(NamedTuple):
-    holds: Callable[[Any], bool]
+    """A condition on a value, for use in `Annotated`. Its text completes the sentence "It must be ..."."""
+
+    holds: Callable[[Any], object]
     text: str
 
 
@@ -31,11 +46,86 @@ Momentum = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
 Text = Annotated[str, Rule(bool, "some text")]
 RepoId = Annotated[str, Rule(re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII).fullmatch, "a Hub id, as owner/name")]
 
-SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+
+class Property(enum.Enum):
+    FIXED = "It cannot change when a run resumes."
+    DATA_ORDER = "A position in the data means nothing without it."
+    SHARD_RECIPE = "It decides which tokens the shards hold, so it is part of their hash."
+    SHARED = "All of DiLoCo's workers must agree on it."
+    PER_START = "It is about this machine or an upload, so a resumed run never takes it from its saved config."
+    DATA = "The commands that prepare data use it."
+    RUN_ONLY = "It does not affect a single step, so `bench` and `doctor` ignore it."
+
+
+FIXED, DATA_ORDER, SHARD_RECIPE, SHARED, PER_START, DATA, RUN_ONLY = Property
+
+
+class Unused(NamedTuple):
+    """The field has no effect when `holds(config)` is true. The user who sets it is told the reason."""
+
+    holds: Callable[[Any], object]
+    reason: str
+
+
+class IsPath(NamedTuple):
+    """The field holds one path or several, except where `unless` recognises a name such as a Hub id."""
+
+    unless: Callable[[str], object] = lambda name: False
+
+
+class Linked(NamedTuple):
+    """Setting the field also decides these others. With `unsets`, overriding it sets them to None."""
+
+    others: tuple[str, ...]
+    unsets: bool = False
+
+
+class Field(NamedTuple):
+    kind: Any
+    properties: tuple[Any, ...]
+
+    def get(self, cls: type[T]) -> list[T]:
+        return [one for one in self.properties if isinstance(one, cls)]
+
+
+def setting(default: T, *properties: Property | Unused | IsPath | Linked) -> T:
+    """Declares a dataclass field with its default and its properties."""
+    return dataclasses.field(default=default, metadata={"properties": properties})
+
+
+def unused_if(name: str, *values: object) -> Unused:
+    """Declares that a field has no effect while the field with this dotted name has one of these values."""
+    words = " or ".join("not set" if value is None else str(value).lower() for value in values)
+    return Unused(lambda config: operator.attrgetter(name)(config) in values, f"{name} is {words}")
+
+
+def fields_of(cls: Any, prefix: str = "", inherited: tuple[Any, ...] = ()) -> dict[str, Field]:
+    """Returns every field of the dataclass `cls` and of its sections, by dotted name."""
+    found: dict[str, Field] = {}
+    for field in dataclasses.fields(cls):
+        properties = (*inherited, *field.metadata.get("properties", ()))
+        if dataclasses.is_dataclass(field.type):
+            found |= fields_of(field.type, f"{prefix}{field.name}.", properties)
+        else:
+            found[prefix + field.name] = Field(field.type, properties)
+    return found
+
+
+def fields_with(cls: Any, wanted: Property) -> list[str]:
+    """Returns the dotted names of the fields that have a property, in the order of their declaration."""
+    return [name for name, field in fields_of(cls).items() if wanted in field.properties]
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def build(cls: type[T], values: object, prefix: str = "") -> T:
-    """An instance of the dataclass `cls`. Its `__post_init__` starts any complaint with a field's name."""
+    """Makes an instance of the dataclass `cls`. Errors from its `__post_init__` must start with a field's name."""
     if not isinstance(values, Mapping):
         raise UserError(f"{prefix.rstrip('.')}={values!r} is a section: set its fields one by one")
     kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
@@ -49,54 +139,70 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
         raise UserError(f"{prefix}{error}") from None
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
-def field_types(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every field of the dataclass `cls` and of its sections, by dotted name."""
-    for field in dataclasses.fields(cls):
-        if dataclasses.is_dataclass(field.type):
-            yield from field_types(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field.type
+def from_flag(kind: Any, value: Any) -> Any:
+    """In a flag or an override, the word `none` unsets an optional field, even one that takes text."""
+    return None if _is_optional(kind) and _spells_none(value) else value
 
 
 def convert(kind: Any, value: Any, name: str) -> Any:
-    """`value` as the type `kind`. An error calls it `name`."""
+    """Returns `value` as the type `kind`, or raises an error that calls it `name`."""
     origin, args = get_origin(kind), get_args(kind)
-    word = value.strip().lower() if isinstance(value, str) else None
     if dataclasses.is_dataclass(kind):
         return build(kind, value, f"{name}.")  # type: ignore[arg-type]
-    if origin in (Union, types.UnionType):  # Only ever `X | None`.
-        return None if value is None or word in ("none", "null") else convert(args[0], value, name)
-    if origin is Annotated:
+    if _is_optional(kind):
+        unset = value is None or (_spells_none(value) and not _is_text(args[0]))
+        return None if unset else convert(args[0], value, name)
+    if origin is Annotated and isinstance(args[1], Rule):
         value = convert(args[0], value, name)
         if not args[1].holds(value):
             raise UserError(f"{name}={value!r} must be {args[1].text}")
         return value
-    if origin is Literal:
-        if (word := SPELLINGS.get(word or "", word)) not in args:
-            raise UserError(f"{name}={value!r} is unknown: {suggest(str(value).lower(), args)}")
-        return word
+    if origin is Literal and isinstance(args[0], str):
+        word = str(value).strip().lower()
+        choices = {choice.lower(): choice for choice in args}
+        if SPELLINGS.get(word, word) not in choices:
+            raise UserError(f"{name}={value!r} is unknown: {suggest(word, args)}")
+        return choices[SPELLINGS.get(word, word)]
     if origin is tuple:
         items = _items(value, free_text=args[0] == Text)
-        if args[-1] is not Ellipsis and len(items) != len(args):
-            raise UserError(f"{name}={value!r} must have {len(args)} values")
-        return tuple(convert(args[0 if args[-1] is Ellipsis else i], item, name) for i, item in enumerate(items))
-    if kind is bool:
-        if isinstance(value, bool) or word in ("true", "false"):
-            return value is True or word == "true"
-        raise UserError(f"{name}={value!r} must be true or false")
-    if kind is str:
-        if isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-        raise UserError(f"{name}={value!r} must be text")
-    return _number(kind, value, name)
+        kinds = [args[0]] * len(items) if args[-1] is Ellipsis else args
+        if len(items) != len(kinds):
+            raise UserError(f"{name}={value!r} must have {len(kinds)} values")
+        return tuple(convert(kind, item, name) for kind, item in zip(kinds, items, strict=True))
+    if type(value) is kind and (kind is not float or math.isfinite(value)):
+        return value  # Presets and saved configs end here, and so do not wait for pydantic's import.
+    try:
+        return _adapter(kind).validate_python(_prepared(kind, value))
+    except (ValueError, ArithmeticError):
+        raise UserError(f"{name}={value!r} must be {TYPE_NAMES.get(kind, kind)}") from None
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+
+
+def _prepared(kind: Any, value: Any) -> Any:
+    """Covers the three places where a config differs from pydantic's lax mode."""
+    if kind in (int, float, bool) and not isinstance(value, str) and isinstance(value, bool) != (kind is bool):
+        raise ValueError("a switch is not a number")
+    if kind is int and isinstance(value, str) and math.isfinite(float(value)):
+        return decimal.Decimal(value)  # It reads 1e9, and unlike a float it keeps every digit.
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_optional(kind: Any) -> bool:
+    return get_origin(kind) in (Union, types.UnionType) and get_args(kind)[1:] == (types.NoneType,)
+
+
+def _is_text(kind: Any) -> bool:
+    return (get_args(kind)[0] if get_origin(kind) is Annotated else kind) is str
+
+
+def _spells_none(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in ("none", "null")
 
 
 def _items(value: Any, free_text: bool) -> list[Any]:
@@ -112,12 +218,3 @@ def _items(value: Any, free_text: bool) -> list[Any]:
         if not free_text or inner[:1] in "'\"" or ("," in inner and text[-1] not in inner.partition(text[0])[0]):
             text = inner
     return [item.strip().strip("'\"") for item in text.split(",") if item.strip()]
-
-
-def _number(kind: type, value: Any, name: str) -> int | float:
-    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError, OverflowError):
-            number = float(value)
-            if math.isfinite(number) and (kind is float or number.is_integer()):
-                return kind(number)
-    raise UserError(f"{name}={value!r} must be a {'whole' if kind is int else 'finite'} number")

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from oxjax.config.fields import Count, Natural, NonNegative, Positive, Share
+from oxjax.config.fields import DATA, Count, Natural, NonNegative, Positive, Share, Unused, setting, unused_if
 from oxjax.errors import UserError, suggest
 
 MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")
 FEED_FORWARDS = ("mlp", "moe")
 ResidualType = Literal["float32", "bfloat16", "auto"]
+NO_ROPE = unused_if("model.gqa.rotary_dim", 0)
+UNSCALED = unused_if("model.gqa.rope_factor", 1)
+ON_PALLAS = unused_if("kernels", "pallas", "pallas_interpret")
+ONE_GQA_LAYER = Unused(lambda c: [mixer for mixer, _ in c.model.blocks].count("gqa") == 1, "only one layer is gqa")
 
 
 def _require_divisor(section: Any, part: str, whole: str) -> None:
@@ -22,13 +26,17 @@ class GQAConfig:
     kv_heads: Count = 2  # Each is shared by heads / kv_heads query heads.
     head_dim: Count = 64  # Of queries, keys and values.
     rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
-    rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
-    rope_factor: Positive = 1.0  # Llama 3's scaling: the slow frequencies are divided by this. 1: no scaling.
-    rope_original_len: Count = 8192  # The context before that scaling.
-    rope_low_turns: Positive = 1.0  # A pair that turns fewer times than this in that context is scaled in full.
-    rope_high_turns: Positive = 4.0  # One that turns more times is left alone. Those between are blended.
+    rope_theta: Positive = setting(10_000.0, NO_ROPE)  # The base of the rotary frequencies.
+    # Llama 3's scaling: the slow frequencies are divided by this. 1: no scaling.
+    rope_factor: Positive = setting(1.0, NO_ROPE)
+    rope_original_len: Count = setting(8192, UNSCALED, NO_ROPE)  # The context before that scaling.
+    # A pair that turns fewer times than this in that context is scaled in full.
+    rope_low_turns: Positive = setting(1.0, UNSCALED, NO_ROPE)
+    # One that turns more times is left alone. Those between are blended.
+    rope_high_turns: Positive = setting(4.0, UNSCALED, NO_ROPE)
     qk_norm: bool = False  # RMSNorm on each head's query and key.
-    value_residual: bool = False  # Blend in the values of the first GQA layer, by two learnt scalars.
+    # Blend in the values of the first GQA layer, by two learnt scalars.
+    value_residual: bool = setting(False, ONE_GQA_LAYER)
     output_gate: bool = False  # Multiply the heads' outputs by a sigmoid of the layer's input.
     window: Count | None = None  # The most tokens that one sees, itself included. None: its whole document.
 
@@ -76,7 +84,8 @@ class Mamba2Config:
     groups: Count = 1  # Each B and C is shared by heads / groups heads.
     conv_size: Count = 4  # Taps of the causal convolution.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
-    chunk_size: Count = 64  # Tokens in a chunk of the chunked scan. It changes the speed, not the result.
+    # Tokens in a chunk of the chunked scan. It changes the speed, not the result.
+    chunk_size: Count = setting(64, ON_PALLAS)
 
     def __post_init__(self) -> None:
         _require_divisor(self, "groups", "heads")
@@ -92,7 +101,8 @@ class Mamba3Config:
     rope_fraction: Share = 0.5  # The share of the state's channels that rotate with the data. 0: no rotation.
     conv_size: Natural = 0  # Of a convolution over x, B and C, as in Mamba-2. 0: none, as in the paper.
     output_norm: bool = False  # RMSNorm on each head's output, before the gate.
-    chunk_size: Count = 64  # Tokens × mimo_rank in a chunk of the chunked scan. It changes the speed, not the result.
+    # Tokens × mimo_rank in a chunk of the chunked scan. It changes the speed, not the result.
+    chunk_size: Count = setting(64, ON_PALLAS)
 
     def __post_init__(self) -> None:
         _require_divisor(self, "groups", "heads")
@@ -107,7 +117,8 @@ class GDN2Config:
     conv_size: Count = 4  # Taps of the causal convolutions.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     allow_neg_eigval: bool = False  # The erase gate reaches 2, so the state can reflect as well as shrink.
-    gate_in_kernel: bool = False  # The chunked scan forms the log-decay itself, as Pallas always does, to store less.
+    # The chunked scan forms the log-decay itself, as Pallas always does, to store less.
+    gate_in_kernel: bool = setting(False, ON_PALLAS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +133,8 @@ class MoEConfig:
     width: Count = 384  # Of each expert.
     shared_experts: Natural = 1  # Used by every token, and stored as one MLP this many times as wide.
     router: Literal["softmax", "unnormalised", "sigmoid"] = "softmax"  # Mixtral's, DeepSeek-V2's or DeepSeek-V3's.
-    bias_rate: NonNegative = 0.001  # How far a step moves the sigmoid router's selection bias towards an even load.
+    # How far a step moves the sigmoid router's selection bias towards an even load.
+    bias_rate: NonNegative = setting(0.001, unused_if("model.moe.router", "softmax", "unnormalised"))
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -131,7 +143,7 @@ class MoEConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    vocab_size: Count | None = None  # Rows of the embedding. None: the size of the tokenizer.
+    vocab_size: Count | None = setting(None, DATA)  # Rows of the embedding. None: the size of the tokenizer.
     hidden_size: Count = 384  # The width of the residual stream.
     num_layers: Count = 8  # The number of blocks.
     pattern: tuple[str, ...] = ("gqa+mlp",)  # Blocks, as "mixer" or "mixer+feed-forward", repeated to num_layers.

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxjax import console, files
+from oxjax.config.fields import SHARD_RECIPE, fields_with
 from oxjax.config.schema import DataConfig
 from oxjax.data import shards
 from oxjax.data.readers import LIMIT, TOO_LONG, Broken, Record, note_once
@@ -263,7 +264,8 @@ def assemble(
 
 
 # With the inputs and the tokenizer, these decide the shards.
-SETTINGS = ("separator", "max_documents", "skip_broken", "parse_special", "clean", "min_chars", "deduplicate")
+# The settings that select the text. `min_tokens` acts later, so it does not affect the training of a tokenizer.
+SETTINGS = tuple(name for name in fields_with(DataConfig, SHARD_RECIPE) if name != "min_tokens")
 DIFFERENCES = {
     "tokenizer_sha256": "another tokenizer",
     "vocab_size": "another vocabulary size",

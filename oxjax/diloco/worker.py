@@ -19,15 +19,15 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from oxjax.config.fields import flatten
-from oxjax.config.schema import DiLoCoConfig
+from oxjax.config.fields import SHARED, fields_with
+from oxjax.config.load import values_of
+from oxjax.config.schema import Config, DiLoCoConfig
 from oxjax.diloco.protocol import Arrays, Member
 from oxjax.diloco.records import checksum_of
 from oxjax.errors import Stopped, UserError
 from oxjax.runtime import distributed
 from oxjax.storage.store import FolderStore, HubStore, Store
 from oxjax.training.loop import Loop, Periodic
-from oxjax.training.resume import ORDER
 from oxjax.training.schedule import leave_bags, phases
 from oxjax.training.step import TrainState, from_named, named
 
@@ -88,9 +88,6 @@ def _cursor(loop: Loop) -> Arrays:
     return {"cursor": np.array([getattr(loop.progress, name) for name in CURSOR], np.int64)}
 
 
-# Workers may differ in anything else, such as the mesh, the precision, the batch size and the data's files.
-ROUNDS = ("n_workers", "inner_steps", "outer_lr", "outer_momentum", "outer_nesterov")
-SHARED = ("model.", "schedule.", "tst.", *ORDER, *(f"diloco.{name}" for name in ROUNDS))
 PATIENCE, PATIENCE_AT_EXIT = 60, 5  # Seconds. A worker goes on waiting after the first, and says so.
 
 
@@ -101,9 +98,9 @@ class Overtaken(Exception):
 def work(loop: Loop) -> None:
     """To the end of the run. The loop is then left with the final θ, which it has saved."""
     cfg, scratch, cancel = loop.plan.config.diloco, loop.workdir / SCRATCH, threading.Event()
-    fields = flatten(dataclasses.asdict(loop.plan.config))
+    shared = set(fields_with(Config, SHARED))
     settings = {"steps": loop.progress.total_steps, "tokenizer": loop.progress.tokenizer_sha256}
-    settings |= {name: value for name, value in fields if name.startswith(SHARED)}
+    settings |= {name: value for name, value in values_of(loop.plan.config).items() if name in shared}
     member = Member(_store(cfg, PATIENCE, cancel), cfg, settings, scratch, cancel)
     if distributed.is_first():  # What a crash left there may be incomplete.
         shutil.rmtree(scratch, ignore_errors=True)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from oxjax.config.load import Source, presets
+from oxjax.config_loader import Source
 from oxjax.errors import UserError
-from oxjax.files import CONFIG_SUFFIXES, is_export, saved_steps
+from oxjax.files import CONFIG_SUFFIXES, is_export, presets, saved_steps
 
 
 def resolve_model(name: str) -> str:

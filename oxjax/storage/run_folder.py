@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from oxjax.config.load import load_config
+from oxjax.config.load import read_saved_config
 from oxjax.config.schema import Config
 from oxjax.errors import UserError
 from oxjax.files import saved_steps
@@ -42,7 +42,7 @@ class RunFolder:
     def config(self) -> Config:
         if not self.config_file.is_file():
             raise UserError(f"{self.path} has checkpoints, but its config.json is missing")
-        return load_config(self.config_file)
+        return read_saved_config(self.config_file)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

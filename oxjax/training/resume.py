@@ -9,9 +9,9 @@ from dataclasses import asdict
 
 import jax
 
-from oxjax.config.load import differences
+from oxjax.config.fields import FIXED, fields_with
+from oxjax.config.load import differences, kept_on_resume, updated
 from oxjax.config.schema import Config
-from oxjax.config.validate import NEW_TOKENIZER
 from oxjax.data.corpus import Corpus
 from oxjax.errors import Missing, Unreachable, UserError
 from oxjax.files import is_export, is_run, saved_steps
@@ -23,14 +23,6 @@ from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore
 from oxjax.tokenizer import FILE_NAMES
 
-# These give the position in the data its meaning.
-ORDER = (
-    *("train.seq_len", "data.seed", "data.weights", "data.shuffle_block_rows", "data.max_train_rows"),
-    *("data.val_tokens", "data.val_fraction", "data.val_split"),
-)
-# With those, these may not change on the way. Anything else may.
-FIXED = (*ORDER, *NEW_TOKENIZER, "model.", "optim.name", "optim.skinny_to_adamw", "tst.bag_size", "init.", "train.seed")
-FIXED += ("diloco.enabled", "diloco.n_workers", "diloco.worker_id")
 AFRESH = "give another --workdir, or delete that folder, to start afresh"
 
 
@@ -60,6 +52,19 @@ def require_agreement(config: Config, run: RunFolder) -> None:
         raise UserError(f"process {seen.index(False)} does not see {run.path}: give a --workdir that all hosts share")
 
 
+def with_saved_settings(config: Config, saved: Config, hub: str | None) -> Config:
+    """Takes from the run's saved config what the user has not set, so that defaults and presets may change."""
+    kept = kept_on_resume(config, saved, same_machine=hub is None)
+    try:
+        config = updated(config, kept)
+    except UserError as error:
+        raise UserError(f"{hub or config.workdir} holds a run with other settings, and {error}: {AFRESH}") from None
+    kept.pop("model.vocab_size", None)  # Every run fills this in.
+    if kept:
+        log.info("The run keeps its own %s", ", ".join(f"{name}={value!r}" for name, value in kept.items()))
+    return config
+
+
 def require_same_run(
     run: RunFolder, config: Config, corpus: Corpus, progress: Progress, hub: str | None
 ) -> dict[str, tuple]:
@@ -73,9 +78,8 @@ def require_same_run(
             f"{hub or run.path} holds a run {what.format('; '.join(fields) or 'the files differ')}: {advice}"
         )
 
-    # Like `train.dtype`, the type of the residual stream changes only the rounding.
-    if any(name.startswith(FIXED) for name in changes.keys() - {"model.residual_dtype"}):
-        raise refuse("with {}", *FIXED)
+    if fixed := changes.keys() & fields_with(Config, FIXED):
+        raise refuse("with {}", *fixed)
     if (corpus.tokenizer and corpus.tokenizer.sha256) != progress.tokenizer_sha256:
         raise refuse("with another tokenizer ({})", "tokenizer.")
     if corpus.fingerprint != progress.data_fingerprint:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import jax
 
-from oxjax.config.load import differences, with_absolute_paths
+from oxjax.config.fields import DATA_ORDER, fields_with
+from oxjax.config.load import differences, set_by_user, updated, with_absolute_paths
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import LENGTHS, Config, InitConfig
 from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
@@ -36,7 +37,7 @@ from oxjax.storage.tensors import folder_of
 from oxjax.tokenizer import Tokenizer
 from oxjax.training import plan as micro_batch
 from oxjax.training.plan import Plan, lay_out, make_plan, with_global_batch, with_likely_kernels
-from oxjax.training.resume import AFRESH, ORDER, candidates, download, require_same_run
+from oxjax.training.resume import AFRESH, candidates, download, require_same_run, with_saved_settings
 from oxjax.training.step import TrainState, from_named, initial_state, named, state_around
 
 GENTLE_RATE = 1e-3
@@ -115,7 +116,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> checkpo
     changed = differences(origin.run.config(), plan.config).keys()
     if fixed := sorted(changed & {"optim.name", "optim.skinny_to_adamw"}):
         raise UserError(f"{where} has the optimiser state of another {fixed[0]}: match it, or unset init.state")
-    same_order = old.data_fingerprint == fresh.data_fingerprint and not changed & set(ORDER)
+    same_order = old.data_fingerprint == fresh.data_fingerprint and not changed & set(fields_with(Config, DATA_ORDER))
     if not same_order:
         log.info("The data differs from that of %s, so it is read from the start", where)
     return dataclasses.replace(
@@ -196,12 +197,15 @@ def _begin(config: Config, devices: list[jax.Device], run: RunFolder) -> Start:
 def _resume(config: Config, devices: list[jax.Device], source: RunFolder, step: int, hub: str | None) -> Start:
     progress, workdir = checkpoint.read_progress(source.checkpoints, step), config.workdir
     saved = source.config()
+    # The run has a copy of its tokenizer, so the original files are read only if the user names them again.
+    unnamed = dict.fromkeys({"tokenizer.path", "tokenizer.chat_template"} - set_by_user(config))
+    config = with_saved_settings(config, saved, hub)
     config = config if config.init.path else replace(config, init=saved.init)
     config = adopted(config, saved.model, saved.tokenizer.path is None)
     config = with_global_batch(config, progress.row_shards)
     if micro_batch.memory_limit(devices) and step < progress.total_steps and saved.model.vocab_size:
         _require_fit(config, saved.model.vocab_size, devices)
-    corpus = _corpus(config, load_tokenizer(source.path, progress.tokenizer_sha256))
+    corpus = _corpus(updated(config, unnamed), load_tokenizer(source.path, progress.tokenizer_sha256))
     plan = lay_out(with_absolute_paths(config), corpus.vocab_size, devices)
     changes = require_same_run(source, plan.config, corpus, progress, hub)
     total = _length(plan, corpus, progress)

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from oxjax.config.schema import FIELDS
+from oxjax.config.fields import fields_of
+from oxjax.config.schema import Config
 from oxjax.main import main, make_parser
 
 LIST = Path(__file__).with_name("surface.json")
@@ -23,8 +24,8 @@ def surface():
         action.choices for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)
     )
     flags = {f"{name} {flag}" for name, parser in commands.items() for flag in parser._option_string_actions}
-    words = {f"choices {field}={word}" for field, kind in FIELDS.items() for word in choices(kind)}
-    return flags | {f"config {field}" for field in FIELDS} | words
+    words = {f"choices {field}={word}" for field, (kind, _) in fields_of(Config).items() for word in choices(kind)}
+    return flags | {f"config {field}" for field in fields_of(Config)} | words
 
 
 def test_nothing_public_disappears():

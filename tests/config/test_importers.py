@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from oxjax import UserError, load_config
-from oxjax.config.load import Source
+from oxjax.config_loader import Source
 from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
 
 MAMBA3 = MAMBA | {"model.mamba3_enabled": True}

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from oxjax import Config, UserError, load_config
-from oxjax.config.load import Source, presets, save_config, with_absolute_paths, write_config
+from oxjax.config.load import save_config, with_absolute_paths, write_config
+from oxjax.config_loader import Source
+from oxjax.files import presets
 from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
 from tests.helpers import ROOT, TINY
 

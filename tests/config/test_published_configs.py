@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from oxjax import load_config
-from oxjax.config.load import Source
 from oxjax.config.schema import ExportConfig
+from oxjax.config_loader import Source
 from tests.config.samples import KRILL, assert_fields, write
 from tests.helpers import oxjax_cli, shared
 

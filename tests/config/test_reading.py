@@ -39,8 +39,8 @@ def test_yaml_does_not_guess_at_numbers_or_dates():
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.yaml", b"model:\n  num_heads: 1\n  num_heads: 2\n", r"model.num_heads \(lines 2 and 3\) is given more"),
-        ("a.yaml", b"datasets:\n- {path: a, path: b}\n", r"datasets\[0\].path .* is given more than once"),
+        ("a.yaml", b"model:\n  num_heads: 1\n  num_heads: 2\n", r"line 3, .*num_heads. is given more"),
+        ("a.yaml", b"datasets:\n- {path: a, path: b}\n", r"line 2, .*path. is given more than once"),
         ("a.json", b'{"hf": {"push": true, "push": false}}', "push is given more than once"),
         ("a.json", b'{"train": {"seq_len": 8,}}', "is not valid JSON"),
         ("a.json", b'// Mine\n{"a": 1}', "is not valid JSON"),

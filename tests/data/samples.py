@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oxjax.config.load import Source
+from oxjax.config_loader import Source
 from oxjax.data.corpus import prepare_corpus
 
 EOS = 256  # Of the tokenizer "bytes".

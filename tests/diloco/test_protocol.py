@@ -16,8 +16,8 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.config.schema import FIELDS, DiLoCoConfig
-from oxjax.config.validate import why_unused
+from oxjax.config.fields import fields_of
+from oxjax.config.schema import Config, DiLoCoConfig, why_unused
 from oxjax.diloco import protocol
 from oxjax.diloco.protocol import Member
 from oxjax.diloco.records import LEASE, RUN
@@ -376,5 +376,5 @@ def test_the_model_needs_a_repository_of_its_own():
     with pytest.raises(UserError, match="must differ"):
         oxjax.load_config("nano", settings | {"hub.repo": "me/a"})
     config = oxjax.load_config("nano", settings)
-    idle = {name for name in FIELDS if name.startswith("diloco.") and why_unused(config, name)}
+    idle = {name for name in fields_of(Config) if name.startswith("diloco.") and why_unused(config, name)}
     assert idle == {"diloco.local_dir", "diloco.og_push_rounds"}

@@ -12,8 +12,8 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.config.load import presets
 from oxjax.config.schema import TokenizerConfig
+from oxjax.files import presets
 from oxjax.formats.export import write_export
 from oxjax.formats.hf_architectures import canonical
 from oxjax.formats.model_card import History

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from oxjax.config.load import Source
 from oxjax.config.model import MIXERS
-from oxjax.config.validate import why_unused
+from oxjax.config.schema import why_unused
+from oxjax.config_loader import Source
 from oxjax.data.corpus import vocab_size_of
 from oxjax.data.dataset import make_batch
 from oxjax.training.optimizer import rate_factor

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import oxjax
-from oxjax.config.fields import field_types, flatten
+from oxjax.config.fields import fields_of, flatten
 from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
 from oxjax.formats.hf_architectures import canonical, from_hf_config, model_config, to_hf_config
@@ -34,7 +34,7 @@ def test_no_setting_is_lost_on_the_way_to_a_transformers_config(model_type):
     cfg = model_config(base)
     assert to_hf_config(cfg, 64)["model_type"] == model_type
     words = {"pattern": ["mla+mlp"], "residual_dtype": "bfloat16", "moe.router": "sigmoid"}
-    for name, _ in field_types(ModelConfig):
+    for name in fields_of(ModelConfig):
         old = base[name]
         new = words.get(name, not old if isinstance(old, bool) else 2 * (old or 4))
         if name == "gqa.kv_heads":

@@ -18,9 +18,9 @@ import pytest
 
 import oxjax
 from oxjax.cli.arguments import split_overrides
-from oxjax.config.fields import build, convert
-from oxjax.config.load import Source
-from oxjax.config.schema import FIELDS
+from oxjax.config.fields import build, convert, fields_of
+from oxjax.config.schema import Config
+from oxjax.config_loader import Source
 from oxjax.main import main, make_parser
 from tests.helpers import command, prose, shared
 from tests.manual.benchmark_flags import COMMAND
@@ -173,9 +173,9 @@ def check_flags(line):
         flags, overrides = split_overrides(words)
         make_parser().parse_args(flags)
         for name, value in overrides.items():
-            if name not in FIELDS:
+            if name not in fields_of(Config):
                 raise oxjax.UserError(f"unknown field {name}")
-            convert(FIELDS[name], value, name)
+            convert(fields_of(Config)[name].kind, value, name)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import oxjax
-from oxjax.config.load import presets
 from oxjax.config.schema import OptimConfig, ScheduleConfig
+from oxjax.files import presets
 from oxjax.model.decoder import Model
 from oxjax.model.params import Role, Weight, ones
 from oxjax.training.optimizer import _newton_schulz, make_optimizer, optimizer_of, rate_factor
