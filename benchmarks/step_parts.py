@@ -17,8 +17,9 @@ import numpy as np
 import oxjax
 from benchmarks.measuring import train
 from oxjax.data.dataset import Example, make_batch
+from oxjax.model.cache import Context
 from oxjax.model.moe import MoE
-from oxjax.model.params import initialise, normal
+from oxjax.model.params import initialise
 from oxjax.runtime import devices
 from oxjax.training.plan import Plan, lay_out
 from oxjax.training.step import COMPILER_OPTIONS, gradients
@@ -66,11 +67,11 @@ def whole_model(plan: Plan) -> Callable:
 def one_layer(plan: Plan) -> Callable:
     """The router, the experts and the shared one, on a step's tokens in one pass."""
     cfg, shape = plan.config.model, (plan.rows_per_step, plan.shape[2])
-    layer, real = MoE(cfg.moe, normal(cfg.init_std)), np.ones(shape, bool)
+    layer, ctx = MoE(cfg, cfg.moe), Context.of(jax.numpy.ones(shape, int))
     x = jax.random.normal(jax.random.key(0), (*shape, cfg.hidden_size), plan.model.dtype)
-    declared, tree = jax.tree.flatten(layer.init({}, x, real)["weights"], is_leaf=lambda w: hasattr(w, "init"))
+    declared, tree = jax.tree.flatten(layer.init({}, x, ctx)["weights"], is_leaf=lambda w: hasattr(w, "init"))
     params = tree.unflatten(w.init(jax.random.key(i + 1), w.shape) for i, w in enumerate(declared))
-    both_ways = jax.grad(lambda params, x: (layer.apply({"params": params}, x, real)[0] ** 2).sum(), (0, 1))
+    both_ways = jax.grad(lambda params, x: (layer.apply({"params": params}, x, ctx) ** 2).sum(), (0, 1))
     return functools.partial(jit(both_ways), params, x)
 
 

@@ -12,11 +12,10 @@ import importlib.util
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -55,11 +54,29 @@ def devices(gpu: str, count: int) -> list[jax.Device]:
     return list(topologies.get_topology_desc(gpu, "cuda", target_config=config, topology=f"1x1x{count}").devices)
 
 
-def target(gpu: str) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def target(gpu: str) -> Iterator[None]:
     """Trace and lower inside this. Without a real device, Mosaic GPU would write for sm_90 whatever the mesh holds."""
     if jax.__version_info__ < OLDEST_JAX:  # Where no kernel is ever traced.
-        return contextlib.nullcontext()
-    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=GPUS[gpu].capability)
+        yield
+        return
+    from jax.experimental.mosaic.gpu import utils
+
+    with _replaced(vars(utils), "_infer_arch", lambda: GPUS[gpu].capability):  # Mosaic GPU has no option for this.
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(mapping: Any, key: str, value: Any) -> Iterator[None]:
+    usual = mapping.get(key)
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        if usual is None:
+            del mapping[key]
+        else:
+            mapping[key] = usual
 
 
 def kernel_names(compiled: jax.stages.Compiled) -> set[str]:
@@ -83,7 +100,7 @@ def resources(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, gpu: st
     mesh = Mesh(devices(gpu, 1), ("device",))
     sharding = NamedSharding(mesh, PartitionSpec())
     args = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+    with tempfile.TemporaryDirectory() as folder, _replaced(os.environ, "MOSAIC_GPU_DUMP_TO", folder):
         with jax.set_mesh(mesh), target(gpu):
             compiled = jax.jit(function).lower(*args).compile()
         return {

@@ -33,6 +33,9 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     documents: int = 3  # In a row, on average.
 
+    def __str__(self) -> str:
+        return " ".join([self.operation, *(f"{axis}={size}" for axis, size in self.sizes.items())])
+
     @classmethod
     def of_call(cls, operation: str, args: tuple[Any, ...], settings: dict[str, Any]) -> "Case":
         """Describes one device's share of a call that is being traced. It suits `dispatch.recording`."""

@@ -1,29 +1,55 @@
-"""Which implementation of an operation runs, and on which share of the devices."""
+"""The back ends of the operations, the recording of calls, and the sharding of a call over a mesh."""
 
 import contextlib
 import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-Implementation = Literal["reference", "chunked", "pallas", "pallas_interpret", "cudnn"]  # The last is attention's only.
+Implementation = Literal["reference", "chunked", "pallas", "pallas_interpret", "cudnn"]
 
 
 @dataclass(frozen=True)
 class MeshAxes:
-    """The axes of the current mesh that split rows and heads."""
+    """The axes of the current mesh that split the batch and the heads."""
 
     batch: tuple[str, ...] = ()
     heads: tuple[str, ...] = ()
 
 
+class Backend(NamedTuple):
+    module: str  # The file in an operation's folder that implements it.
+    only: tuple[str, ...] = ()  # The families that it has, unless it has all.
+
+
+BACKENDS: dict[Implementation, Backend] = {
+    "reference": Backend("reference"),
+    "chunked": Backend("chunked"),
+    "pallas": Backend("mosaic"),
+    "pallas_interpret": Backend("mosaic"),
+    "cudnn": Backend("cudnn", only=("attention",)),
+}
+# The operations of one family run on the same kernels, so a model chooses one implementation for them all.
+FAMILIES = {
+    "attention": ("attention", "qkv_attention"),
+    "delta_rule": ("delta_rule", "gated_delta_rule"),
+    "ssd": ("ssd", "mamba3"),
+    "selective_scan": ("selective_scan",),
+    "grouped_matmul": ("grouped_matmul",),
+    "short_conv": ("short_conv",),
+    "gated_norm": ("gated_norm",),
+    "residual_mix": ("residual_mix",),
+    "residual_norm": ("residual_norm",),
+    "cross_entropy": ("cross_entropy",),
+}
 UNSHARDED = MeshAxes()
 OLDEST_JAX = (0, 11, 2)  # For the Pallas kernels.
 PALLAS = ("pallas", "pallas_interpret")
@@ -55,12 +81,34 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
         recorder = _recorder.get()
         if recorder is None:
             return function(*args, **settings)
-        recorder(function.__name__, args, settings)
+        bound = inspect.signature(function).bind(*args, **settings)  # Arrays may have been passed by name.
+        recorder(function.__name__, bound.args, bound.kwargs)
         with recording(None):  # An operation that is built on another counts once.
             chunked: dict[str, Any] = settings | {"implementation": "chunked"}
             return function(*args, **chunked)
 
     return call
+
+
+def family(operation: str) -> str:
+    for name, operations in FAMILIES.items():
+        if operation in operations:
+            return name
+    raise ValueError(f"{operation!r} is not an operation: choose from {', '.join(FAMILIES)}")
+
+
+def supports(implementation: Implementation, operation: str) -> bool:
+    only = BACKENDS[implementation].only
+    return not only or family(operation) in only
+
+
+def uses_pallas(operation: str, implementation: Implementation) -> bool:
+    """Returns whether `implementation` is a Pallas kernel. Raises if the operation has no such implementation."""
+    if implementation not in BACKENDS:
+        raise ValueError(f"implementation={implementation!r} must be one of {', '.join(BACKENDS)}")
+    if not supports(implementation, operation):
+        raise ValueError(f"{operation} has no implementation {implementation!r}")
+    return implementation in PALLAS
 
 
 def require_mosaic() -> None:
@@ -73,21 +121,18 @@ def select(operation: str, implementation: Implementation, name: str = "", **tun
 
     `tuning` goes to the chunked form. The import is late: Mosaic GPU is slow to load, and absent from older JAX.
     """
-    name = name or operation
-    if implementation not in get_args(Implementation):
-        raise ValueError(f"implementation={implementation!r} must be one of {', '.join(get_args(Implementation))}")
-    if implementation == "cudnn" and operation != "attention":
-        raise ValueError(f"cuDNN has no {operation}")
-    if implementation in ("reference", "chunked", "cudnn"):
-        fn = getattr(importlib.import_module(f"{__package__}.{operation}.{implementation}"), name)
-        return functools.partial(fn, **tuning) if implementation == "chunked" else fn
-    require_mosaic()
-    kernel = getattr(importlib.import_module(f"{__package__}.{operation}.mosaic"), name)
-    return functools.partial(kernel, interpret=implementation == "pallas_interpret")
+    pallas = uses_pallas(operation, implementation)
+    if pallas:
+        require_mosaic()
+    module = importlib.import_module(f"{__package__}.{operation}.{BACKENDS[implementation].module}")
+    function = getattr(module, name or operation)
+    if pallas:
+        return functools.partial(function, interpret=implementation == "pallas_interpret")
+    return functools.partial(function, **tuning) if implementation == "chunked" else function
 
 
 def per_device(fn: Callable[..., Any], signature: str, axes: MeshAxes, *args: Any) -> Any:
-    """Calls `fn` on each device's rows and heads. Without this, XLA would gather a kernel's inputs on every device.
+    """Calls `fn` on each device's sequences and heads. Otherwise XLA would gather a kernel's inputs on every device.
 
     `signature` names the axes as an einsum does. B is the batch, H the heads and G the groups of heads. An
     optional argument may be None.

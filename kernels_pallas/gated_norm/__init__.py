@@ -4,7 +4,7 @@ import functools
 
 from jaxtyping import Array, Float
 
-from kernels_pallas.dispatch import PALLAS, UNSHARDED, Implementation, MeshAxes, operation, per_device, select
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, operation, per_device, select, uses_pallas
 from kernels_pallas.gated_norm import reference
 
 
@@ -20,7 +20,7 @@ def gated_norm(
     axes: MeshAxes = UNSHARDED,
 ) -> Float[Array, "B T H K"]:
     """Returns weight ⊙ rms(x) ⊙ σ(gate + bias), computed in float32 and rounded to the type of `x`."""
-    if implementation not in PALLAS:  # There is no recurrence, so the chunked form is the reference.
+    if not uses_pallas("gated_norm", implementation):  # There is no recurrence, so the chunked form is the reference.
         return reference.gated_norm(x, gate, weight, bias, eps)
     fn = functools.partial(select("gated_norm", implementation), eps=eps)
     return per_device(fn, "BTHK,BTHK,K,HK->BTHK", axes, x, gate, weight, bias)

@@ -7,7 +7,7 @@ gradients to the later ones in the same pass over memory.
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from kernels_pallas.dispatch import PALLAS, UNSHARDED, Implementation, MeshAxes, operation, select
+from kernels_pallas.dispatch import UNSHARDED, Implementation, MeshAxes, operation, select, uses_pallas
 from kernels_pallas.residual_norm import reference
 from kernels_pallas.residual_norm.reference import Mixture
 
@@ -30,7 +30,7 @@ def residual_norm(
 
     With one source in all, `probe` has no effect and this is plain RMSNorm.
     """
-    if implementation not in PALLAS:  # There is no recurrence, so the chunked form is the reference.
+    if not uses_pallas("residual_norm", implementation):  # With no recurrence, the chunked form is the reference.
         return reference.residual_norm(sources, probe, weight, earlier, eps, dtype), sources
     return select("residual_norm", implementation)(sources, probe, weight, earlier, eps, dtype, axes)
 
@@ -46,6 +46,6 @@ def residual_mix(
     axes: MeshAxes = UNSHARDED,
 ) -> tuple[tuple[Mixture, ...], Sources]:
     """Reads the sources once for all the probes, and returns a mixture of type `dtype` for each."""
-    if implementation not in PALLAS:
+    if not uses_pallas("residual_mix", implementation):
         return reference.residual_mix(sources, probes, eps, dtype), sources
     return select("residual_norm", implementation, "residual_mix")(sources, probes, eps, dtype, axes)

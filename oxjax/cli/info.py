@@ -158,8 +158,8 @@ def _plan_info(loaded: Loaded, gpu: str | None, count: int, hlo: Path | None) ->
         facts = summary.plan_facts(plan)
         words = summary.in_words(facts)
     else:
-        plan, foreseen = aot.foresee(loaded.config, _vocab_size(loaded), gpu, count, hlo)
-        facts = summary.plan_facts(plan) | foreseen
+        plan, estimated = aot.estimate(loaded.config, _vocab_size(loaded), gpu, count, hlo)
+        facts = summary.plan_facts(plan) | estimated
         words = summary.in_words(facts) | aot.in_words(facts, plan.config.tst.bag_size)
     return facts | {"config": dataclasses.asdict(plan.config)}, [summary.table(words)]
 

@@ -57,7 +57,7 @@ def jump(loop: Loop, step: int, stored: Arrays | None, bag_size: int) -> bool:
     state = f"the optimiser's state of step {progress.step}" if progress.step else "a new optimiser state"
     log.info("Joining at step %d with %s", step, state)
     if progress.bag_size > bag_size:
-        loop.state = leave_bags(config.tst, loop.state, progress.bag_size)
+        loop.state = leave_bags(config.tst, loop.plan.model.weights, loop.state, progress.bag_size)
     # The rows of the missed steps are skipped, so that all workers stay in the same epoch and end at the same step.
     for phase in phases(config.tst, progress):
         steps = min(phase.until, step) - progress.step
@@ -158,7 +158,7 @@ class Worker:
         def finish() -> None:
             start: Any = self.loop.state._replace(params=member.weights, optimizer=())  # type: ignore[arg-type]
             if member.round.bag_size > progress.bag_size:  # Or the shift would be in Δ, and momentum would repeat it.
-                start = leave_bags(self.config.tst, start, member.round.bag_size)
+                start = leave_bags(self.config.tst, self.loop.plan.model.weights, start, member.round.bag_size)
             member.finish_round(start.params, trained, progress.step, progress.bag_size)
 
         self._wait(finish)

@@ -98,7 +98,7 @@ def _activation_bytes(model: Model, mesh: Mesh, sequences: int, seq_len: int) ->
         whole = min(activations, 4 * stream)  # Tensor parallelism does not split the norms' inputs and outputs.
         blocks.append(whole + (activations - whole + kept.weights / sharing) / tensor)
     sources = 1 + (math.ceil(2 * cfg.num_layers / cfg.attn_res_block) if cfg.attn_res_block else 0)
-    if "mix" in model.operations and cfg.attn_res_block:  # A block's mixtures, and their gradients.
+    if "residual_mix" in model.operations and cfg.attn_res_block:  # A block's mixtures, and their gradients.
         sources += cfg.attn_res_block
     backward = sources * stream + max(blocks) / 2
     if model.remat:

@@ -1,9 +1,7 @@
-"""The decoding state of attention: what earlier tokens left behind, in slots that each row fills at its own pace.
+"""What layers carry between tokens and calls: the documents and positions of a batch, and attention's KV cache."""
 
-What every layer knows about the tokens of a call: their documents and positions.
-"""
-
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +9,21 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.dispatch import Implementation
+from kernels_pallas import dispatch
 from kernels_pallas.precision import matmul
+from oxjax.model.sharding import KERNEL_AXES
+
+T = TypeVar("T")
+Kernels = tuple[tuple[str, dispatch.Implementation], ...]  # By operation. Those that are left out are chunked.
+
+# The slots that a CPU attends to at a time. In decoding, more would be split over threads, at a cost above the gain.
+DECODE_BLOCK, PREFILL_BLOCK = 32, 128
+SMALL_CACHE = 512  # Up to this many slots in all sequences together, a loop is not worth compiling.
+MASKED = jnp.finfo(jnp.float32).min
 
 
 class Cursor(NamedTuple):
-    """Where each row stands between calls."""
+    """The document and the position that each sequence has reached."""
 
     segment: Int[Array, " B"]  # Of the last real token; 0 before the first.
     position: Int[Array, " B"]  # That the next token of the same document would have.
@@ -27,22 +34,21 @@ class Cursor(NamedTuple):
 
 
 class Context(struct.PyTreeNode):
-    """Segment ids number a row's documents in rising order. 0 is padding, which leaves every state alone.
+    """What every layer knows about the tokens of a call.
 
-    With a cache, padding may stand anywhere. Without one it must not interrupt a document.
+    Segment ids number a sequence's documents in rising order. 0 is padding, which leaves every state alone. With a
+    cache, padding may stand anywhere. Without one it must not interrupt a document.
     """
 
     segment_ids: Int[Array, "B T"]
     documents: Int[Array, "B T"]  # The same, but padding belongs to the document before it.
     positions: Int[Array, "B T"]  # Real tokens since the start of the document.
     before: Cursor
-    kernels: Implementation = struct.field(pytree_node=False)  # Of the mixer's own operation.
-    conv_kernels: Implementation = struct.field(pytree_node=False, default="chunked")
-    gated_norm_kernels: Implementation = struct.field(pytree_node=False, default="chunked")
+    kernels: Kernels = struct.field(pytree_node=False)
     first_values: Float[Array, "B T G V"] | None = None  # Of the first GQA layer, for value residual.
 
     @classmethod
-    def of(cls, segment_ids: Int[Array, "B T"], before: Cursor | None, kernels: Implementation) -> Self:
+    def of(cls, segment_ids: Int[Array, "B T"], before: Cursor | None = None, kernels: Kernels = ()) -> Self:
         before = before or Cursor.start(len(segment_ids))
         real = segment_ids != 0
         documents = jnp.maximum(jax.lax.cummax(segment_ids, axis=1), before.segment[:, None])
@@ -51,12 +57,20 @@ class Context(struct.PyTreeNode):
         positions = count - jax.lax.cummax(jnp.where(starts, count, 0), axis=1)
         return cls(segment_ids, documents, positions, before, kernels)
 
+    def implementation(self, operation: str) -> dispatch.Implementation:
+        return dict(self.kernels).get(dispatch.family(operation), "chunked")
+
+    def call(self, operation: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Calls an operation of `kernels_pallas` with the run's choice of kernel, on each device's own shard."""
+        return operation(*args, **options, implementation=self.implementation(operation.__name__), axes=KERNEL_AXES)
+
     @property
     def real(self) -> Bool[Array, "B T"]:
+        """Whether each token is not padding."""
         return self.segment_ids != 0
 
     def resume(self, state: Array | None) -> Array | None:
-        """A cached state `[B, ...]`, zeroed in the rows whose first token starts a new document."""
+        """Returns a recurrent state `[B, ...]`, zeroed in the sequences whose first token starts a new document."""
         if state is None:
             return None
         continues = self.documents[:, 0] == self.before.segment
@@ -67,14 +81,8 @@ class Context(struct.PyTreeNode):
         return Cursor(self.documents[:, -1], self.positions[:, -1] + self.real[:, -1])
 
 
-# Slots that a CPU attends to at a time. For one token, more would be split over threads, at a cost above the gain.
-STEP_BLOCK, CHUNK_BLOCK = 32, 128
-SMALL = 512  # Up to this many slots in all rows together, a loop is not worth compiling.
-MASKED = jnp.finfo(jnp.float32).min
-
-
 class Places(NamedTuple):
-    """Where the tokens of a call went."""
+    """The slots of the KV cache to which a call's tokens were written."""
 
     rows: Int[Array, " B"] | None
     slots: Int[Array, "B T"]
@@ -82,9 +90,11 @@ class Places(NamedTuple):
 
 
 class KVCache(NamedTuple):
+    """Has S slots for each of N sequences, which each sequence fills at its own pace."""
+
     entries: tuple[Float[Array, "N G S _"], ...]  # GQA keeps keys and values, MLA one latent.
     length: Int[Array, " B"]  # Slots in use. The caller keeps it within S.
-    rows: Int[Array, " B"] | None = None  # Lets a call use B of the N rows without copying them. None: all.
+    rows: Int[Array, " B"] | None = None  # Lets a call use B of the N sequences without copying them. None: all.
 
     @classmethod
     def empty(cls, batch: int, groups: int, capacity: int, widths: tuple[int, ...], dtype: DTypeLike) -> Self:
@@ -92,7 +102,7 @@ class KVCache(NamedTuple):
         return cls(entries, jnp.zeros(batch, jnp.int32))
 
     def append(self, ctx: Context, *new: Float[Array, "B T G _"]) -> tuple["KVCache", Places]:
-        """Stores the real tokens."""
+        """Stores the entries of the real tokens, and skips padding."""
         _, groups, capacity, _ = self.entries[0].shape
         slots = self.length[:, None] + ctx.real.cumsum(1) - ctx.real
         rows = jnp.arange(len(slots)) if self.rows is None else self.rows
@@ -110,9 +120,9 @@ def attend_to_cache(
     reach: Int[Array, "B T"],
     scale: float,
 ) -> Float[Array, "B T H V"]:
-    """A token sees its own slot and `reach` before it. Its position as the reach gives it its whole document."""
-    # An accelerator reads unused slots sooner than it turns a loop whose length depends on the data.
-    attend = _by_block if jax.default_backend() == "cpu" and len(k) * k.shape[2] > SMALL else _at_once
+    """Attends to each token's own slot and the `reach` before it. With `ctx.positions`, that is its whole document."""
+    # On an accelerator, reading unused slots is faster than a loop whose length depends on the data.
+    attend = _by_block if jax.default_backend() == "cpu" and len(k) * k.shape[2] > SMALL_CACHE else _at_once
     y = attend(q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1]), k, v, places, places.slots - reach, scale)
     return y.reshape(*q.shape[:3], -1).astype(q.dtype)
 
@@ -128,14 +138,16 @@ def _at_once(q: Array, k: Array, v: Array, places: Places, first: Array, scale: 
 
 
 def _by_block(q: Array, k: Array, v: Array, places: Places, first: Array, scale: float) -> Float[Array, "B T G R V"]:
-    """A running softmax (arXiv 1805.02867) over the blocks that each row has in use, so that room costs no time."""
-    capacity, size = k.shape[2], min(STEP_BLOCK if q.shape[1] == 1 else CHUNK_BLOCK, k.shape[2])
+    """Runs an online softmax (arXiv 1805.02867) over the blocks in use, so that spare capacity costs no time."""
+    capacity = k.shape[2]
+    size = min(DECODE_BLOCK if q.shape[1] == 1 else PREFILL_BLOCK, capacity)
 
-    def one_row(inputs: tuple[Array, ...]) -> Float[Array, "G T R V"]:
+    def one_sequence(inputs: tuple[Array, ...]) -> Float[Array, "G T R V"]:
         q, row, first, last, begin, end = inputs
 
         def add_block(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (top, total, y), start = sums, jnp.minimum(i * size, capacity - size)
+            top, total, y = sums
+            start = jnp.minimum(i * size, capacity - size)
             keys, values = (
                 jax.lax.dynamic_slice(x, (row, 0, start, 0), (1, len(q), size, x.shape[3]))[0] for x in (k, v)
             )
@@ -149,9 +161,9 @@ def _by_block(q: Array, k: Array, v: Array, places: Places, first: Array, scale:
 
         none = jnp.zeros((*q.shape[:3], 1))
         _, total, y = jax.lax.fori_loop(begin, end, add_block, (none + MASKED, none, none + jnp.zeros(v.shape[3])))
-        return y / jnp.maximum(total, 1)  # A row of padding meets no block.
+        return y / jnp.maximum(total, 1)  # A sequence of padding meets no block.
 
     rows = jnp.arange(len(q)) if places.rows is None else places.rows
     begin = first.min(1, where=places.real, initial=capacity) // size
     end = places.slots.max(1, where=places.real, initial=-1) // size + 1
-    return jax.lax.map(one_row, (q.swapaxes(1, 2), rows, first, places.slots, begin, end)).swapaxes(1, 2)
+    return jax.lax.map(one_sequence, (q.swapaxes(1, 2), rows, first, places.slots, begin, end)).swapaxes(1, 2)

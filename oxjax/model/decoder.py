@@ -1,8 +1,11 @@
-"""The language model: an embedding, pre-normed blocks on a residual stream, a final norm and a head."""
+"""The language model: an embedding, pre-norm blocks on a residual stream, a final norm and an LM head.
 
+`Decoder` is the Flax module. `Model` wraps it as pure functions of a flat dictionary of weights.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import chex
@@ -13,128 +16,105 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import Implementation
+from kernels_pallas import dispatch
 from kernels_pallas.precision import matmul
-from kernels_pallas.residual_norm import Mixture, Sources
 from oxjax.config.model import ModelConfig
-from oxjax.model.cache import Context, Cursor
-from oxjax.model.layers import MLP
-from oxjax.model.mixers import MIXERS, Mixer
-from oxjax.model.moe import MoE, Routing
-from oxjax.model.params import Params, Role, Weight, normal, param
-from oxjax.model.residual import Stream, mix, read, write
-from oxjax.model.sharding import constrain, gather_tokens, on_each_device, spread_tokens
+from oxjax.model import moe  # noqa: F401  It registers itself.
+from oxjax.model.cache import Context, Cursor, Kernels
+from oxjax.model.layers import Embedding, RMSNorm
+from oxjax.model.params import Params, Weight
+from oxjax.model.registry import Routing, Sublayer, create
+from oxjax.model.residual import Probe, Residuals, Stream, premixed_layers, read, write
+from oxjax.model.sharding import constrain
 
 
 class Cache(NamedTuple):
     cursor: Cursor
-    layers: tuple[Any, ...]
+    layers: tuple[Any, ...]  # Each mixer's KV cache or recurrent state.
 
 
 class Output(NamedTuple):
-    hidden: Float[Array, "B T D"]  # After the final norm. The loss forms logits from it piece by piece.
+    hidden: Float[Array, "B T D"]  # After the final norm. The loss forms the logits from it chunk by chunk.
     routing: dict[int, Routing]  # By layer, for those with experts.
     cache: Cache | None
 
 
-class Layer(NamedTuple):
-    mixer: str
-    feed_forward: str | None
-    sublayer: int  # Of its mixer, within a block of attention residuals.
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        """The prefixes of the weights with which its sublayers read the residual stream."""
-        return ("mixer_", "mlp_") if self.feed_forward else ("mixer_",)
-
-
 class Block(nn.Module):
+    """A mixer and an optional feed-forward part. Each reads the residual stream through a norm, and adds to it."""
+
     model: "Model"
-    layer: Layer
+    mixer_kind: str
+    mlp_kind: str | None
+    sublayer: int  # The index of its mixer within a block of attention residuals.
 
-    @nn.compact
+    def setup(self) -> None:
+        cfg = self.model.cfg
+        self.mixer_read = Probe(cfg.hidden_size)
+        self.mixer_norm = RMSNorm(cfg.norm_eps)
+        self.mixer = create(cfg, self.mixer_kind)
+        if self.mlp_kind:
+            self.mlp_read = Probe(cfg.hidden_size)
+            self.mlp_norm = RMSNorm(cfg.norm_eps)
+            self.mlp = create(cfg, self.mlp_kind)
+
     def __call__(self, stream: Stream, ctx: Context, cache: Any) -> tuple[Stream, Context, Any, Routing | None]:
-        model, cfg, (mixer, feed_forward, sublayer) = self.model, self.model.cfg, self.layer
-        routing = None
-
-        x, stream = model.read(stream, "mixer_")
-        y, ctx, cache = MIXERS[mixer](cfg, name="mixer")(x, ctx.replace(kernels=model.implementation(mixer)), cache)
-        stream = write(stream, y, sublayer, cfg.attn_res_block, model.residual_dtype)
-        if feed_forward:
-            x, stream = model.read(stream, "mlp_")
-            if feed_forward == "moe":
-                y, routing = MoE(cfg.moe, normal(cfg.init_std), model.implementation("moe"), name="mlp")(x, ctx.real)
-            else:
-                y = MLP(cfg.mlp.width, normal(cfg.init_std), name="mlp")(x)
-            stream = write(stream, y, sublayer + 1, cfg.attn_res_block, model.residual_dtype)
-        return stream, ctx.replace(kernels="chunked"), cache, routing
+        model, routing = self.model, None
+        x, stream = read(stream, self.mixer_read, self.mixer_norm, model.dtype, ctx)
+        y, ctx, cache = self.mixer(x, ctx, cache)
+        stream = write(stream, y, self.sublayer, model.cfg.attn_res_block, model.residual_dtype)
+        if self.mlp_kind:
+            x, stream = read(stream, self.mlp_read, self.mlp_norm, model.dtype, ctx)
+            y, routing = self.mlp.with_routing(x, ctx)
+            stream = write(stream, y, self.sublayer + 1, model.cfg.attn_res_block, model.residual_dtype)
+        return stream, ctx, cache, routing
 
     def probes(self) -> list[Float[Array, " D"]]:
         """Returns the vectors with which its sublayers score the sources of attention residuals."""
-        weights: list[Any] = [self.get_variable("params", f"{prefix}read") for prefix in self.layer.reads]
-        return [read["query"] * read["norm"] for read in weights]
-
-
-class Table(nn.Module):
-    """A vector for each token: the embedding, or an untied head."""
-
-    cfg: ModelConfig
-
-    @nn.compact
-    def __call__(self) -> Float[Array, "V D"]:
-        assert self.cfg.vocab_size, "the vocabulary is settled before a model is built"
-        shape = (self.cfg.vocab_size, self.cfg.hidden_size)
-        return param(
-            self, "weight", shape, axes=("vocab", "embed"), role=Role.EMBEDDING, init=normal(self.cfg.init_std)
-        )
-
-
-def embed(table: Float[Array, "*devices V D"], tokens: Int[Array, "B T G"]) -> Float[Array, "B T D"]:
-    """Looks up the mean embedding of each bag, in one table or in each device's own copy of it."""
-    if table.ndim == 2:
-        return table[tokens].mean(2)
-    vectors = on_each_device(lambda table, bags: table[bags].mean(1), table, spread_tokens(tokens))
-    return gather_tokens(vectors, *tokens.shape[:2])
+        return [self.mixer_read(), self.mlp_read()] if self.mlp_kind else [self.mixer_read()]
 
 
 class Decoder(nn.Module):
     model: "Model"
 
-    @nn.compact
+    def setup(self) -> None:
+        cfg = self.model.cfg
+        self.embed_tokens = Embedding(cfg)
+        blocks, sublayer = [], 0
+        for mixer, feed_forward in cfg.blocks:
+            blocks.append(Block(self.model, mixer, feed_forward, sublayer % (cfg.attn_res_block or 1)))
+            sublayer += 2 if feed_forward else 1
+        self.layers = blocks
+        self.read = Probe(cfg.hidden_size)
+        self.norm = RMSNorm(cfg.norm_eps)
+        self.lm_head = Embedding(cfg)
+
     def __call__(self, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None) -> Output:
         model, cfg = self.model, self.model.cfg
-        ctx = Context.of(segment_ids, cache.cursor if cache else None, "chunked").replace(
-            conv_kernels=model.implementation("conv"), gated_norm_kernels=model.implementation("gated_norm")
-        )
-        embedded = embed(Table(cfg, name="embed_tokens")(), tokens)
-        sources: Sources = (constrain(embedded.astype(model.residual_dtype), "batch", None, None),)
+        ctx = Context.of(segment_ids, cache.cursor if cache else None, model.kernels)
         states: list[Any] = list(cache.layers) if cache else [None] * cfg.num_layers
-        routing: dict[int, Routing] = {}
+        routing = {}
         run = _block_runner(model.remat)
+        premixed = premixed_layers(cfg)
 
-        for stage in _stages(cfg):
-            blocks = {i: Block(model, layer, name=f"layers_{i}") for i, layer in stage.items()}
-            finished: Sources = ()
-            mixtures: tuple[Mixture, ...] = ()
-            if _reads_in_two_phases(stage, len(sources)) and not self.is_initializing():
-                probes = [probe for block in blocks.values() for probe in block.probes()]
-                mixtures, finished = mix(sources, probes, cfg.norm_eps, model.dtype, model.implementation("mix"))
-                sources = ()
-            for i, block in blocks.items():
-                own, mixtures = mixtures[: len(block.layer.reads)], mixtures[len(block.layer.reads) :]
-                (sources, _), ctx, states[i], routed = run(block, Stream(sources, own), ctx, states[i])
-                if routed:
-                    routing[i] = routed
-            sources = (*finished, *sources)
+        residuals = Residuals(constrain(self.embed_tokens(tokens).astype(model.residual_dtype), "batch", None, None))
+        for i, block in enumerate(self.layers):
+            if i in premixed:  # Only with attention residuals.
+                probes = [probe for j in premixed[i] for probe in self.layers[j].probes()]
+                residuals.premix(probes, cfg.norm_eps, model.dtype, ctx)
+            stream = residuals.take(reads=2 if block.mlp_kind else 1)
+            stream, ctx, states[i], routed = run(block, stream, ctx, states[i])
+            residuals.put_back(stream)
+            if routed:
+                routing[i] = routed
+        hidden, _ = read(residuals.take(reads=1), self.read, self.norm, model.dtype, ctx)
 
         if not cfg.tie_embeddings:
-            Table(cfg, name="lm_head")()
-        hidden, _ = model.read(Stream(sources), "")
+            self.lm_head.weight()  # This only declares it. The loss and `Model.logits` apply it.
         return Output(hidden, routing, Cache(ctx.after, tuple(states)) if cache else None)
 
 
 def _block_runner(remat: bool) -> Callable[..., Any]:
-    """Returns a function that calls a block, and traces equal blocks only once. The program is still unrolled.
+    """Returns a function that calls a block, with gradient checkpointing if `remat`, and traces equal blocks once.
 
     `nn.jit` would trace each block anew, since their names differ, and that makes a deep model slow to start.
     """
@@ -147,58 +127,28 @@ def _block_runner(remat: bool) -> Callable[..., Any]:
     def run(block: Block, *inputs: Any) -> Any:
         if block.is_initializing():
             return block(*inputs)
-        return shared(Block(block.model, block.layer, parent=None), block.variables, *inputs)
+        return shared(block.clone(parent=None, name=None), block.variables, *inputs)
 
     return run
 
 
-def _stages(cfg: ModelConfig) -> list[dict[int, Layer]]:
-    """Splits the layers wherever one begins a block of attention residuals, since all sources are finished there."""
-    stages: list[dict[int, Layer]] = []
-    sublayer = 0
-    for i, (mixer, feed_forward) in enumerate(cfg.blocks):
-        if sublayer == 0:
-            stages.append({})
-        stages[-1][i] = layer = Layer(mixer, feed_forward, sublayer)
-        sublayer = (sublayer + len(layer.reads)) % (cfg.attn_res_block or 1)
-    return stages
-
-
-def _reads_in_two_phases(stage: dict[int, Layer], sources: int) -> bool:
-    """Whether that moves fewer bytes. A mixture costs about as much as reading one and a half sources."""
-    reads = sum(len(layer.reads) for layer in stage.values())
-    return 2 * sources * (reads - 1) > 3 * reads
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Model:
-    """The decoder as pure functions of a flat dictionary of weights. Hashable, so `jax.jit` takes it as static."""
+    """The decoder as pure functions of a flat dictionary of weights. It is hashable, to be static in `jax.jit`."""
 
     cfg: ModelConfig
-    dtype: DTypeLike = "float32"
-    kernels: tuple[tuple[str, Implementation], ...] = ()  # By the keys of `operations`. The rest are chunked.
+    dtype: DTypeLike = "float32"  # Of the matrix products. The weights stay float32.
+    kernels: Kernels = ()
     remat: bool = False
 
     def __call__(
         self, params: Params, tokens: Int[Array, "B T G"], segment_ids: Int[Array, "B T"], cache: Cache | None = None
     ) -> Output:
-        """A position reads the mean embedding of a bag of G tokens. An ordinary token is a bag of one."""
+        """Each position gets the mean embedding of a bag of G tokens. An ordinary token is a bag of one."""
         chex.assert_shape(tokens, (*segment_ids.shape, None))
-        nested = unflatten_dict({name.replace("layers.", "layers_"): w for name, w in params.items()}, sep=".")
+        nested = unflatten_dict({name.replace("layers.", "layers_", 1): w for name, w in params.items()}, sep=".")
         output: Any = Decoder(self).apply({"params": nested}, tokens, segment_ids, cache)
         return output
-
-    def implementation(self, kind: str) -> Implementation:
-        return dict(self.kernels).get(kind, "chunked")
-
-    @property
-    def residual_dtype(self) -> DTypeLike:
-        if self.cfg.residual_dtype == "auto":
-            return "bfloat16" if jnp.dtype(self.dtype) == jnp.bfloat16 else "float32"
-        return self.cfg.residual_dtype
-
-    def read(self, stream: Stream, prefix: str) -> tuple[Float[Array, "B T D"], Stream]:
-        return read(stream, prefix, self.cfg.hidden_size, self.cfg.norm_eps, self.dtype, self.implementation("norm"))
 
     def head(self, params: Params) -> Float[Array, "V D"]:
         return params["embed_tokens.weight" if self.cfg.tie_embeddings else "lm_head.weight"]
@@ -207,36 +157,52 @@ class Model:
         return matmul("BTD,VD->BTV", hidden, self.head(params), self.dtype)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
-        return Cache(Cursor.start(batch), tuple(m.init_cache(batch, capacity, self.dtype) for m in self.mixers))
+        mixers = [create(self.cfg, mixer, parent=None) for mixer, _ in self.cfg.blocks]
+        return Cache(Cursor.start(batch), tuple(mixer.init_cache(batch, capacity, self.dtype) for mixer in mixers))
+
+    def implementation(self, operation: str) -> dispatch.Implementation:
+        return dict(self.kernels).get(dispatch.family(operation), "chunked")
+
+    def with_one_block(self, block: str) -> "Model":
+        """Returns the model cut down to one block, which is spelt as in `model.pattern`."""
+        return dataclasses.replace(self, cfg=dataclasses.replace(self.cfg, num_layers=1, pattern=(block,)))
 
     @property
-    def mixers(self) -> list[Mixer]:
-        return [MIXERS[mixer](self.cfg, parent=None) for mixer, _ in self.cfg.blocks]
+    def residual_dtype(self) -> DTypeLike:
+        if self.cfg.residual_dtype == "auto":
+            return "bfloat16" if jnp.dtype(self.dtype) == jnp.bfloat16 else "float32"
+        return self.cfg.residual_dtype
 
     @property
-    def operations(self) -> dict[str, str]:
-        """The kinds that `kernels` can name in this model, and the operation that each calls."""
-        found = {kind: MIXERS[kind].operation for kind, _ in self.cfg.blocks}
-        found |= {"moe": "grouped_matmul"} if "moe" in self.cfg.kinds else {}
-        found |= {"conv": "short_conv"} if any(name.endswith("conv1d.weight") for name in self.weights) else {}
-        found |= {"gated_norm": "gated_norm"} if "gdn2" in self.cfg.kinds else {}
-        sources = 1
-        for stage in _stages(self.cfg) if self.cfg.attn_res_block else ():
-            found |= {"mix": "residual_mix"} if _reads_in_two_phases(stage, sources) else {}
-            sources += sum(len(layer.reads) for layer in stage.values()) // (self.cfg.attn_res_block or 1)
-        return found | {"norm": "residual_norm", "loss": "cross_entropy"}
+    def sublayers(self) -> list[Sublayer]:
+        """The mixers and feed-forward parts of all layers, without weights."""
+        return [create(self.cfg, kind, parent=None) for block in self.cfg.blocks for kind in block if kind]
 
     @property
     def weights(self) -> dict[str, Weight]:
         """Every weight's declaration, by name. Nothing is allocated."""
-        return _declarations(self.cfg)
+        return _declarations(self.cfg)[0]
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The operations that the model and its loss call, by the names under which `kernels` chooses for them."""
+        return (*_declarations(self.cfg)[1], "cross_entropy")
 
 
 @functools.cache
-def _declarations(cfg: ModelConfig) -> dict[str, Weight]:
+def _declarations(cfg: ModelConfig) -> tuple[dict[str, Weight], list[str]]:
+    """Traces the decoder on one token, and returns the weights that it declares and the operations that it calls."""
+
     def trace() -> Any:
         ids = jnp.ones((1, 1), jnp.int32)
         return Decoder(Model(cfg)).init({}, ids[..., None], ids, None)
 
-    nested = jax.eval_shape(trace)["weights"]
-    return {name.replace("layers_", "layers."): w for name, w in flatten_dict(nested, sep=".").items()}
+    called = []
+    with dispatch.recording(lambda operation, *_: called.append(dispatch.family(operation))):
+        nested = jax.eval_shape(trace)["weights"]
+    weights = {}
+    for (module, *path), weight in flatten_dict(nested).items():
+        if module.startswith("layers_"):
+            weight = dataclasses.replace(weight, layer=int(module.removeprefix("layers_")))
+        weights[".".join([module.replace("_", ".") if weight.layer is not None else module, *path])] = weight
+    return weights, list(dict.fromkeys(called))

@@ -1,9 +1,4 @@
-"""The short causal convolution of recurrent mixers: y_t = silu(bias + Σ_i w[W−1−i] x_{t−i}), within a document.
-
-Rotary position embedding (arXiv 2104.09864): pair m of n channels turns by position · θ^(−2m/n).
-
-Projections, RMSNorm (arXiv 1910.07467) and the SwiGLU MLP (arXiv 2002.05202).
-"""
+"""The parts that layers are built from: projections, the embedding, RMSNorm, the MLP, RoPE and a short convolution."""
 
 import math
 from collections.abc import Sequence
@@ -13,18 +8,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from kernels_pallas.dispatch import Implementation
 from kernels_pallas.precision import matmul
 from kernels_pallas.short_conv import short_conv
+from oxjax.config.model import MLPConfig, ModelConfig
 from oxjax.model.cache import Context
-from oxjax.model.params import Initialiser, Role, ones, param, uniform
-from oxjax.model.sharding import KERNEL_AXES, Axes, ways
+from oxjax.model.params import Initialiser, Role, normal, ones, param, uniform
+from oxjax.model.registry import FeedForward, register
+from oxjax.model.sharding import Axes, gather_tokens, on_each_device, spread_tokens, ways
 
 
 class Linear(nn.Module):
-    """y = W x, in the type of x. W is stored `[out, in]`, as PyTorch does, so that export never transposes."""
+    """y = W x, in the dtype of x. W is stored `[out, in]`, as PyTorch does, so that export never transposes."""
 
     features: int
     axes: Axes
@@ -34,7 +30,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
         y = matmul("BTI,OI->BTO", x, self.weight(x.shape[-1]), x.dtype, jnp.float32 if self.bias else x.dtype)
         if self.bias:
-            y += param(self, "bias", (self.features,), axes=(None,), role=Role.OTHER, init=self.bias)
+            y += param(self, "bias", (self.features,), init=self.bias)
         return y.astype(x.dtype)
 
     def weight(self, inputs: int) -> Float[Array, "O I"]:
@@ -56,8 +52,27 @@ def project_together(
     return matmul("BTI,OI->BTO", x, w.reshape(-1, width), x.dtype, x.dtype).reshape(*x.shape[:2], groups, -1)
 
 
+class Embedding(nn.Module):
+    """A vector for each token. An untied LM head is one too."""
+
+    model: ModelConfig
+
+    def __call__(self, tokens: Int[Array, "B T G"]) -> Float[Array, "B T D"]:
+        """Looks up the mean vector of each bag. In a multi-GPU step, each device has its own copy of the weight."""
+        weight = self.weight()
+        if weight.ndim == 2:
+            return weight[tokens].mean(2)
+        vectors = on_each_device(lambda weight, bags: weight[bags].mean(1), weight, spread_tokens(tokens))
+        return gather_tokens(vectors, *tokens.shape[:2])
+
+    def weight(self) -> Float[Array, "*devices V D"]:
+        assert self.model.vocab_size, "the vocabulary is settled before a model is built"
+        shape, init = (self.model.vocab_size, self.model.hidden_size), normal(self.model.init_std)
+        return param(self, "weight", shape, axes=("vocab", "embed"), role=Role.EMBEDDING, init=init)
+
+
 class RMSNorm(nn.Module):
-    """w ⊙ x / sqrt(mean(x²) + ε), computed in float32. The mean is over each of `groups` runs of channels."""
+    """w ⊙ x / sqrt(mean(x²) + ε), in float32 (arXiv 1910.07467). Each of `groups` runs of channels has its mean."""
 
     eps: float
     groups: int = 1
@@ -68,7 +83,7 @@ class RMSNorm(nn.Module):
         return (self.weight(x.shape[-1]) * y.reshape(x.shape)).astype(x.dtype)
 
     def weight(self, width: int) -> Float[Array, " D"]:
-        return param(self, "weight", (width,), axes=(None,), role=Role.OTHER, init=ones)
+        return param(self, "weight", (width,), init=ones)
 
 
 @jax.checkpoint
@@ -77,21 +92,22 @@ def swiglu(gate: Float[Array, "... C"], up: Float[Array, "... C"]) -> Float[Arra
     return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
-class MLP(nn.Module):
-    """down(silu(gate x) ⊙ up x)"""
+@register("mlp", MLPConfig, title="SwiGLU MLP")
+class MLP(FeedForward):
+    """down(silu(gate x) ⊙ up x), from arXiv 2002.05202."""
 
-    width: int
-    initialiser: Initialiser
+    cfg: MLPConfig
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        gate = Linear(self.width, ("mlp", "embed"), self.initialiser, name="gate_proj")(x)
-        up = Linear(self.width, ("mlp", "embed"), self.initialiser, name="up_proj")(x)
-        return Linear(x.shape[-1], ("embed", "mlp"), self.initialiser, name="down_proj")(swiglu(gate, up))
+    def __call__(self, x: Float[Array, "B T D"], ctx: Context) -> Float[Array, "B T D"]:
+        init = normal(self.model.init_std)
+        gate = Linear(self.cfg.width, ("mlp", "embed"), init, name="gate_proj")(x)
+        up = Linear(self.cfg.width, ("mlp", "embed"), init, name="up_proj")(x)
+        return Linear(x.shape[-1], ("embed", "mlp"), init, name="down_proj")(swiglu(gate, up))
 
 
 class Scaling(NamedTuple):
-    """Llama 3's (arXiv 2407.21783): pairs that turned little in the original context turn `factor` times slower."""
+    """Llama 3's RoPE scaling (arXiv 2407.21783), which slows the pairs that turned little in the original context."""
 
     factor: float
     original_len: int
@@ -100,7 +116,7 @@ class Scaling(NamedTuple):
 
 
 def frequencies(channels: int, theta: float, scaling: Scaling | None = None) -> tuple[float, ...]:
-    """Returns the radians by which each pair turns from one position to the next."""
+    """Returns the radians per position of RoPE (arXiv 2104.09864): θ^(−2m/n) for pair m of n channels."""
     rates = theta ** (-np.arange(0, channels, 2) / max(channels, 1))
     if scaling:
         turns = rates * scaling.original_len / (2 * np.pi)
@@ -109,6 +125,8 @@ def frequencies(channels: int, theta: float, scaling: Scaling | None = None) -> 
 
 
 class CausalConv(nn.Module):
+    """y_t = silu(bias + Σ_i w[W−1−i] x_{t−i}), channel by channel and within a document."""
+
     size: int
     bias: bool = True
     initialiser: Initialiser | None = None  # None: uniform, as in PyTorch.
@@ -118,14 +136,15 @@ class CausalConv(nn.Module):
     ) -> tuple[Float[Array, "B T C"], Float[Array, "B W C"] | None]:
         """`window` holds the last `size` − 1 real inputs, or is None in training."""
         channels = x.shape[-1]
-        heads, bias = math.gcd(channels, ways("heads")), None  # Any share of the channels will do for a device.
+        heads = math.gcd(channels, ways("heads"))  # Any share of the channels will do for a device.
+        bias = None
         if self.bias:
-            bias = param(self, "bias", (channels,), axes=(None,), role=Role.OTHER, init=self._init).reshape(heads, -1)
+            bias = param(self, "bias", (channels,), init=self._init).reshape(heads, -1)
         return causal_conv(x, self.taps(channels).reshape(self.size, heads, -1), bias, ctx, window)
 
     def taps(self, channels: int) -> Float[Array, "W C"]:
         shape = (channels, 1, self.size)  # As in PyTorch.
-        return param(self, "weight", shape, axes=(None, None, None), role=Role.OTHER, init=self._init)[:, 0].T
+        return param(self, "weight", shape, init=self._init)[:, 0].T
 
     @property
     def _init(self) -> Initialiser:
@@ -142,17 +161,18 @@ def causal_conv(
 ) -> tuple[Float[Array, "B T C"], Float[Array, "B W C"] | None]:
     """Returns the output and the next window. `lengths` is explained at `short_conv`."""
 
-    def convolve(x: Array, positions: Array, implementation: Implementation) -> Array:
+    def convolve(x: Array, positions: Array, ctx: Context) -> Array:
         heads = x.reshape(*x.shape[:2], *taps.shape[1:])
-        y = short_conv(heads, taps, bias, positions, lengths=lengths, implementation=implementation, axes=KERNEL_AXES)
-        return y.reshape(x.shape)
+        return ctx.call(short_conv, heads, taps, bias, positions, lengths=lengths).reshape(x.shape)
 
     if window is None:
-        return convolve(x, ctx.positions, ctx.conv_kernels), None
+        return convolve(x, ctx.positions, ctx), None
 
     # Real tokens move to the front, so that padding neither separates them nor enters the window.
-    rows, order, kept = jnp.arange(len(x))[:, None], jnp.argsort(~ctx.real, axis=1, stable=True), len(taps) - 1
-    history = jnp.concatenate([window, x[rows, order]], axis=1)
-    y = convolve(history, jnp.pad(ctx.positions[rows, order], ((0, 0), (kept, 0))), "chunked")
-    window = history[rows, ctx.real.sum(1, keepdims=True) + jnp.arange(kept)]
-    return y[rows, kept + jnp.argsort(order, axis=1)], window
+    batch = jnp.arange(len(x))[:, None]
+    order = jnp.argsort(~ctx.real, axis=1, stable=True)
+    kept = len(taps) - 1
+    history = jnp.concatenate([window, x[batch, order]], axis=1)
+    y = convolve(history, jnp.pad(ctx.positions[batch, order], ((0, 0), (kept, 0))), ctx.replace(kernels=()))
+    window = history[batch, ctx.real.sum(1, keepdims=True) + jnp.arange(kept)]
+    return y[batch, kept + jnp.argsort(order, axis=1)], window

@@ -2,8 +2,8 @@
 
     loss = (lse − z[y]) + z_loss · lse²          ∂loss/∂z = (1 + 2 z_loss · lse) softmax(z) − onehot(y)
 
-A piece's gradient is taken while its logits exist, so they are neither kept nor computed twice. In training they are
-rounded to the compute type, which halves the traffic to memory; in evaluation they stay float32.
+A chunk's gradient is taken while its logits exist, so they are neither kept nor computed twice. Mixed-precision
+training rounds them to 16 bits, which halves the traffic to memory. In evaluation they stay float32.
 """
 
 import functools
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas import cross_entropy as softmax
+import kernels_pallas
 from kernels_pallas.dispatch import Implementation
 from kernels_pallas.precision import matmul
 from oxjax.config.schema import LossConfig
@@ -25,7 +25,7 @@ def chunk_tokens(cfg: LossConfig, vocab_size: int) -> int:
 
 
 def equalise_slots(valid: Float[Array, "... G"]) -> Float[Array, "... G"]:
-    """Weights with the same sum, which the slots of a bag share equally (arXiv 2605.06546). Empty slots are skipped."""
+    """Returns weights with the same sum, shared equally by the slots of a bag that are used (arXiv 2605.06546)."""
     counts = valid.reshape(-1, valid.shape[-1]).sum(0)
     return valid * (counts.sum() / jnp.maximum(counts * (counts > 0).sum(), 1))
 
@@ -75,7 +75,9 @@ def _forward(
     def chunk(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
         logits = matmul("ND,VD->NV", h, table, dtype, "float32" if exact else dtype)
-        lse, dz = softmax.cross_entropy(logits, w, y, vocab_size=vocab_size, z_loss=cfg.z_loss, implementation=kernels)
+        lse, dz = kernels_pallas.cross_entropy(
+            logits, w, y, vocab_size=vocab_size, z_loss=cfg.z_loss, implementation=kernels
+        )
         entropy = (w * (lse[:, None] - jnp.take_along_axis(logits, y, 1))).sum()
         d_head += matmul("NV,ND->VD", dz, h, dtype)
         return d_head, (matmul("NV,VD->ND", dz, table, dtype), entropy, (w.sum(1) * lse**2).sum())

@@ -10,40 +10,40 @@ balance = n Σ_e f_e p̄_e, where f_e is the share of tokens that chose e and p�
 """
 
 import functools
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from kernels_pallas.dispatch import Implementation
 from kernels_pallas.grouped_matmul import grouped_matmul
-from oxjax.config.model import MoEConfig
+from oxjax.config.model import MLPConfig, MoEConfig
+from oxjax.model.cache import Context
 from oxjax.model.layers import MLP, swiglu
-from oxjax.model.params import Initialiser, Role, param, zeros
+from oxjax.model.params import Initialiser, Role, normal, param, zeros
+from oxjax.model.registry import FeedForward, Routing, register
 from oxjax.model.sharding import partition
 
 
-class Routing(NamedTuple):
-    balance: Float[Array, " B"]  # Taken per row, it is the same however rows are split into batches.
-    load: Float[Array, " E"]  # The real tokens that chose each expert.
-
-
-class MoE(nn.Module):
+@register("moe", MoEConfig, title="Mixture of experts")
+class MoE(FeedForward):
     cfg: MoEConfig
-    initialiser: Initialiser
-    kernels: Implementation = "chunked"
+
+    def __call__(self, x: Float[Array, "B T D"], ctx: Context) -> Float[Array, "B T D"]:
+        return self.with_routing(x, ctx)[0]
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]) -> tuple[Float[Array, "B T D"], Routing]:
-        cfg = self.cfg
-        p, chosen, gates = Router(cfg, self.initialiser, name="gate")(x)
-        y = Experts(cfg, self.initialiser, self.kernels, name="experts")(x, chosen, gates)
+    def with_routing(self, x: Float[Array, "B T D"], ctx: Context) -> tuple[Float[Array, "B T D"], Routing]:
+        cfg, init = self.cfg, normal(self.model.init_std)
+        real = ctx.real
+        p, chosen, gates = Router(cfg, init, name="gate")(x)
+        y = Experts(cfg, init, ctx.implementation("grouped_matmul"), name="experts")(x, chosen, gates)
         if cfg.shared_experts:
-            y += MLP(cfg.shared_experts * cfg.width, self.initialiser, name="shared_experts")(x)
+            y += MLP(self.model, MLPConfig(width=cfg.shared_experts * cfg.width), name="shared_experts")(x, ctx)
 
-        load, mass = ((v * real[..., None]).sum(1) for v in (jax.nn.one_hot(chosen, cfg.experts).sum(2), p))
+        load = (jax.nn.one_hot(chosen, cfg.experts).sum(2) * real[..., None]).sum(1)
+        mass = (p * real[..., None]).sum(1)
         balance = cfg.experts * (load * mass).sum(-1) / jnp.maximum(real.sum(1), 1.0) ** 2
         return y, Routing(balance, load.sum(0))
 
@@ -56,16 +56,17 @@ class Router(nn.Module):
     def __call__(
         self, x: Float[Array, "B T D"]
     ) -> tuple[Float[Array, "B T E"], Int[Array, "B T K"], Float[Array, "B T K"]]:
-        """A distribution over the experts, the chosen ones, and their gates."""
+        """Returns a distribution over the experts, the chosen experts, and their gates."""
         cfg, shape = self.cfg, (self.cfg.experts, x.shape[-1])
-        w = param(self, "weight", shape, axes=(None, None), role=Role.ROUTER, init=self.initialiser)
+        w = param(self, "weight", shape, role=Role.ROUTER, init=self.initialiser)
         logits = jnp.einsum("BTD,ED->BTE", x.astype(jnp.float32), w, precision="highest")
         if cfg.router == "sigmoid":
-            bias = param(self, "selection_bias", shape[:1], axes=(None,), role=Role.SELECTION_BIAS, init=zeros)
+            bias = param(self, "selection_bias", shape[:1], role=Role.SELECTION_BIAS, init=zeros)
             ranking, logits = jax.nn.sigmoid(logits) + bias, jax.nn.log_sigmoid(logits)
         else:
             ranking = logits
-        p, chosen = jax.nn.softmax(logits), jax.lax.top_k(ranking, cfg.top_k)[1]
+        p = jax.nn.softmax(logits)
+        _, chosen = jax.lax.top_k(ranking, cfg.top_k)
         if cfg.router == "unnormalised":
             return p, chosen, jnp.take_along_axis(p, chosen, -1)
         return p, chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, -1))
@@ -94,8 +95,8 @@ class Experts(nn.Module):
         if jax.sharding.get_abstract_mesh().size <= 1:
             return run(x, chosen, gates, gate, up, down)
 
-        # Each device runs its own channels of its own experts, on the rows of all that share the layer with it.
-        rows = partition(x.shape, ("routed", None, None))
+        # Each device runs its own channels of its own experts, on the sequences of all that share the layer with it.
+        tokens = partition(x.shape, ("routed", None, None))
         inward, outward = partition(up.shape, ("experts", "mlp", None)), partition(down.shape, ("experts", None, "mlp"))
         sharing = [axis for axis in outward if axis]
 
@@ -103,8 +104,8 @@ class Experts(nn.Module):
             first = jax.lax.axis_index(outward[0]) * len(gate) if outward[0] else 0
             return jax.lax.psum(run(x, (chosen - first) % cfg.experts, gates, gate, up, down), tuple(sharing))
 
-        specs = (rows, rows, rows, inward, inward, outward)
-        return jax.shard_map(local, in_specs=specs, out_specs=rows, check_vma=False)(x, chosen, gates, gate, up, down)
+        specs = (tokens, tokens, tokens, inward, inward, outward)
+        return jax.shard_map(local, in_specs=specs, out_specs=tokens, check_vma=False)(x, chosen, gates, gate, up, down)
 
 
 def _run_experts(

@@ -1,4 +1,7 @@
-"""A weight is declared once. Its axes give its sharding, its role its optimiser, its path its exported name."""
+"""The declaration of weights, and their initialisers.
+
+A weight is declared once, where it is used. Its axes give its sharding, its role its optimiser and its path its name.
+"""
 
 import enum
 import functools
@@ -13,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from oxjax.config.model import ModelConfig
 from oxjax.model.sharding import Axes, partition
 
 Params = dict[str, jax.Array]  # Flat, by exported name: "layers.0.mixer.q_proj.weight".
@@ -21,7 +25,7 @@ Initialiser = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 class Role(enum.Enum):
     MATRIX = "matrix"  # Of a mixer, an MLP or a stack of experts: Muon.
-    EMBEDDING = "embedding"  # And the output head: AdamW with weight decay.
+    EMBEDDING = "embedding"  # And the LM head: AdamW with weight decay.
     ROUTER = "router"  # AdamW with weight decay.
     SELECTION_BIAS = "selection bias"  # Of a sigmoid router: it follows the load, and has no gradient.
     OTHER = "other"  # Norms, biases, convolutions and decay rates: AdamW without weight decay.
@@ -35,6 +39,8 @@ class Weight:
     role: Role
     init: Initialiser
     use: float = 1.0  # The share of it that one token meets: top_k / experts for routed experts.
+    log_decay_rate: bool = False  # Whether it is the logarithm of a decay rate per position, as an SSM's A_log is.
+    layer: int | None = None  # The index of its block.
 
     @property
     def size(self) -> int:
@@ -45,11 +51,23 @@ class Weight:
 
 
 def param(
-    module: nn.Module, name: str, shape: tuple[int, ...], *, axes: Axes, role: Role, init: Initialiser, use: float = 1.0
+    module: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    *,
+    init: Initialiser,
+    axes: Axes | None = None,
+    role: Role = Role.OTHER,
+    use: float = 1.0,
+    log_decay_rate: bool = False,
 ) -> jax.Array:
-    """Reads a weight. Under `module.init` it records the declaration instead, in the collection "weights"."""
+    """Returns a float32 weight of `module`. Without `axes`, every device holds all of it.
+
+    Under `module.init` it records the declaration instead, in the collection "weights".
+    """
     if module.is_initializing():
-        module.put_variable("weights", name, Weight(shape, axes, role, init, use))
+        weight = Weight(shape, axes or (None,) * len(shape), role, init, use, log_decay_rate)
+        module.put_variable("weights", name, weight)
         return jnp.zeros(shape)
     return module.get_variable("params", name)
 
@@ -88,4 +106,21 @@ def constant(value: float) -> Initialiser:
     return lambda key, shape: jnp.full(shape, value, jnp.float32)
 
 
-zeros, ones = constant(0), constant(1)
+zeros = constant(0)
+ones = constant(1)
+
+
+def dt_init(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Draws softplus⁻¹ of a step size that is log-uniform in [0.001, 0.1], as Mamba does (arXiv 2312.00752)."""
+    dt = jnp.exp(jax.random.uniform(key, shape, minval=math.log(0.001), maxval=math.log(0.1)))
+    return dt + jnp.log(-jnp.expm1(-dt))
+
+
+def a_log_init(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+
+
+def out_proj_init(model: ModelConfig, fan_in: int) -> Initialiser:
+    """Shrinks an output projection in a deeper model, so that the residual stream's variance does not grow."""
+    sublayers = sum(2 if feed_forward else 1 for _, feed_forward in model.blocks)
+    return uniform((fan_in * sublayers) ** -0.5)

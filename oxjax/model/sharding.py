@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MESH_AXES = ("data", "fsdp", "expert", "tensor")
 RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
-    "routed": ("data", "fsdp"),  # The rows inside a layer of experts.
+    "routed": ("data", "fsdp"),  # The batch inside an MoE layer.
     "experts": ("expert",),
     "embed": ("fsdp",),
     "heads": ("tensor",),
@@ -51,7 +51,8 @@ def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or chosen_devices(cfg)
     inner = (cfg.fsdp, cfg.expert, cfg.tensor)
     shape = (cfg.data or max(1, len(devices) // math.prod(inner)), *inner)
-    size, asked = math.prod(shape), " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
+    size = math.prod(shape)
+    asked = " × ".join(f"mesh.{name}={n}" for name, n in zip(MESH_AXES, shape, strict=True))
     if size > len(devices) or (size < len(devices) and not cfg.data):
         raise UserError(f"{asked} must equal the number of devices, which is {len(devices)}")
     if len({device.process_index for device in devices[:size]}) < jax.process_count():
@@ -62,13 +63,13 @@ def make_mesh(cfg: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def ways(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
-    """Into how many parts the mesh (by default the current one) splits a logical axis."""
+    """Returns the number of shards into which the mesh, by default the current one, splits a logical axis."""
     mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
     return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
 
 
 def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
-    """An axis whose length the mesh does not divide stays whole on every device."""
+    """Maps logical axes onto the mesh. An axis whose length the mesh does not divide is replicated."""
     parts = [ways(axis, mesh) for axis in axes]
     return PartitionSpec(
         *(RULES[axis] if k > 1 and n % k == 0 else None for n, axis, k in zip(shape, axes, parts, strict=True))
@@ -92,7 +93,8 @@ def copy_for_each_device(table: jax.Array) -> jax.Array:
 
 def spread_tokens(x: jax.Array) -> jax.Array:
     """Turns `[B T ...]` into `[devices N ...]`, padded with zeros. A device keeps a share of the tokens that it has."""
-    x, count = x.reshape(-1, *x.shape[2:]), device_count()
+    x = x.reshape(-1, *x.shape[2:])
+    count = device_count()
     return jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
 
 

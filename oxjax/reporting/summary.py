@@ -30,10 +30,7 @@ def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
 
 def plan_facts(plan: Plan) -> dict[str, Any]:
     model = plan.model
-    choices: dict[str, set[str]] = {}
-    for kind, operation in model.operations.items():
-        choices.setdefault(operation, set()).add(model.implementation(kind))
-    kernels = {operation: " and ".join(sorted(used)) for operation, used in choices.items()}
+    kernels = {operation: model.implementation(operation) for operation in model.operations}
     return model_facts(model, plan.shape[2]) | {
         "device": plan.device.device_kind,
         "mesh": dict(plan.mesh.shape),

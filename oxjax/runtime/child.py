@@ -24,13 +24,14 @@ class Failure(Exception):
 
 
 class CannotStart(Failure):
-    """So no call was made."""
+    """The process could not be set up, so no call was made."""
 
 
 class Child:
     """Its process starts at the first call, runs `setup`, and serves until a call fails. The next call starts another.
 
-    `multiprocessing` would either fork a process that holds CUDA, or run the user's own script a second time.
+    `multiprocessing` would either fork a process that holds CUDA, or run the user's own script a second time. A
+    `loky` worker would outlive a killed parent while a call hangs, and would not report what a crash printed.
     """
 
     def __init__(self, environment: dict[str, str], setup: Callable[[], object]) -> None:
@@ -40,7 +41,7 @@ class Child:
         self._cannot_start = ""
 
     def call(self, function: Callable[..., T], *args: Any, seconds: float) -> T:
-        """The function, its arguments and its result are pickled."""
+        """Returns `function(*args)`, or raises `Failure`. The function, its arguments and its result are pickled."""
         if not self._process and not self._cannot_start:
             self._start()
         if self._cannot_start:
@@ -71,7 +72,8 @@ class Child:
 
     def _start(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        command = [sys.executable, "-P", "-m", __name__]
+        pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._errors, env=self._environment)
         self._replies = _relay(self._process.stdout, at_end=lambda replies: replies.put(None))
         try:
@@ -91,7 +93,7 @@ class Child:
 
 
 def _relay(stream: Any, at_end: Callable[[queue.SimpleQueue], None]) -> queue.SimpleQueue:
-    """What arrives on `stream`, read by a thread."""
+    """Returns a queue that a thread fills with the pickles that arrive on `stream`."""
     messages: queue.SimpleQueue = queue.SimpleQueue()
 
     def read() -> None:
@@ -106,7 +108,7 @@ def _relay(stream: Any, at_end: Callable[[queue.SimpleQueue], None]) -> queue.Si
 
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Libraries print.
+    os.dup2(2, 1)  # What libraries print must not mix with the replies.
     if sys.platform != "win32":
         import resource
 

@@ -1,7 +1,4 @@
-"""What this machine offers, and the process-wide settings that make good use of it.
-
-This machine's NVIDIA GPUs: whether it has any, what they are, and why JAX may not see them.
-"""
+"""This machine's devices: its NVIDIA GPUs and why JAX may not see them, its memory, and process-wide settings."""
 
 import contextlib
 import ctypes
@@ -14,10 +11,10 @@ import logging
 import os
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -28,6 +25,34 @@ from oxjax.version import __version__
 
 CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 CUDA_LIBRARIES = ("nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
+LESS_MEMORY = (
+    "lower --config.train.micro_batch_size, which changes no result; set --config.train.remat; or lower --seq-len. "
+    "If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
+)
+log = logging.getLogger(__name__)
+
+
+class Driver(NamedTuple):
+    version: str | None = None  # None if there is no driver, or if it gives no answer.
+    capabilities: tuple[tuple[int, int], ...] = ()  # The compute capability of each GPU.
+    exclusive: bool = False  # Whether some GPU takes only one process.
+
+
+def nvml() -> Driver:
+    """Asks NVIDIA's driver about the GPUs, which works even where JAX does not see them."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        gpus = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        capabilities = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(gpu) for gpu in gpus)
+        modes = [pynvml.nvmlDeviceGetComputeMode(gpu) for gpu in gpus]
+        return Driver(
+            pynvml.nvmlSystemGetDriverVersion(), capabilities, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS in modes
+        )
+    except pynvml.NVMLError:
+        return Driver()
 
 
 def gpu_present() -> bool:
@@ -36,19 +61,19 @@ def gpu_present() -> bool:
 
 @functools.cache
 def hide_idle_plugin() -> None:
-    """With the extra `aot` and no GPU, JAX's CUDA plugin would log a traceback at each start."""
+    """Hides the traceback that JAX's CUDA plugin logs at each start if the extra `aot` is installed with no GPU."""
     if not gpu_present():
         logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
 
 
 def compute_capability(device: jax.Device) -> int | None:
-    """The major version of an NVIDIA GPU: 7 for a T4, 8 for an A100, 9 for an H100."""
+    """Returns the major version of an NVIDIA GPU: 7 for a T4, 8 for an A100, 9 for an H100."""
     match = re.match(r"(\d+)\.\d", str(getattr(device, "compute_capability", "")))
     return int(match[1]) if match else None
 
 
 def unseen_gpu() -> str | None:
-    """Why JAX does not use this machine's NVIDIA GPU, if it has one and JAX does not."""
+    """Returns the reason and the fix if this machine has an NVIDIA GPU that JAX does not use."""
     if jax.default_backend() != "cpu" or not gpu_present():
         return None
     found = versions()
@@ -58,8 +83,8 @@ def unseen_gpu() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU: unset it"
     if "driver" not in found:
-        return "nvidia-smi is missing or gets no answer: check the driver, and a container's access to the GPU"
-    old_gpu = any(float(capability) < 7.5 for capability in re.findall(r"\d+\.\d", _nvidia_smi("compute_cap")))
+        return "NVIDIA's driver gives no answer: check the driver, and a container's access to the GPU"
+    old_gpu = any(capability < (7, 5) for capability in nvml().capabilities)
     extra = "cuda12" if old_gpu or int(found["driver"].partition(".")[0]) < 580 else "cuda13"
     fix = f"pip install 'oxjax[{extra}]'"
     if not plugins:
@@ -73,40 +98,19 @@ def unseen_gpu() -> str | None:
 
 
 def versions() -> dict[str, str]:
-    """Of whatever is here that decides what a kernel compiles to."""
+    """Returns the versions of everything installed that decides what a kernel compiles to."""
     found = {"oxjax": __version__, "python": platform.python_version()}
     for name in ("jax", "jaxlib", *CUDA_PLUGINS, *CUDA_LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
-    driver = re.match(r"\d[\d.]*", _nvidia_smi("driver_version"))
-    return found | ({"driver": driver[0]} if driver else {})
-
-
-def gpu_is_exclusive() -> bool:
-    return "Exclusive" in _nvidia_smi("compute_mode")
-
-
-def _nvidia_smi(field: str) -> str:
-    """A line for each GPU, or nothing."""
-    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
-
-
-log = logging.getLogger(__name__)
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
-LESS_MEMORY = (
-    "lower --config.train.micro_batch_size, which changes no result; set --config.train.remat; or lower --seq-len. "
-    "If the weights themselves do not fit, split them over several devices with --config.mesh.fsdp"
-)
+    if driver := nvml().version:
+        found["driver"] = driver
+    return found
 
 
 @functools.cache
 def start() -> None:
-    """Call before JAX first touches a device."""
+    """Starts JAX with its compilation cache. Call it before JAX first touches a device."""
     reuse_scratch(0)
     hide_idle_plugin()
     try:
@@ -114,7 +118,7 @@ def start() -> None:
     except (RuntimeError, AssertionError) as error:  # The second is JAX's answer to a platform that has no device.
         why = str(error).partition("\n")[0] or f"JAX_PLATFORMS={jax.config.jax_platforms} names no device that it finds"
         raise UserError(f"JAX cannot start: {why}") from None
-    if not jax.config.jax_compilation_cache_dir and jax.process_count() == 1:  # See `hosts.avoid_cached_programs`.
+    if not jax.config.jax_compilation_cache_dir and jax.process_count() == 1:  # See `avoid_cached_programs`.
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if cause := unseen_gpu():
@@ -130,7 +134,8 @@ def reuse_scratch(size: int) -> None:
     """
     if platform.libc_ver()[0] != "glibc" or _accelerator_plugin():
         return
-    libc, keep = ctypes.CDLL(None), size < memory_size() / 10
+    libc = ctypes.CDLL(None)
+    keep = size < memory_size() / 10
     libc.mallopt(M_ARENA_MAX, 1)  # Only the main arena holds blocks above 64 MB.
     libc.mallopt(M_MMAP_MAX, 0 if keep else 1 << 16)
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
@@ -140,7 +145,7 @@ def reuse_scratch(size: int) -> None:
 
 @contextlib.contextmanager
 def few_collections() -> Iterator[None]:
-    """Tracing makes many objects that last, and Python's garbage collector would go through them again and again."""
+    """Makes garbage collection rare. Tracing makes many lasting objects, which it would scan again and again."""
     usual = gc.get_threshold()
     gc.set_threshold(500_000)
     try:
@@ -150,7 +155,7 @@ def few_collections() -> Iterator[None]:
 
 
 def memory_size() -> int:
-    """Bytes that this machine has, or its container."""
+    """Returns the bytes of RAM that this machine or its container has."""
     sizes = [sys.maxsize]
     with contextlib.suppress(AttributeError, ValueError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -171,11 +176,13 @@ def compute_dtype(requested: Precision, device: jax.Device) -> str:
         info = Path("/proc/cpuinfo")
         return "bfloat16" if info.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()) else "float32"
     major = compute_capability(device)
-    return "bfloat16" if major is None or major >= 8 else "float16" if major == 7 else "float32"
+    if major is None or major >= 8:
+        return "bfloat16"
+    return "float16" if major == 7 else "float32"
 
 
 def peak_memory(device: jax.Device) -> int | None:
-    """The most bytes in use so far: on the accelerator, or by this process."""
+    """Returns the most bytes in use so far: on the accelerator, or by this process."""
     if stats := device.memory_stats():
         return stats["peak_bytes_in_use"]
     if sys.platform == "win32":
@@ -186,6 +193,6 @@ def peak_memory(device: jax.Device) -> int | None:
 
 
 def lack_of_space(error: BaseException) -> str | None:
-    """The system's words for it, which libraries pass on inside errors of their own."""
+    """Returns the system's message for a full disk or quota, if a library has passed it on inside `error`."""
     causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
     return next((cause for cause in causes if cause in str(error)), None)

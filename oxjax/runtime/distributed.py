@@ -1,4 +1,4 @@
-"""A run of several processes, on `jax.distributed`. With one process, every function here is trivial.
+"""Multi-process and multi-node runs, on `jax.distributed`. With one process, every function here is trivial.
 
 All processes must call these functions, and in the same order.
 """
@@ -20,7 +20,7 @@ from oxjax.runtime.launch import Place
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 30  # A process that is silent for so long is dead, and the others abort.
-PATIENCE_MS = 7 * 24 * 3600 * 1000  # For a live process, which may be tokenizing a corpus.
+TIMEOUT_MS = 7 * 24 * 3600 * 1000  # For a live process, which may be tokenizing a corpus.
 _exchanges = itertools.count()
 log = logging.getLogger(__name__)
 
@@ -59,12 +59,12 @@ def avoid_cached_programs() -> None:
 
 
 def is_first() -> bool:
-    """The process that logs, exports and uploads."""
+    """Returns whether this is rank 0, which logs, exports and uploads."""
     return jax.process_index() == 0
 
 
 def from_each(function: Callable[[], T]) -> list[T]:
-    """Every process's result, which must be JSON. A mistake that one meets is raised by all.
+    """Returns every process's result, which must be JSON. A `UserError` in one is raised by all.
 
     It goes through the coordinator, since a collective gives up on a late peer within minutes.
     """
@@ -79,26 +79,26 @@ def from_each(function: Callable[[], T]) -> list[T]:
     except UserError as error:
         answer = {"error": str(error) if is_first() else f"process {jax.process_index()}: {error}"}
     client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(answer))
-    answers = [json.loads(client.blocking_key_value_get(f"{key}/{i}", PATIENCE_MS)) for i in range(jax.process_count())]
+    answers = [json.loads(client.blocking_key_value_get(f"{key}/{i}", TIMEOUT_MS)) for i in range(jax.process_count())]
     if errors := [answer["error"] for answer in answers if "error" in answer]:
         raise UserError(errors[0])
     return [answer["result"] for answer in answers]
 
 
 def from_first(function: Callable[[], T]) -> T:
-    """Only the first process calls `function`, while the others wait for its result."""
+    """Calls `function` on rank 0, and returns its result in every process."""
     results: list[Any] = from_each(function if is_first() else lambda: None)
     return results[0]
 
 
 def numbers(*values: int) -> np.ndarray:
-    """A row from each process. This is quick enough for every step."""
+    """All-gathers a few integers, as one row for each process. This is quick enough for every step."""
     row = np.array(values, np.int32)
     return row[None] if jax.process_count() == 1 else multihost_utils.process_allgather(row)
 
 
 def gathered(tree: T) -> T:
-    """Whole NumPy copies of sharded arrays."""
+    """Returns whole NumPy copies of sharded arrays."""
 
     def whole(x: jax.Array) -> np.ndarray:
         return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))

@@ -1,4 +1,4 @@
-"""The processes of one run: how each learns its place, and starting several on this machine."""
+"""The processes of one run: how each learns its rank, and starting several on this machine."""
 
 import os
 import signal
@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 
 def run_locally(count: int, arguments: Sequence[str]) -> int:
-    """Runs `oxjax ARGUMENTS` as `count` processes, each with one of the GPUs if there are any. Gives the status."""
+    """Runs `oxjax ARGUMENTS` as `count` processes, each with one of the GPUs if any. Returns the status."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     processes = []
@@ -54,13 +54,22 @@ def run_locally(count: int, arguments: Sequence[str]) -> int:
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, pass_on)
+    failure = _wait(processes)
+    return 128 - failure if failure < 0 else failure
+
+
+def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Returns the status of the first process to fail, or 0. Soon after a failure, it kills those that still run."""
     failure, deadline = 0, float("inf")
-    while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
-        if not failure and (failure := next(filter(None, statuses), 0)):
+    while True:
+        statuses = [process.poll() for process in processes]
+        if not failure and any(statuses):
+            failure = next(status for status in statuses if status)
             deadline = time.monotonic() + GRACE_SECONDS
+        if None not in statuses or time.monotonic() >= deadline:
+            break
         time.sleep(0.1)
     for process in processes:
         process.kill()
         process.wait()
-    failure = failure or next(filter(None, statuses), 0)
-    return 128 - failure if failure < 0 else failure
+    return failure

@@ -1,9 +1,8 @@
-"""`oxjax info --gpu`: a config's real train step, compiled for GPUs that have yet to be rented.
+"""`oxjax info --gpu`: the ahead-of-time (AOT) estimate of a train step, compiled for GPUs that are not attached.
 
-A roofline estimate of a train step's time on a GPU, from the launches of its compiled program.
-
-A launch takes the longer of its arithmetic and its memory traffic, and nothing overlaps. The rates are an H100's, those
-of the kernels from docs/performance.md. Other GPUs get the same shares of their data sheets' figures.
+The time is a roofline estimate from the compiled program. A launch takes the longer of its arithmetic and its memory
+traffic, and nothing overlaps. The rates are an H100's, those of the kernels from docs/performance.md. Other GPUs get
+the same shares of their data sheets' figures.
 """
 
 import bisect
@@ -28,12 +27,13 @@ from kernels_pallas.hlo import Launch
 from oxjax.config.schema import Config
 from oxjax.errors import UserError, suggest
 from oxjax.hardware import fitting
+from oxjax.model import costs
 from oxjax.model.params import Role
 from oxjax.model.sharding import ways
 from oxjax.reporting import summary
-from oxjax.runtime import devices as nvidia
 from oxjax.runtime.autotune import cases_of, pallas_obstacle
 from oxjax.runtime.child import Child, Failure
+from oxjax.runtime.devices import hide_idle_plugin
 from oxjax.storage.checkpoint import Progress
 from oxjax.training.plan import Plan, lay_out
 
@@ -48,6 +48,12 @@ KERNEL_BYTES = 2.1e12  # The norm's rate, which every other kernel gets too.
 # These are bound by arithmetic. The FLOPs are the model's, without those that the kernels repeat or spend on padding.
 KERNEL_FLOPS = {"attention": 253e12, "grouped_matmul": 263e12}
 LINK_SHARE, COLLECTIVE_SECONDS = 0.7, 20e-6  # These two are assumptions.
+
+KERNEL_SECONDS, STEP_SECONDS = 600, 2 * 3600
+# Without a GPU nothing is autotuned, and XLA would give products to Triton that a real run mostly gives to cuBLAS.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+ENDLESS_DATA = 10**15  # Sequences.
+log = logging.getLogger(__name__)
 
 
 def step_seconds(plan: Plan, launches: Sequence[Launch], gpu: GPU) -> float:
@@ -80,23 +86,17 @@ def _collective_seconds(launch: Launch, devices: int, gpu: GPU) -> float:
 def _kernel_flops(plan: Plan) -> dict[str, float]:
     """Returns one device's FLOPs in a step for each operation of KERNEL_FLOPS."""
     model = plan.model
-    attention = sum(mixer.mixing_flops(plan.shape[2]) for mixer in model.mixers if mixer.operation == "attention")
+    alone = [model.with_one_block(mixer) for mixer, _ in model.cfg.blocks]
+    attention = sum(one.sublayers[0].flops(plan.shape[2]) for one in alone if "attention" in one.operations)
     experts = sum(2 * w.size * w.use for w in model.weights.values() if w.role is Role.MATRIX and len(w.shape) > 2)
     passes = 4 if model.remat else 3  # The backward pass counts for two.
     tokens = plan.tokens_per_step / (ways("batch", plan.mesh) * ways("heads", plan.mesh))
     return {"attention": passes * tokens * attention, "grouped_matmul": passes * tokens * experts}
 
 
-KERNEL_SECONDS, STEP_SECONDS = 600, 2 * 3600
-# Without a GPU nothing is autotuned, and XLA would give products to Triton that a real run mostly gives to cuBLAS.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-ENDLESS_DATA = 10**15  # Sequences.
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
-class StandIn:
-    """Enough of a device to lay a plan out on, without JAX's CUDA plugin."""
+class AbsentGPU:
+    """Describes a GPU well enough to lay out a plan on it, without JAX's CUDA plugin."""
 
     id: int
     device_kind: str
@@ -107,7 +107,7 @@ class StandIn:
 
 @dataclass(frozen=True)
 class Step:
-    """What the compiler made of a train step."""
+    """A compiled train step."""
 
     memory_bytes: int  # On each device.
     text: str  # The optimised HLO.
@@ -127,36 +127,38 @@ def compiler() -> Child:
     return Child({"JAX_PLATFORMS": "cpu"}, aot.available)
 
 
-def stand_in_plan(config: Config, vocab_size: int, gpu: str, count: int) -> Plan:
-    """With no kernels chosen yet."""
+def absent_gpu_plan(config: Config, vocab_size: int, gpu: str, count: int) -> Plan:
+    """Lays out a plan on `count` absent GPUs, with no kernels chosen yet."""
     if gpu not in aot.GPUS:
         raise UserError(f"--gpu {gpu} is unknown: {suggest(gpu, aot.GPUS)}")
     if config.mesh.platform == "cpu" or config.kernels == "pallas_interpret":
         raise UserError("--gpu cannot apply to a config with mesh.platform=cpu or kernels=pallas_interpret")
     if config.mesh.devices:
         log.warning("mesh.devices has no effect with --gpu, which takes the number of devices from --devices")
-    nvidia.hide_idle_plugin()
+    hide_idle_plugin()
     name, (major, minor) = aot.GPUS[gpu].name, aot.GPUS[gpu].capability
-    return lay_out(config, vocab_size, [StandIn(i, name, f"{major}.{minor}") for i in range(count)])
+    return lay_out(config, vocab_size, [AbsentGPU(i, name, f"{major}.{minor}") for i in range(count)])
 
 
 def with_kernels(plan: Plan, gpu: str, child: Child) -> Plan:
-    """Pallas for each kind of layer whose kernels compile, forward and backward."""
+    """Chooses Pallas for each operation whose kernels compile, forward and backward."""
     if plan.config.kernels == "chunked":
         return plan
     chosen: dict[str, Implementation] = {}
-    obstacle = pallas_obstacle(plan.device) or (
-        "" if aot.available() else "compiling the Pallas kernels needs the extra `aot`"
-    )
-    obstacles = [obstacle] if obstacle else []
-    for kind in () if obstacles else plan.model.operations:
-        log.info("Compiling the kernels of %s", kind)
-        try:
-            for case in cases_of(plan.model, kind, plan.mesh, plan.shape[1:]):
-                child.call(_compile_kernels, case, gpu, seconds=KERNEL_SECONDS)
-            chosen[kind] = "pallas"
-        except Failure as failure:
-            obstacles.append(f"pallas for {kind} does not compile: {failure}")
+    obstacles = []
+    if obstacle := pallas_obstacle(plan.device):
+        obstacles.append(obstacle)
+    elif not aot.available():
+        obstacles.append("compiling the Pallas kernels needs the extra `aot`")
+    else:
+        for operation, cases in cases_of(costs.tracer(plan.model, plan.mesh, plan.shape[1:])).items():
+            log.info("Compiling the kernels of %s", operation)
+            try:
+                for case in cases:
+                    child.call(_compile_kernels, case, gpu, seconds=KERNEL_SECONDS)
+                chosen[operation] = "pallas"
+            except Failure as failure:
+                obstacles.append(f"pallas for {operation} does not compile: {failure}")
     if obstacles and plan.config.kernels == "pallas":
         raise UserError(f"kernels=pallas cannot run: {'; '.join(obstacles)}")
     return plan.using(chosen, "; ".join(obstacles)).fitted()
@@ -197,7 +199,7 @@ def compile_to_fit(plan: Plan, gpu: str, child: Child) -> tuple[Plan, Step]:
     return plan, step
 
 
-def foresee(
+def estimate(
     config: Config, vocab_size: int, gpu: str, count: int, hlo_file: Path | None = None
 ) -> tuple[Plan, dict[str, Any]]:
     """Returns the plan, and the facts that go beyond `summary.plan_facts`."""
@@ -206,7 +208,7 @@ def foresee(
     if hlo_file and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
         raise UserError(f"--hlo {hlo_file} must name a file in a folder that exists")
     jax.config.update("jax_platforms", "cpu")  # Any GPU that is here may be at work.
-    plan, step = stand_in_plan(config, vocab_size, gpu, count), None
+    plan, step = absent_gpu_plan(config, vocab_size, gpu, count), None
     with contextlib.closing(compiler()) as child:
         plan = with_kernels(plan, gpu, child)
         if aot.available():

@@ -146,7 +146,7 @@ class Loop:
             # Checkpoints record the bag size together with the state, so this happens once across any resume.
             if progress.bag_size > size:
                 log.info("Step %d: switching from bags of %d to single tokens", progress.step, progress.bag_size)
-                self.state = leave_bags(config.tst, self.state, progress.bag_size)
+                self.state = leave_bags(config.tst, self.plan.model.weights, self.state, progress.bag_size)
             progress.bag_size = size
             with contextlib.closing(feed(self.plan, self.corpus.train, progress)) as batches:
                 while bag_size() == size:

@@ -26,6 +26,7 @@ from oxjax.config.schema import Config, TrainConfig
 from oxjax.data.dataset import make_batch
 from oxjax.errors import UserError
 from oxjax.hardware import memory
+from oxjax.model.costs import tracer
 from oxjax.model.decoder import Model
 from oxjax.model.sharding import make_mesh, ways
 from oxjax.runtime import devices as runtime
@@ -233,7 +234,8 @@ def make_plan(
     """Call it before any array is on a GPU: from then on JAX holds most of the memory that the kernels' trials need."""
     runtime.start()
     plan = lay_out(config, vocab_size, devices)
-    plan = plan.using(*choose(config.kernels, plan.model, plan.mesh, plan.shape[1:], purpose))
+    trace = tracer(plan.model, plan.mesh, plan.shape[1:])
+    plan = plan.using(*choose(config.kernels, trace, plan.device, purpose))
     return plan.fitted()  # Again, since a layer that has fallen back to its chunked form needs more memory.
 
 

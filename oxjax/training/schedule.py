@@ -10,6 +10,7 @@ from typing import NamedTuple
 import optax
 
 from oxjax.config.schema import TSTConfig
+from oxjax.model.params import Weight
 from oxjax.storage.checkpoint import Progress
 from oxjax.training.step import TrainState
 
@@ -54,9 +55,9 @@ def phases(cfg: TSTConfig, progress: Progress) -> list[Phase]:
     return bags if in_bags and switch == progress.total_steps else [*bags, Phase(progress.total_steps, 1)]
 
 
-def leave_bags(cfg: TSTConfig, state: TrainState, bag_size: int) -> TrainState:
+def leave_bags(cfg: TSTConfig, weights: dict[str, Weight], state: TrainState, bag_size: int) -> TrainState:
     if cfg.alog_shift_at_switch:  # A position stood for a bag, and now for a token: keep the decay for each token.
-        shifted = {name: w - math.log(bag_size) for name, w in state.params.items() if name.endswith(".A_log")}
+        shifted = {name: w - math.log(bag_size) for name, w in state.params.items() if weights[name].log_decay_rate}
         state = state._replace(params=state.params | shifted)
     if cfg.reset_opt_at_switch:
         state = state._replace(optimizer=optax.tree.zeros_like(state.optimizer))

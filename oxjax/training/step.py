@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from oxjax.config.model import MoEConfig
 from oxjax.config.schema import LossConfig
 from oxjax.data.dataset import Batch
 from oxjax.model.decoder import Model
@@ -104,7 +103,7 @@ def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale
 
     def objective(params: Params, micro: Batch) -> tuple[jax.Array, Metrics]:
         out = model(params, micro.tokens, micro.segment_ids)
-        head, kernels = model.head(params), model.implementation("loss")
+        head, kernels = model.head(params), model.implementation("cross_entropy")
         loss, entropy = cross_entropy(out.hidden, head, micro.targets, micro.loss_mask, cfg, kernels)
         metrics: Metrics = {"loss": entropy / targets}
         if out.routing:
@@ -127,12 +126,11 @@ def gradients(model: Model, cfg: LossConfig, params: Params, batch: Batch, scale
     return optax.tree.scale(1 / scale, grads), jax.tree.map(lambda x: x.sum(0), metrics)
 
 
-def _even_out(cfg: MoEConfig, params: Params, load: dict[int, jax.Array]) -> Params:
+def _even_out(model: Model, params: Params, load: dict[int | None, jax.Array]) -> Params:
     """Raises the selection bias of experts with less than the mean load, and lowers the others' (arXiv 2408.15664)."""
-    if cfg.router != "sigmoid":
-        return params
-    moves = {f"layers.{i}.mlp.gate.selection_bias": jnp.sign(n.mean() - n) for i, n in load.items()}
-    return params | {name: params[name] + cfg.bias_rate * move for name, move in moves.items()}
+    loads = {name: load[w.layer] for name, w in model.weights.items() if w.role is Role.SELECTION_BIAS}
+    moves = {name: jnp.sign(n.mean() - n) for name, n in loads.items()}
+    return params | {name: params[name] + model.cfg.moe.bias_rate * move for name, move in moves.items()}
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
@@ -148,7 +146,7 @@ def make_step(model: Model, cfg: LossConfig, optimizer: optax.GradientTransforma
             grads, metrics = gradients(model, cfg, state.params, batch, state.scale.loss_scale if scaled else 1.0)
             updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, factor, updates)
-        new = _even_out(model.cfg.moe, params, metrics.get("load", {})), optimizer_state
+        new = _even_out(model, params, metrics.get("load", {})), optimizer_state
         metrics["grad_norm"] = optax.tree.norm(grads)
         if scaled:
             metrics["loss_scale"] = state.scale.loss_scale

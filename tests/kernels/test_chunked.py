@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.attention import attention
+from kernels_pallas.attention import chunked as chunked_attention
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.precision import matmul
 from kernels_pallas.short_conv import short_conv
@@ -32,7 +33,7 @@ def with_gradients(fn, *args):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])
 @pytest.mark.parametrize(("groups", "window"), [(1, None), (2, 20)])
 def test_attention(groups, window, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr("kernels_pallas.attention.chunked.KEPT", 128)  # The second block recomputes its weights.
+    monkeypatch.setattr(chunked_attention, "KEPT", 128)  # The second block recomputes its weights.
     qkv = [jnp.asarray(x, dtype) for x in normal(0, (2, 150, 4, 12), (2, 150, groups, 12), (2, 150, groups, 10))]
     got, want = (
         with_gradients(lambda *x, i=i: attention(*x, EDGES, window=window, implementation=i), *qkv)

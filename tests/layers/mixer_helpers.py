@@ -2,15 +2,16 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from kernels_pallas.dispatch import FAMILIES
 from oxjax.model.cache import Context
-from oxjax.model.mixers import MIXERS
+from oxjax.model.registry import create
 from tests.helpers import assert_close
 
 
 def apply_mixer(cfg, params, x, segment_ids, kernels="chunked", cursor=None, cache=None):
     """Runs the first mixer of `cfg` alone. Gives its output, and the cursor and cache to continue from."""
-    ctx = Context.of(segment_ids, cursor, kernels)
-    y, ctx, cache = MIXERS[cfg.blocks[0][0]](cfg).apply({"params": unflatten_dict(params, sep=".")}, x, ctx, cache)
+    ctx = Context.of(segment_ids, cursor, tuple((name, kernels) for name in FAMILIES))
+    y, ctx, cache = create(cfg, cfg.blocks[0][0]).apply({"params": unflatten_dict(params, sep=".")}, x, ctx, cache)
     return y, ctx.after, cache
 
 
@@ -19,8 +20,8 @@ run_mixer = jax.jit(apply_mixer, static_argnums=(0, 4))
 
 def in_pieces(cfg, params, x, segment_ids, size):
     """Feeds `size` tokens at a time through the decoding state."""
-    cache = MIXERS[cfg.blocks[0][0]](cfg, parent=None).init_cache(len(x), x.shape[1], x.dtype)
-    cursor, ys = Context.of(segment_ids, None, "chunked").before, []
+    cache = create(cfg, cfg.blocks[0][0], parent=None).init_cache(len(x), x.shape[1], x.dtype)
+    cursor, ys = Context.of(segment_ids).before, []
     for t in range(0, x.shape[1], size):
         piece = x[:, t : t + size], segment_ids[:, t : t + size]
         y, cursor, cache = run_mixer(cfg, params, *piece, "chunked", cursor, cache)

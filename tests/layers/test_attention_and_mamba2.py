@@ -64,6 +64,6 @@ def test_angles_against_float64_at_long_positions():
 
 def test_positions_count_real_tokens_and_restart_with_each_document():
     ids = np.array([[0, 3, 3, 0, 3, 4, 4, 0]])
-    ctx = Context.of(ids, Cursor(np.array([3]), np.array([10])), "chunked")
+    ctx = Context.of(ids, Cursor(np.array([3]), np.array([10])))
     assert ctx.positions[ids != 0].tolist() == [10, 11, 12, 0, 1]
     assert [int(x[0]) for x in ctx.after] == [4, 2]

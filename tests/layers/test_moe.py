@@ -4,9 +4,9 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from kernels_pallas.grouped_matmul import chunked
-from oxjax.config.model import MoEConfig
+from oxjax.config.model import ModelConfig, MoEConfig
+from oxjax.model.cache import Context
 from oxjax.model.moe import MoE
-from oxjax.model.params import normal
 from tests.helpers import Vectors, assert_close
 
 
@@ -22,7 +22,12 @@ def upstream(router="softmax"):
     params = unfused(
         v.under("param.") | ({"gate.selection_bias": v["in.selection_bias"]} if router == "sigmoid" else {})
     )
-    return v, params, jax.jit(lambda params, x, real: MoE(cfg, normal(1)).apply({"params": params}, x, real))
+
+    def run(params, x, real):
+        ctx = Context.of(real.astype(np.int32))
+        return MoE(ModelConfig(), cfg).apply({"params": params}, x, ctx, method="with_routing")
+
+    return v, params, jax.jit(run)
 
 
 @pytest.mark.reference

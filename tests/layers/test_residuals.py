@@ -74,8 +74,10 @@ def test_model_hybrid(block):
 def gqa(params, x, first_values=None, **settings):
     cfg = tiny().model
     cfg = dataclasses.replace(cfg, gqa=dataclasses.replace(cfg.gqa, **settings))
-    ctx = Context.of(np.ones(x.shape[:2], np.int32), None, "reference").replace(first_values=first_values)
-    return jax.jit(GQA(cfg).apply)({"params": unflatten_dict(params, sep=".")}, x, ctx, None)[:2]
+    ctx = Context.of(np.ones(x.shape[:2], np.int32), None, (("attention", "reference"),)).replace(
+        first_values=first_values
+    )
+    return jax.jit(GQA(cfg, cfg.gqa).apply)({"params": unflatten_dict(params, sep=".")}, x, ctx, None)[:2]
 
 
 def test_value_residual_and_output_gate_equal_plain_attention_with_other_weights():
@@ -137,7 +139,7 @@ def test_reading_in_two_phases_equals_reading_in_one(block, pattern, layers, mon
             params
         )
 
-    assert "mix" in model.operations
+    assert "residual_mix" in model.operations
     two = outcome()
-    monkeypatch.setattr("oxjax.model.decoder._reads_in_two_phases", lambda *_: False)
+    monkeypatch.setattr("oxjax.model.decoder.premixed_layers", lambda _: {})
     assert_close(two, outcome(), 2e-4)

@@ -52,7 +52,7 @@ def examine(target, layers=None, kernels_first=True):
     preset, overrides, gpu, count = TARGETS[target]
     config = oxjax.load_config(preset, overrides | ({"model.num_layers": layers} if layers else {}))
     with contextlib.closing(aot.compiler()) as child:
-        plan = aot.stand_in_plan(config, config.tokenizer.vocab_size, gpu, count)
+        plan = aot.absent_gpu_plan(config, config.tokenizer.vocab_size, gpu, count)
         plan = aot.with_kernels(plan, gpu, child) if kernels_first else with_likely_kernels(plan)
         plan, step = aot.compile_to_fit(plan, gpu, child)  # Which serves both phases of token superposition.
     facts = summary.plan_facts(plan) | aot.step_facts(plan, step, gpu)

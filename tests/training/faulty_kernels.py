@@ -1,5 +1,6 @@
 """Implementations of attention that go wrong in each way that a kernel can."""
 
+import importlib
 import os
 import random
 import time
@@ -7,9 +8,10 @@ import time
 import jax
 import numpy as np
 
-import kernels_pallas.attention
 from kernels_pallas.attention.chunked import attention as sound
 from kernels_pallas.attention.reference import attention as reference
+
+MODULE = importlib.import_module("kernels_pallas.attention")  # In the package, the function has that name.
 
 
 def aborts(*args):
@@ -47,4 +49,4 @@ def select(operation, implementation):
 
 def install(*_):
     """In a child, before its first trial."""
-    kernels_pallas.attention.select = select
+    MODULE.select = select

@@ -8,7 +8,7 @@ import pytest
 import oxjax
 from oxjax.hardware import fitting, memory
 from oxjax.runtime import distributed
-from oxjax.tools.aot import StandIn, stand_in_plan
+from oxjax.tools.aot import AbsentGPU, absent_gpu_plan
 from oxjax.training import plan, start
 from oxjax.training.plan import lay_out, make_plan, measuring, with_likely_kernels
 from tests.helpers import TINY, assert_close, records, tiny
@@ -23,7 +23,7 @@ WIDE = {"model.hidden_size": 2048, "model.mlp.width": 8192, "model.gqa.head_dim"
 
 def llama(gpu, count, overrides=None):
     config = oxjax.load_config("llama_124m", overrides)
-    return stand_in_plan(config, config.tokenizer.vocab_size, gpu, count)
+    return absent_gpu_plan(config, config.tokenizer.vocab_size, gpu, count)
 
 
 def with_memory(monkeypatch, limit):
@@ -70,13 +70,13 @@ def test_the_limit_is_the_least_over_all_hosts(monkeypatch):
 
 
 def test_a_gpu_of_unknown_memory_keeps_the_configs_micro_batch():
-    devices = [StandIn(i, "NVIDIA Unknown", "7.5") for i in range(8)]
+    devices = [AbsentGPU(i, "NVIDIA Unknown", "7.5") for i in range(8)]
     assert lay_out(oxjax.load_config("llama_124m"), 50_304, devices).shape == (16, 32, 1024)
 
 
 @needs_mosaic
 def test_the_micro_batch_shrinks_if_autotuning_rejects_the_kernels(monkeypatch):
-    config, devices = oxjax.load_config("llama_124m"), [StandIn(0, "NVIDIA L4", "8.9")]
+    config, devices = oxjax.load_config("llama_124m"), [AbsentGPU(0, "NVIDIA L4", "8.9")]
     expected = with_likely_kernels(lay_out(config, 50_304, devices))
     monkeypatch.setattr(plan, "choose", lambda *_: ({}, "all rejected"))
     chunked = make_plan(config, 50_304, devices)

@@ -9,14 +9,14 @@ import sys
 import jax
 import pytest
 
-import kernels_pallas.attention
 from kernels_pallas.cases import Case
 from oxjax import UserError, load_config
 from oxjax.main import main
+from oxjax.model.costs import tracer
 from oxjax.runtime import autotune, devices
-from oxjax.runtime.autotune import Row, Trial, candidates, cases_of, fastest
+from oxjax.runtime.autotune import Result, Trial, candidates, cases_of, fastest
 from oxjax.runtime.child import CannotStart, Child, Failure
-from oxjax.tools.aot import StandIn
+from oxjax.tools.aot import AbsentGPU
 from oxjax.training.plan import lay_out, make_plan
 from tests.helpers import ROOT, TINY, oxjax_cli, records, tiny
 from tests.training import faulty_kernels
@@ -50,19 +50,19 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
     monkeypatch.setattr(autotune.Trials, "run", impatient)
     monkeypatch.setattr(autotune, "_claim", faulty_kernels.install)
     monkeypatch.setattr(autotune, "candidates", offered(*faulty_kernels.FAULTY, "sound"))
-    monkeypatch.setattr(kernels_pallas.attention, "select", lambda _, name: used.add(name) or faulty_kernels.sound)
+    monkeypatch.setattr(faulty_kernels.MODULE, "select", lambda _, name: used.add(name) or faulty_kernels.sound)
     train = ["train", *FLAGS, "--data=random", f"--workdir={tmp_path / 'run'}"]
 
     assert main([*train, "--max-steps=2"]) == 0
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Kernels")]
     for report in (
-        "sound for attention; chunked for residual_norm, cross_entropy (",
-        "refuses for gqa refused: it takes only heads of 64",
-        "aborts for gqa failed: crashed (Abort",
-        "hangs for gqa failed: no result in 5 s",
-        "forgets_documents for gqa wrong: ",
-        "drops_a_gradient for gqa wrong: d_k is off by 1,",
-        "pallas for gqa wrong: two runs on the same inputs differ",
+        "chunked for residual_norm, cross_entropy; sound for attention (",
+        "refuses for attention refused: it takes only heads of 64",
+        "aborts for attention failed: crashed (Abort",
+        "hangs for attention failed: no result in 5 s",
+        "forgets_documents for attention wrong: ",
+        "drops_a_gradient for attention wrong: d_k is off by 1,",
+        "pallas for attention wrong: two runs on the same inputs differ",
     ):
         assert report in line
     assert used - {"chunked"} == {"sound"}  # The chunked form is traced to learn the shapes.
@@ -78,7 +78,8 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
 def test_doctor_checks_the_kernels_of_this_machine(cache, capsys):
     assert main(["doctor", *FLAGS, "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    trial, _, _ = facts["trials"]
+    _, trial, _ = facts["trials"]
+    assert [trial["layer"] for trial in facts["trials"]] == ["norm", "gqa", "loss"]
     assert (trial["implementation"], trial["verdict"], trial["sizes"]["T"]) == ("chunked", "passed", 32)
     assert 0 < trial["error"] < 1e-5
     assert (facts["kernels"], facts["dtype"], facts["problem"]) == (
@@ -121,7 +122,7 @@ def script(cache, monkeypatch):
 def outcome(script, purpose="train", **overrides):
     script["asked"].clear()
     plan = make_plan(tiny(ATTENTION | overrides), 20, purpose=purpose)
-    return plan.model.implementation("gqa"), list(script["asked"])
+    return plan.model.implementation("attention"), list(script["asked"])
 
 
 def test_a_verdict_is_kept_until_the_case_the_versions_or_its_file_change(script, cache, monkeypatch):
@@ -159,7 +160,7 @@ def test_a_first_oleander_run_holds_at_most_13_trials(cache, monkeypatch):
     monkeypatch.setattr(Child, "call", lambda _, __, case, name, seconds: asked.append(name) or passed(1.0))
     monkeypatch.setattr(autotune, "_ampere_or_later", lambda _: True)
     plan = lay_out(load_config("oleander_150m"), 32_770)
-    chosen, _ = autotune.choose("auto", plan.model, plan.mesh, (32, 1024), "train")
+    chosen, _ = autotune.choose("auto", tracer(plan.model, plan.mesh, (32, 1024)), plan.device, "train")
     assert set(chosen.values()) == set(asked) == {"pallas"}
     assert len(chosen) == 7 < len(asked) <= 13
 
@@ -184,9 +185,9 @@ def test_a_failure_is_tried_again_by_doctor_or_after_a_day_but_not_on_resuming(s
 
 def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(script, cache, monkeypatch):
     script.update(dict.fromkeys(["pallas", "cudnn", "chunked"], CannotStart("CUDA_ERROR_DEVICE_UNAVAILABLE")))
-    monkeypatch.setattr(devices, "_nvidia_smi", lambda field: "Exclusive_Process\n")
+    monkeypatch.setattr(devices, "nvml", lambda: devices.Driver(exclusive=True))
     plan = make_plan(tiny(ATTENTION), 20)
-    assert plan.model.implementation("gqa") == "chunked"
+    assert plan.model.implementation("attention") == "chunked"
     assert "exclusive-process mode" in plan.kernel_note
     assert not list(cache.glob("*attention-*"))
 
@@ -194,17 +195,17 @@ def test_a_gpu_that_takes_no_second_process_is_explained_and_not_remembered(scri
 def test_a_layer_takes_what_is_fastest_over_all_its_cases_and_never_what_is_wrong():
     def choice(*tables):
         case = Case("grouped_matmul", "float32", {})
-        return fastest([Row("moe", case, {"pallas": pallas, "chunked": chunked}) for pallas, chunked in tables])
+        return fastest([Result(case, {"pallas": pallas, "chunked": chunked}) for pallas, chunked in tables])
 
     wrong = Trial("wrong", "output is not finite")
-    assert choice((passed(3), passed(2)), (passed(1), passed(4))) == ({"moe": "pallas"}, "")
-    assert choice((passed(1), passed(2)), (wrong, passed(2)))[0] == {"moe": "chunked"}
+    assert choice((passed(3), passed(2)), (passed(1), passed(4))) == ({"grouped_matmul": "pallas"}, "")
+    assert choice((passed(1), passed(2)), (wrong, passed(2)))[0] == {"grouped_matmul": "chunked"}
     with pytest.raises(UserError, match="even in the chunked form output is not finite"):
         choice((Trial("refused", "no"), wrong))
 
 
 def test_the_candidates_follow_the_gpu():
-    t4, a100 = StandIn(0, "Tesla T4", "7.5"), StandIn(0, "NVIDIA A100", "8.0")
+    t4, a100 = AbsentGPU(0, "Tesla T4", "7.5"), AbsentGPU(0, "NVIDIA A100", "8.0")
     assert candidates("attention", a100) == ["pallas", "cudnn", "chunked"]
     assert candidates("delta_rule", a100) == ["pallas", "chunked"]
     assert candidates("attention", t4) == candidates("attention", jax.devices()[0]) == ["chunked"]
@@ -215,12 +216,12 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
     overrides = {"mesh.data": 2, "mesh.tensor": 2, "model.num_layers": 6, "model.moe.width": 48, "model.gqa.window": 8}
     overrides |= {"model.gdn2.gate_in_kernel": True, "model.mamba3.mimo_rank": 2, "train.dtype": "bfloat16"}
     plan = lay_out(tiny(overrides, pattern=("gqa+moe", "mla", "mamba1", "mamba2", "mamba3", "gdn2")), 20)
-    cases = {kind: cases_of(plan.model, kind, plan.mesh, plan.shape[1:]) for kind in plan.model.operations}
-    assert [case.sizes for case in cases["moe"]] == [
+    cases = cases_of(tracer(plan.model, plan.mesh, plan.shape[1:]))
+    assert [case.sizes for case in cases["grouped_matmul"]] == [
         {"M": 128, "I": 32, "E": 4, "O": 24},
         {"M": 128, "I": 24, "E": 4, "O": 32},
     ]
-    (gqa,), (mamba3,), (gdn2,) = cases["gqa"], cases["mamba3"], cases["gdn2"]
+    (gqa, _), (_, mamba3), (gdn2,) = cases["attention"], cases["ssd"], cases["delta_rule"]
     assert (gqa.sizes, gqa.options["window"]) == ({"B": 2, "T": 32, "H": 1, "S": 4, "K": 8}, 8)
     assert (mamba3.operation, mamba3.sizes["R"], gdn2.operation, gdn2.sizes["H"]) == (
         "mamba3",
@@ -228,12 +229,13 @@ def test_the_cases_are_one_devices_share_of_every_kind_of_layer():
         "gated_delta_rule",
         3,
     )
-    assert (cases["conv"][-1].sizes["H"], cases["conv"][-1].options["lengths"]) == (3, (1 / 8, 1, None))
-    assert [(case.sizes, case.options["kept"]) for case in cases["norm"]] == [
+    assert (cases["short_conv"][-1].sizes["H"], cases["short_conv"][-1].options["lengths"]) == (3, (1 / 8, 1, None))
+    assert [(case.sizes, case.options["kept"]) for case in cases["residual_norm"]] == [
         ({"S": 1, "B": 2, "T": 32, "D": 32}, "float32")
     ]
-    assert [case.sizes for case in cases["loss"]] == [{"B": 32, "V": 128, "S": 1}]
-    assert len(cases) == 11
+    assert [case.sizes for case in cases["cross_entropy"]] == [{"B": 32, "V": 128, "S": 1}]
+    assert tuple(cases) == plan.model.operations
+    assert len(cases) == 9
     for case in (case for group in cases.values() for case in group):
         assert case.dtype == "bfloat16"
         case = Case(**json.loads(json.dumps(vars(case))))
@@ -252,7 +254,7 @@ from tests.helpers import tiny
 autotune.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
 for best in ("chunked", "chunked") if me else ("cudnn", "pallas"):
     autotune.Trials.run = lambda _, case, name, limit: autotune.Trial("passed", "", 0, 2 - (name == best))
-    print("chose", plan.make_plan(tiny({"mesh.data": 2}, pattern=("gqa",)), 20).model.implementation("gqa"))
+    print("chose", plan.make_plan(tiny({"mesh.data": 2}, pattern=("gqa",)), 20).model.implementation("attention"))
 """
 
 
@@ -279,7 +281,7 @@ def test_every_host_takes_the_choice_of_process_zero(cache):
         ({}, None, "0", "check the driver"),
         ({"driver": "550.54"}, None, "0", "no CUDA plugin: pip install 'oxjax[cuda12]'"),
         ({"driver": "550.54", "jax-cuda13-plugin": "1.1"}, None, "0", "too old for CUDA 13"),
-        ({"driver": "580.65", "compute_cap": "8.0\n7.0\n"}, None, "0", "pip install 'oxjax[cuda12]'"),
+        ({"driver": "580.65", "gpus": ((8, 0), (7, 0))}, None, "0", "pip install 'oxjax[cuda12]'"),
         ({"driver": "580.65", "jax-cuda13-plugin": "1.0"}, None, "0", "1.0 does not match jaxlib 1.1"),
         ({"driver": "580.65", "jax-cuda13-plugin": "1.1"}, None, "0", "'oxjax[cuda13]' brings its libraries"),
     ],
@@ -289,7 +291,7 @@ def test_a_gpu_that_jax_cannot_see_is_explained(found, platforms, visible, advic
     assert devices.unseen_gpu() is None
     monkeypatch.setattr(devices, "gpu_present", lambda: True)
     monkeypatch.setattr(devices, "versions", lambda: {"jaxlib": "1.1"} | found)
-    monkeypatch.setattr(devices, "_nvidia_smi", lambda field: found.get(field, "7.5\n"))
+    monkeypatch.setattr(devices, "nvml", lambda: devices.Driver(capabilities=found.get("gpus", ((7, 5),))))
     monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert advice in devices.unseen_gpu()

@@ -128,11 +128,11 @@ def test_training_through_the_interpreted_kernels_gives_the_chunked_losses(hybri
         histories.append(history)
     assert_close(*histories, 1e-3)
     assert hybrid == "mamba2 and mla" or set(plan.model.operations) == {
-        "gdn2",
-        "gqa",
-        "conv",
+        "delta_rule",
+        "attention",
+        "short_conv",
         "gated_norm",
-        "mix",
-        "norm",
-        "loss",
+        "residual_mix",
+        "residual_norm",
+        "cross_entropy",
     }

@@ -68,6 +68,7 @@ def test_an_extended_run_never_returns_to_bags():
 def test_the_switch_options(shift, reset):
     params = {"layers.0.mixer.A_log": np.float32([2]), "layers.0.mixer.D": np.float32([2])}
     cfg = TSTConfig(alog_shift_at_switch=shift, reset_opt_at_switch=reset)
-    state = leave_bags(cfg, TrainState(params, {"count": np.int32(7)}, LossScale.start()), 6)
+    weights = Model(tiny(vocab_size=4, num_layers=1, pattern=("mamba2",)).model).weights
+    state = leave_bags(cfg, weights, TrainState(params, {"count": np.int32(7)}, LossScale.start()), 6)
     assert_close(state.params, params | {"layers.0.mixer.A_log": np.float32([2 - shift * np.log(6)])}, 1e-6)
     assert state.optimizer["count"] == (0 if reset else 7)

@@ -42,7 +42,7 @@ ENTRY %main (a: f32[100,8], j: s32[]) -> bf16[4,8] {
 
 def plan_of(preset, overrides):
     config = oxjax.load_config(preset, overrides | {"kernels": "chunked", "train.micro_batch_size": 32})
-    return aot.stand_in_plan(config, config.tokenizer.vocab_size, "h100", 1)
+    return aot.absent_gpu_plan(config, config.tokenizer.vocab_size, "h100", 1)
 
 
 def kernel(name, trips, moved_bytes):

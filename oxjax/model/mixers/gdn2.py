@@ -15,11 +15,11 @@ from jaxtyping import Array, Float
 from kernels_pallas.delta_rule import gated_delta_rule
 from kernels_pallas.gated_norm import gated_norm
 from kernels_pallas.precision import fork
+from oxjax.config.model import GDN2Config
 from oxjax.model.cache import Context
 from oxjax.model.layers import CausalConv, Linear, RMSNorm, causal_conv, project_together
-from oxjax.model.mixers.base import Mixer, a_log_init, dt_init
-from oxjax.model.params import Initialiser, Role, normal, param, zeros
-from oxjax.model.sharding import KERNEL_AXES
+from oxjax.model.params import Initialiser, a_log_init, dt_init, normal, param, zeros
+from oxjax.model.registry import Mixer, register
 
 
 class GDN2Cache(NamedTuple):
@@ -40,14 +40,15 @@ class LowRank(nn.Module):
         return down, Linear(self.features, ("heads", None), self.initialiser, name="1")
 
 
+@register("gdn2", GDN2Config, title="Gated DeltaNet-2")
 class GDN2(Mixer):
-    operation = "delta_rule"
+    cfg: GDN2Config
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], ctx: Context, cache: GDN2Cache | None
     ) -> tuple[Float[Array, "B T D"], Context, GDN2Cache | None]:
-        cfg, init = self.model.gdn2, normal(self.model.init_std)
+        cfg, init = self.cfg, normal(self.model.init_std)
         (batch, length, width), heads, size = x.shape, cfg.heads, cfg.head_dim
         inner, by_head = heads * size, (batch, length, heads, size)
         state, window = cache or (None, None)
@@ -64,9 +65,10 @@ class GDN2(Mixer):
 
         (f_down, f_up), (g_down, g_up) = (LowRank(size, inner, init, name=name)() for name in ("f_proj", "g_proj"))
         f_low, g_low = jnp.split(project_together(x, [f_down, g_down], 1, fused)[:, :, 0], 2, axis=-1)
-        a_log = param(self, "A_log", (heads,), axes=(None,), role=Role.OTHER, init=a_log_init)
-        dt_bias = param(self, "dt_bias", (inner,), axes=(None,), role=Role.OTHER, init=dt_init).reshape(heads, size)
-        o, state = gated_delta_rule(
+        a_log = param(self, "A_log", (heads,), init=a_log_init, log_decay_rate=True)
+        dt_bias = param(self, "dt_bias", (inner,), init=dt_init).reshape(heads, size)
+        o, state = ctx.call(
+            gated_delta_rule,
             qkv.reshape(batch, length, heads, 3, size),
             project(x, "bw").reshape(batch, length, heads, 2, size),
             f_up(f_low).reshape(by_head),
@@ -77,21 +79,19 @@ class GDN2(Mixer):
             ctx.resume(state),
             erase_limit=2.0 if cfg.allow_neg_eigval else 1.0,
             store_decay=not cfg.gate_in_kernel,
-            implementation=ctx.kernels,
-            axes=KERNEL_AXES,
         )
 
         gate, weight = g_up(g_low).reshape(by_head), RMSNorm(cfg.norm_eps, name="o_norm").weight(size)
-        bias = param(g_up, "bias", (inner,), axes=(None,), role=Role.OTHER, init=zeros).reshape(heads, size)
-        o = gated_norm(o, gate, weight, bias, eps=cfg.norm_eps, implementation=ctx.gated_norm_kernels, axes=KERNEL_AXES)
+        bias = param(g_up, "bias", (inner,), init=zeros).reshape(heads, size)
+        o = ctx.call(gated_norm, o, gate, weight, bias, eps=cfg.norm_eps)
         y = Linear(width, ("embed", "heads"), init, name="o_proj")(o.reshape(batch, length, inner))
         return y, ctx, None if window is None else GDN2Cache(state, window)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> GDN2Cache:
-        cfg = self.model.gdn2
+        cfg = self.cfg
         state = jnp.zeros((batch, cfg.heads, cfg.head_dim, cfg.head_dim), jnp.float32)
         return GDN2Cache(state, jnp.zeros((batch, cfg.conv_size - 1, 3 * cfg.heads * cfg.head_dim), dtype))
 
-    def mixing_flops(self, seq_len: int) -> int:
-        cfg = self.model.gdn2
+    def flops(self, seq_len: int) -> int:
+        cfg = self.cfg
         return 6 * cfg.heads * cfg.head_dim**2  # Reading what to erase, writing the state and reading it.

@@ -4,8 +4,6 @@ Options: QK-norm, partial rotary, a sliding window, a sigmoid gate on the heads'
 residual (arXiv 2410.17897), in which every layer after the first uses v ← λ₁ v¹ + λ₂ v.
 """
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,21 +13,23 @@ from jaxtyping import Array, Float
 from kernels_pallas.attention import attention, qkv_attention
 from kernels_pallas.dispatch import PALLAS
 from kernels_pallas.rotary import angles, rotate
+from oxjax.config.model import GQAConfig
 from oxjax.model.cache import Context, KVCache, attend_to_cache
 from oxjax.model.layers import Linear, RMSNorm, Scaling, frequencies, project_together
-from oxjax.model.mixers.base import Mixer
-from oxjax.model.params import Role, constant, normal, param
-from oxjax.model.sharding import KERNEL_AXES, ways
+from oxjax.model.params import constant, normal, param
+from oxjax.model.registry import Mixer, register
+from oxjax.model.sharding import ways
 
 
+@register("gqa", GQAConfig, title="Grouped-query attention")
 class GQA(Mixer):
-    operation = "attention"
+    cfg: GQAConfig
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], ctx: Context, cache: KVCache | None
     ) -> tuple[Float[Array, "B T D"], Context, KVCache | None]:
-        cfg, init = self.model.gqa, normal(self.model.init_std)
+        cfg, init = self.cfg, normal(self.model.init_std)
         by_head = (*x.shape[:2], -1, cfg.head_dim)
 
         def projection(name: str, heads: int) -> Linear:
@@ -39,19 +39,18 @@ class GQA(Mixer):
         norms = [RMSNorm(self.model.norm_eps, name=name) for name in ("q_norm", "k_norm")] if cfg.qk_norm else []
         scaling = Scaling(cfg.rope_factor, cfg.rope_original_len, cfg.rope_low_turns, cfg.rope_high_turns)
         rates = frequencies(cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta, scaling)
-        options: dict[str, Any] = {"window": cfg.window, "implementation": ctx.kernels, "axes": KERNEL_AXES}
 
         blended = None
         if cfg.value_residual:
             blended, ctx = self._blend_values(projections.pop()(x).reshape(by_head), ctx)
 
         # The Pallas kernels can take one fused projection, as long as each device gets whole groups of heads.
-        if cache is None and ctx.kernels in PALLAS and cfg.kv_heads % ways("heads") == 0:
+        if cache is None and ctx.implementation("attention") in PALLAS and cfg.kv_heads % ways("heads") == 0:
             packed = project_together(x, projections, cfg.kv_heads, fused=True)
             packed = packed.reshape(*packed.shape[:3], -1, cfg.head_dim)
             weights = jnp.stack([norm.weight(cfg.head_dim) for norm in norms]) if norms else None
-            options |= {"frequencies": rates, "eps": self.model.norm_eps}
-            y = qkv_attention(packed, blended, weights, ctx.positions, ctx.segment_ids, **options)
+            options = {"frequencies": rates, "eps": self.model.norm_eps, "window": cfg.window}
+            y = ctx.call(qkv_attention, packed, blended, weights, ctx.positions, ctx.segment_ids, **options)
         else:
             q, k = (layer(x).reshape(by_head) for layer in projections[:2])
             v = projections[2](x).reshape(by_head) if blended is None else blended
@@ -60,7 +59,7 @@ class GQA(Mixer):
             angle = angles(ctx.positions, rates)
             q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
             if cache is None:
-                y = attention(q, k, v, ctx.segment_ids, **options)
+                y = ctx.call(attention, q, k, v, ctx.segment_ids, window=cfg.window)
             else:
                 cache, places = cache.append(ctx, k, v)
                 k, v = cache.entries
@@ -75,13 +74,13 @@ class GQA(Mixer):
     def _blend_values(self, v: Float[Array, "B T G K"], ctx: Context) -> tuple[Float[Array, "B T G K"], Context]:
         if ctx.first_values is None:
             return v, ctx.replace(first_values=v)
-        mix = param(self, "value_mix", (2,), axes=(None,), role=Role.OTHER, init=constant(0.5))
+        mix = param(self, "value_mix", (2,), init=constant(0.5))
         return (mix[0] * ctx.first_values + mix[1] * v).astype(v.dtype), ctx
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
-        cfg = self.model.gqa
+        cfg = self.cfg
         return KVCache.empty(batch, cfg.kv_heads, capacity, (cfg.head_dim, cfg.head_dim), dtype)
 
-    def mixing_flops(self, seq_len: int) -> int:
-        cfg = self.model.gqa
-        return 4 * min(seq_len // 2, cfg.window or seq_len) * cfg.heads * cfg.head_dim  # A token meets half of a row.
+    def flops(self, seq_len: int) -> int:
+        cfg = self.cfg
+        return 4 * min(seq_len // 2, cfg.window or seq_len) * cfg.heads * cfg.head_dim  # Causal, so half of the keys.

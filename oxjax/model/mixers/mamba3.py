@@ -6,7 +6,6 @@ x_r = x ⊙ mimo_x_r        Z = Σ_r x_r B̃_rᵀ        S_t = exp(a_t) (S_{t−
 y_r = S C̃_r + D x_r       out_proj Σ_r mimo_o_r ⊙ y_r ⊙ silu(z ⊙ mimo_z_r)
 """
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -19,13 +18,14 @@ from jaxtyping import Array, Bool, Float
 from kernels_pallas.mamba3 import State, mamba3
 from kernels_pallas.mamba3.phase import phase
 from kernels_pallas.rotary import rotate
+from oxjax.config.model import Mamba3Config
 from oxjax.model.cache import Context
 from oxjax.model.layers import CausalConv, Linear, RMSNorm
-from oxjax.model.mixers.base import Mixer, dt_init, out_proj_init
-from oxjax.model.params import Initialiser, Role, constant, ones, param, uniform
-from oxjax.model.sharding import KERNEL_AXES
+from oxjax.model.params import Initialiser, constant, dt_init, ones, out_proj_init, param, uniform
+from oxjax.model.registry import Mixer, register
 
-NORM_EPS, LEAST_RATE = 1e-5, 1e-4
+NORM_EPS = 1e-5
+LEAST_RATE = 1e-4
 
 
 class Mamba3Cache(NamedTuple):
@@ -34,21 +34,22 @@ class Mamba3Cache(NamedTuple):
     window: Float[Array, "B W C"] | None
 
 
+@register("mamba3", Mamba3Config, title="Mamba-3")
 class Mamba3(Mixer):
-    operation = "ssd"
+    cfg: Mamba3Config
 
     @nn.compact
     def __call__(
         self, u: Float[Array, "B T D"], ctx: Context, cache: Mamba3Cache | None
     ) -> tuple[Float[Array, "B T D"], Context, Mamba3Cache | None]:
-        cfg, (batch, length, width) = self.model.mamba3, u.shape
+        cfg, (batch, length, width) = self.cfg, u.shape
         heads, rank, inner = cfg.heads, cfg.mimo_rank, cfg.heads * cfg.head_dim
         bc = rank * cfg.groups * cfg.state_size
         state, angle, window = cache or (None, None, None)
         state = jax.tree.map(ctx.resume, state)
 
         def weight(name: str, init: Initialiser, *shape: int) -> Array:
-            return param(self, name, (heads, *shape), axes=(None,) * (1 + len(shape)), role=Role.OTHER, init=init)
+            return param(self, name, (heads, *shape), init=init)
 
         def mimo(name: str, start: float) -> Array | float:
             return weight(f"mimo_{name}", constant(start), rank, cfg.head_dim) if rank > 1 else 1.0
@@ -71,7 +72,8 @@ class Mamba3(Mixer):
         # With Δ = 0, padding neither decays, turns nor writes.
         dt = jax.nn.softplus(dt + weight("dt_bias", dt_init)) * ctx.real[..., None]
         rate = jnp.where(alpha >= 0, 1 + alpha, 1 / (1 + jnp.abs(alpha)))  # f, with no pole in the untaken branch.
-        log_decay, trapezoid = -jnp.maximum(rate, LEAST_RATE) * dt, jax.nn.sigmoid(tau)
+        log_decay = -jnp.maximum(rate, LEAST_RATE) * dt
+        trapezoid = jax.nn.sigmoid(tau)
         if self._angles():
             angles = phase(jnp.pi * jnp.tanh(theta)[:, :, None] * dt[..., None], ctx.documents, ctx.resume(angle))
             b, c, angle = rotate_ranks(b, angles), rotate_ranks(c, angles), angles[:, -1]
@@ -79,8 +81,8 @@ class Mamba3(Mixer):
         if state:
             x, b = _hold(x, state.x, ctx.real), _hold(b, state.b, ctx.real)
 
-        scan = functools.partial(mamba3, implementation=ctx.kernels, axes=KERNEL_AXES, chunk_size=cfg.chunk_size)
-        y, state = scan(x, log_decay, trapezoid * dt, (1 - trapezoid) * dt, b, c, ctx.documents, state)
+        gamma, rho = trapezoid * dt, (1 - trapezoid) * dt
+        y, state = ctx.call(mamba3, x, log_decay, gamma, rho, b, c, ctx.documents, state, chunk_size=cfg.chunk_size)
         y += weight("D", ones)[:, None, None] * x
         if cfg.output_norm:
             by_rank = y.swapaxes(2, 3)
@@ -88,10 +90,10 @@ class Mamba3(Mixer):
             y = normed.reshape(by_rank.shape).swapaxes(2, 3)
         y = (mimo("o", 1 / rank) * y * jax.nn.silu(z * mimo("z", 1))).sum(3).reshape(batch, length, inner)
         y = Linear(width, ("embed", "heads"), out_proj_init(self.model, inner), name="out_proj")(y.astype(u.dtype))
-        return y, ctx, cache and Mamba3Cache(state, angle, window)
+        return y, ctx, None if cache is None else Mamba3Cache(state, angle, window)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Mamba3Cache:
-        cfg = self.model.mamba3
+        cfg = self.cfg
         state = State(
             jnp.zeros((batch, cfg.heads, cfg.head_dim, cfg.state_size), jnp.float32),
             jnp.zeros((batch, cfg.heads, cfg.mimo_rank, cfg.head_dim), dtype),
@@ -102,12 +104,12 @@ class Mamba3(Mixer):
         angle = jnp.zeros((batch, cfg.heads, self._angles()), jnp.float32) if self._angles() else None
         return Mamba3Cache(state, angle, window)
 
-    def mixing_flops(self, seq_len: int) -> int:
-        cfg = self.model.mamba3
+    def flops(self, seq_len: int) -> int:
+        cfg = self.cfg
         return 4 * cfg.mimo_rank * cfg.heads * cfg.head_dim * cfg.state_size  # Writing the state and reading it.
 
     def _angles(self) -> int:
-        return int(self.model.mamba3.state_size * self.model.mamba3.rope_fraction / 2)
+        return int(self.cfg.state_size * self.cfg.rope_fraction / 2)
 
 
 def rotate_ranks(v: Float[Array, "B T H R N"], angles: Float[Array, "B T H M"]) -> Float[Array, "B T H R N"]:

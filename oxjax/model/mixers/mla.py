@@ -13,23 +13,24 @@ from jaxtyping import Array, Float
 from kernels_pallas.attention import attention
 from kernels_pallas.precision import matmul
 from kernels_pallas.rotary import angles, rotate
+from oxjax.config.model import MLAConfig
 from oxjax.model.cache import Context, KVCache, attend_to_cache
 from oxjax.model.layers import Linear, RMSNorm, frequencies
-from oxjax.model.mixers.base import Mixer
 from oxjax.model.params import normal
-from oxjax.model.sharding import KERNEL_AXES
+from oxjax.model.registry import Mixer, register
 
 LATENT_EPS = 1e-6  # DeepSeek's, whatever the other norms use.
 
 
+@register("mla", MLAConfig, title="Multi-head latent attention")
 class MLA(Mixer):
-    operation = "attention"
+    cfg: MLAConfig
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], ctx: Context, cache: KVCache | None
     ) -> tuple[Float[Array, "B T D"], Context, KVCache | None]:
-        cfg, init = self.model.mla, normal(self.model.init_std)
+        cfg, init = self.cfg, normal(self.model.init_std)
         by_head, key_dim = (*x.shape[:2], cfg.heads, -1), cfg.head_dim + cfg.rotary_dim
 
         if cfg.q_latent_dim is None:
@@ -51,7 +52,7 @@ class MLA(Mixer):
             k_n, v = jnp.split(unfold(c).reshape(by_head), [cfg.head_dim], axis=-1)
             q = jnp.concatenate([q_n, q_r], axis=-1)
             k = jnp.concatenate([k_n, jnp.broadcast_to(k_r, q_r.shape)], axis=-1)
-            y = attention(q, k, v, ctx.segment_ids, implementation=ctx.kernels, axes=KERNEL_AXES)
+            y = ctx.call(attention, q, k, v, ctx.segment_ids)
         else:
             u = unfold.weight(cfg.kv_latent_dim)
             u_k, u_v = jnp.split(u.reshape(cfg.heads, -1, cfg.kv_latent_dim), [cfg.head_dim], axis=1)
@@ -63,9 +64,9 @@ class MLA(Mixer):
         return Linear(x.shape[-1], ("embed", "heads"), init, name="o_proj")(y.reshape(*x.shape[:2], -1)), ctx, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
-        cfg = self.model.mla
+        cfg = self.cfg
         return KVCache.empty(batch, 1, capacity, (cfg.kv_latent_dim + cfg.rotary_dim,), dtype)
 
-    def mixing_flops(self, seq_len: int) -> int:
-        cfg = self.model.mla
-        return seq_len * cfg.heads * (cfg.head_dim + cfg.rotary_dim + cfg.value_dim)  # A token meets half of the row.
+    def flops(self, seq_len: int) -> int:
+        cfg = self.cfg
+        return seq_len * cfg.heads * (cfg.head_dim + cfg.rotary_dim + cfg.value_dim)  # Causal, so half of the keys.
