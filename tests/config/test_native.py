@@ -66,6 +66,9 @@ def test_an_item_keeps_its_own_brackets(text, tokens):
         ({"train": 8}, "train is a section"),
         ({"train.seq_len": "8.5"}, "train.seq_len='8.5' must be a whole number"),
         ({"optim.muon_lr": "nan"}, "must be a finite number"),
+        ({"train.seq_len": True}, "train.seq_len=True must be a whole number"),
+        ({"train.seq_len": "1e999999999"}, "must be a whole number"),
+        ({"train.remat": 2}, "train.remat=2 must be true or false"),
         ({"optim.name": "adam"}, "did you mean adamw"),
         ({"model.gqa.kv_heads": 3}, "^model.gqa.kv_heads=3 must divide heads=4$"),
     ],
@@ -159,3 +162,18 @@ def test_the_reference_page_is_current():
     page = script["PAGE"].read_text(encoding="utf-8")
     assert page == script["render"](), "run: python docs/generate_config.py"
     assert "|  |" not in page, "every field needs a comment that gives its meaning"
+
+
+def test_integers_keep_every_digit():
+    assert load_config(TINY, {"train.max_tokens": "9007199254740993"}).train.max_tokens == 2**53 + 1
+
+
+def test_none_is_text_in_a_file_and_unsets_in_a_flag():
+    path = write({"data": {"separator": "None"}, "optim": {"grad_clip": "None"}}, name="mine.yaml")
+    assert_fields(load_config(path), {"data.separator": "None", "optim.grad_clip": None})
+    assert load_config(path, {"data.separator": "None"}).data.separator is None
+
+
+def test_yamls_older_words_for_a_switch():
+    Path("mine.yaml").write_text("train: {remat: yes}\ndata: {doc_masking: off}\nsample: {prompt: no}\n")
+    assert_fields(load_config("mine.yaml"), {"train.remat": True, "data.doc_masking": False, "sample.prompt": "no"})
