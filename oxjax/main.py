@@ -5,29 +5,26 @@ import sys
 from collections.abc import Sequence
 
 from oxjax import console
-from oxjax.cli import data, decode, evaluate, generate, info, pack, push, report, serve, train
+from oxjax.cli import data, inference, info, publish, train
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.version import __version__
 
+DESCRIPTION = """From raw text to a trained hybrid language model.
+
+examples:
+  oxjax train nano_start                  train a first model, in about a minute
+  oxjax train nano --data books/          train a preset on your own text
+  oxjax generate runs/nano --prompt The   continue a prompt
+  oxjax COMMAND --help                    show a command's flags"""
+
 
 def make_parser() -> Parser:
-    parser = Parser(prog="oxjax", description="From raw text to a trained hybrid language model.")
+    parser = Parser(prog="oxjax", description=DESCRIPTION, epilog="With no command, the flags mean train.")
+    parser.lists_presets = True
     parser.add_argument("--version", action="version", version=f"oxjax {__version__}")
-    parser.epilog = "Start with `oxjax train nano_start`. With no command, the flags mean train."
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (
-        train,
-        info,
-        data,
-        decode,
-        generate,
-        evaluate,
-        report,
-        pack,
-        push,
-        serve,
-    ):
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (train, inference, info, data, publish):
         module.add_commands(commands)
     return parser
 
@@ -39,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        given, (words, overrides) = words, split_overrides(words)
-        args = make_parser().parse_args(words)
+        flags, overrides = split_overrides(words)
+        args = make_parser().parse_args(flags)
         if overrides and "takes_config" not in args:
-            raise UserError(f"{words[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
-        args.overrides, args.words, args.whole_process = overrides, given, argv is None
+            raise UserError(f"{flags[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
+        vars(args).update(overrides=overrides, words=words, whole_process=argv is None)
         with console.messages(as_json=vars(args).get("headless", False)):
             return args.run(args) or 0
     except UserError as error:
@@ -58,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        return _fail("out of memory: lower the batch size or the length, or choose a narrower --dtype", 2)
+        return _fail("out of memory: lower the batch size or the sequence length, or choose a narrower --dtype", 2)
 
 
 def _fail(message: str, status: int) -> int:

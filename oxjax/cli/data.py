@@ -1,17 +1,21 @@
-"""The data steps, one at a time: `train-tokenizer`, `preprocess` and `inspect-dataset`."""
+"""The commands that work on data: `train-tokenizer`, `preprocess`, `inspect-dataset` and `decode`."""
 
 import argparse
+import codecs
+import io
 import json
 import logging
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from oxjax.cli.config_flags import add_config, load, overrides_of
+from oxjax.cli.arguments import add_command, add_config, load, overrides_of
 from oxjax.compat import krill
-from oxjax.config.fields import RepoId, convert
+from oxjax.config.fields import DATA, PER_START, RepoId, convert, fields_of, fields_with
+from oxjax.config.schema import Config, DataConfig
 from oxjax.config_loader import Loaded, Source
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -19,54 +23,62 @@ from oxjax.files import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_run, is_tokenizer
 from oxjax.hub import require_token
 from oxjax.storage.store import HubStore
 
-ABOUT_DATA = ("data.", "tokenizer.", "train.seq_len", "model.vocab_size", "init.path", "init.architecture")
-SHOWN_TOKENS = 128  # Of a row.
+SHOWN_TOKENS = 128  # `inspect-dataset` shows this many tokens of each sequence.
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("train-tokenizer", help="train a tokenizer on a sample of the data")
-    add_config(parser, "CONFIG|DATA", _about_data)
+    ignored = _ignored_fields()
+    parser = add_command(commands, train_tokenizer, "CONFIG|DATA", "books/ --vocab-size 8192 -o tokenizer/")
     parser.add_argument("-o", "--output", metavar="DIR", help="default: tokenizer.path, or else ./tokenizer")
     parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder")
     parser.add_argument("--push", action="store_true", help="also upload it, to --repo or to krill's tokenizer.hub_id")
     parser.add_argument("--repo", metavar="OWNER/NAME", help="the Hub repository for --push")
     parser.add_argument("--public", action="store_true", help="make a new repository public")
-    parser.set_defaults(run=train_tokenizer)
+    add_config(parser, "CONFIG|DATA", ignored)
 
-    parser = commands.add_parser("preprocess", help="turn the data into token shards, or check and finish them")
-    add_config(parser, "CONFIG|DATA", _about_data)
+    parser = add_command(commands, preprocess, "CONFIG|DATA", "books/ --tokenizer gpt2 -o shards/")
     parser.add_argument("-o", "--output", metavar="DIR", help="default: data.prepared, or else the cache")
     parser.add_argument("--shard", metavar="I/N", help="do only the I-th of N machines' shares, from 0")
     parser.add_argument("--force", action="store_true", help="replace shards that were made from something else")
-    parser.set_defaults(run=preprocess)
+    add_config(parser, "CONFIG|DATA", ignored)
 
-    parser = commands.add_parser("inspect-dataset", help="counts, document lengths and the first rows' tokens")
-    add_config(parser, "CONFIG|DATA", _about_data)
-    parser.add_argument("--rows", type=int, metavar="N", help="rows to show the start of (default: 5)")
+    parser = add_command(commands, inspect_dataset, "CONFIG|DATA", "books/ --tokenizer bytes --rows 2")
+    parser.add_argument("--rows", type=int, metavar="N", help="sequences to show the start of (default: 5)")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
-    parser.set_defaults(run=inspect_dataset)
+    add_config(parser, "CONFIG|DATA", ignored)
+
+    parser = add_command(commands, decode, "TOKENIZER", "runs/nano --ids 11,12,13", "--data shards/")
+    text = "a file, a name such as gpt2, or a folder of a model or of shards"
+    parser.add_argument("first", nargs="?", metavar="TOKENIZER", help=text)
+    parser.add_argument("--tokenizer", "--vocab", "-m", "--model", help="TOKENIZER, as a flag")
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--ids", metavar="1,2,3", help="without it or --data, they are read from standard input")
+    given.add_argument("-d", "--data", metavar="PATH", help="a token file, or a folder of shards")
 
 
-def _about_data(field: str) -> bool:
-    return field.startswith(ABOUT_DATA) and field != "data.prefetch"
+def _ignored_fields() -> set[str]:
+    return {*fields_of(Config)} - {*fields_with(Config, DATA)} | {*fields_with(Config, PER_START)}
 
 
 def _load(args: argparse.Namespace, **more: str) -> Loaded:
     """With no CONFIG, every field has its default. The first argument may then be the data."""
-    overrides, name, first = overrides_of(args), args.config, args.first
+    overrides = overrides_of(args)
+    name, first = args.config, args.first
     if first and _is_data(first):
         if "data.paths" in overrides:
             raise UserError(f"{first} is data, and so is --data: give each path as --data")
         overrides["data.paths"] = [first]
     elif first and name:
         raise UserError(f"give one CONFIG, not {first} and {name}")
-    elif not (name := name or first) and "data.paths" not in overrides:
+    elif first:
+        name = first
+    elif not name and "data.paths" not in overrides:
         raise UserError("give a CONFIG, or --data")
     if twice := more.keys() & overrides.keys():
         raise UserError(f"--output and {twice.pop()} both name the folder: keep one")
     loaded = load(Source(name), args, overrides | more)
-    if idle := [field for field in overrides if not _about_data(field)]:
+    if idle := [field for field in overrides if field in _ignored_fields()]:
         log.warning("%s has no effect on the data", ", ".join(idle))
     if not loaded.config.data.paths and loaded.translation.trainer:
         raise UserError(f"{name} names no data set: give --data")
@@ -77,13 +89,14 @@ def _is_data(name: str) -> bool:
     path = Path(name).expanduser()
     if name in presets() or path.suffix.lower() in CONFIG_SUFFIXES or is_run(path):
         return False
-    return path.exists() or not re.fullmatch(r"[\w-]+", name)  # Otherwise a misspelt preset.
+    return path.exists() or not re.fullmatch(r"[\w-]+", name)  # A bare word is taken for a misspelt preset.
 
 
 def train_tokenizer(args: argparse.Namespace) -> None:
+    """Train a tokenizer on a sample of the data."""
     loaded = _load(args)
-    config, name = loaded.config, args.output or loaded.config.tokenizer.path or "tokenizer"
-    t = loaded.translation
+    config, t = loaded.config, loaded.translation
+    name = args.output or config.tokenizer.path or "tokenizer"
     if t.trainer and is_hub_id(name) and not args.output and "tokenizer.path" not in t.overrides:
         if t.trainer != krill.NAME:
             raise UserError(
@@ -129,6 +142,7 @@ def _tokenizer_store(args: argparse.Namespace, loaded: Loaded) -> HubStore | Non
 
 
 def preprocess(args: argparse.Namespace) -> None:
+    """Turn data into token shards, or check and finish them."""
     share = re.fullmatch(r"(\d+)/(\d+)", args.shard or "0/1")
     if not share or int(share[1]) >= int(share[2]):
         raise UserError(f"--shard {args.shard} must be I/N, with I from 0 to N - 1")
@@ -141,7 +155,7 @@ def preprocess(args: argparse.Namespace) -> None:
 
     if corpus := prepare_share(loaded.config, None, Job(int(share[1]), int(share[2]), args.force, verify=True)):
         log.info(
-            "%s rows of %s tokens to train on, and %s tokens for validation",
+            "%s sequences of %s tokens to train on, and %s tokens for validation",
             *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.num_tokens)),
         )
         for source in filter(None, [*corpus.sources, corpus.validation]):
@@ -149,13 +163,16 @@ def preprocess(args: argparse.Namespace) -> None:
 
 
 def inspect_dataset(args: argparse.Namespace) -> None:
+    """Show counts, document lengths and the first sequences."""
     if args.rows is not None and (args.rows < 0 or args.json):
         raise UserError(f"--rows {args.rows} must be at least 0, and has no meaning with --json")
-    _warn(loaded := _load(args))
+    loaded = _load(args)
+    _warn(loaded)
     from oxjax.data.corpus import prepare_corpus
     from oxjax.tools import inspect
 
-    facts = inspect.facts(corpus := prepare_corpus(loaded.config))
+    corpus = prepare_corpus(loaded.config)
+    facts = inspect.facts(corpus)
     if args.json:
         return print(json.dumps(facts))
     print(printable("\n".join(inspect.in_words(facts))))
@@ -165,10 +182,51 @@ def inspect_dataset(args: argparse.Namespace) -> None:
         for i in range(min(len(rows), 5 if args.rows is None else args.rows)):
             ids = rows[i].tokens.tolist()
             shown = inspect.show_tokens(ids[:SHOWN_TOKENS], corpus.tokenizer, colour)
-            print(f"\nRow {i} of {printable(source.name)}\n{shown}{' …' * (len(ids) > SHOWN_TOKENS)}")
+            print(f"\nSequence {i} of {printable(source.name)}\n{shown}{' …' if len(ids) > SHOWN_TOKENS else ''}")
 
 
 def _warn(loaded: Loaded) -> None:
-    """Of the command line's settings only. `train` names a foreign config's idle keys."""
+    """Warns only of overrides with no effect. `train` also names such keys of a foreign config."""
     for notice in loaded.idle_overrides():
         log.warning("%s", notice)
+
+
+def decode(args: argparse.Namespace) -> None:
+    """Turn token ids into text, with special tokens by name."""
+    from oxjax.data import corpus, sources
+    from oxjax.data.shards import Shards
+    from oxjax.tokenizer import Tokenizer
+
+    if args.first and args.tokenizer:
+        raise UserError(f"give one TOKENIZER, not {args.first} and {args.tokenizer}")
+    found = sources.training_sources(DataConfig(paths=(args.data,))) if args.data else []
+    if found and found[0].inputs:
+        raise UserError(f"--data {args.data} must be token files or shards: `oxjax preprocess` makes them")
+    carried = (item.tokenizer() for source in found for item in source.items if isinstance(item, Shards))
+    name = args.first or args.tokenizer
+    if (tokenizer := Tokenizer.load(name) if name else next(carried, None)) is None:
+        raise UserError("give the TOKENIZER that made the ids: a file, a model's folder, or a name such as gpt2")
+    blocks: Iterable[list[int]]
+    if found:
+        stream = corpus.read_whole(found[0], DataConfig(), tokenizer, tokenizer.vocab_size).stream
+        blocks = (ids.tolist() for ids in stream.blocks(len(stream)))
+    else:
+        blocks = [_ids(sys.stdin.read() if args.ids is None else args.ids, tokenizer.vocab_size)]
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():  # A file gets the text itself.
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    show = printable if sys.stdout.isatty() else str
+    spellings = tokenizer.spellings
+    encoded = (b"".join(spellings[token] for token in block) for block in blocks)
+    for i, text in enumerate(codecs.iterdecode(encoded, "utf-8", "replace")):
+        print(show(text.removeprefix(" ") if tokenizer.adds_space and not i else text), end="")
+    if not found or sys.stdout.isatty():
+        print()
+
+
+def _ids(text: str, vocab_size: int) -> list[int]:
+    words = re.findall(r"[^\s,\[\]\ufeff]+", text)
+    if bad := [word for word in words if not re.fullmatch("[0-9]{1,9}", word) or int(word) >= vocab_size]:
+        raise UserError(f"{bad[0][:40]!r} is not a token id of this vocabulary, which has 0 to {vocab_size - 1}")
+    if not words:
+        raise UserError("there are no ids: give --ids, --data, or numbers on standard input")
+    return list(map(int, words))

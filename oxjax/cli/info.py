@@ -1,7 +1,4 @@
-"""The commands that look at a config: `info`, `bench` and `doctor`.
-
-`info` on a model, of which no weights are read.
-"""
+"""The commands that look at a config or a model without training it: `info`, `bench` and `doctor`."""
 
 import argparse
 import dataclasses
@@ -10,16 +7,27 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from oxjax.cli.config_flags import BENCH, add_config, add_flags, load, overrides_of, source_of
+from oxjax.cli.arguments import (
+    BENCH,
+    add_command,
+    add_config,
+    add_flags,
+    add_json,
+    given,
+    load,
+    overrides_of,
+    source_of,
+)
 from oxjax.compat.translation import tokenizer_on_disk
-from oxjax.config.fields import Count, convert, flatten
-from oxjax.config.load import write_config
+from oxjax.config.fields import RUN_ONLY, Count, convert, fields_of, fields_with
+from oxjax.config.load import values_of, write_config
+from oxjax.config.schema import Config
 from oxjax.config_loader import Loaded, Source, default_workdir
 from oxjax.console import printable
 from oxjax.errors import UserError
 from oxjax.files import is_hub_model, presets
 
-LAYER_TYPES = {  # blazr's names, by block or else by mixer. It has no Mamba-1 or GDN-2.
+LAYER_TYPES = {  # The names that the blazr server gives layers, by block or else by mixer.
     "gqa": "StandardTransformer",
     "mla+moe": "MlaWithMoe",
     "mla": "MlaWithMlp",
@@ -28,10 +36,65 @@ LAYER_TYPES = {  # blazr's names, by block or else by mixer. It has no Mamba-1 o
     "mamba3": "Mamba3",
     "gdn2": "Gdn2",
 }
+NO_SHAPES = ("workdir", "optim", "schedule", "bench")  # `doctor` ignores these sections too.
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(
+        commands, info, "CONFIG|MODEL", "nano", "llama_124m --gpu h100", "nano -o mine.py", "runs/nano"
+    )
+    parser.add_argument("-m", "--model", help="a run folder, a model's folder or a Hub id")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
+    parser.add_argument("--force", action="store_true", help="let --output replace a file")
+    parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
+    parser.add_argument("--devices", metavar="N", help="how many of --gpu (default: 1)")
+    parser.add_argument("--hlo", metavar="FILE", help="write the optimised HLO of the step compiled for --gpu")
+    add_json(parser)
+    add_config(parser, "CONFIG|MODEL")
+
+    parser = add_command(commands, bench, "CONFIG", "nano", "nano --config.bench.batch_sizes=4,8,16")
+    add_flags(parser, BENCH)
+    add_json(parser)
+    add_config(parser, ignored=fields_with(Config, RUN_ONLY))
+
+    parser = add_command(commands, doctor, "CONFIG", "nano")
+    add_json(parser)
+    add_config(parser, ignored=_ignored_by_doctor())
+
+
+def _ignored_by_doctor() -> set[str]:
+    return {*fields_with(Config, RUN_ONLY), *(name for name in fields_of(Config) if name.startswith(NO_SHAPES))}
+
+
+def _vocab_size(loaded: Loaded) -> int:
+    """Returns the size of the vocabulary without reading any data."""
+    from oxjax.data.corpus import vocab_size_of
+    from oxjax.tokenizer import Tokenizer
+
+    config, name = loaded.config, loaded.config.tokenizer.path
+    at_hand = name and ("tokenizer.path" in loaded.translation.overrides or tokenizer_on_disk(name))
+    size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
+    if name and not at_hand:
+        log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)
+    return size
+
+
+def info(args: argparse.Namespace) -> None:
+    """Show the layers, parameters, FLOPs and memory."""
+    name, overrides = source_of(args, "CONFIG or MODEL"), overrides_of(args)
+    if args.force and not args.output:
+        raise UserError("--force has no meaning without --output")
+    if args.gpu is None and (idle := given(args, "devices", "hlo")):
+        raise UserError(f"--{next(iter(idle))} has no meaning without --gpu")
+    args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
+    if is_model(name):
+        return model_info(name, args, overrides)
+    _config_info(load(Source(name), args, overrides), args)
 
 
 def is_model(name: str) -> bool:
-    """Rather than a config."""
+    """Tells a model from a config."""
     path = Path(name).expanduser()
     return name not in presets() and (path.is_dir() or path.suffix == ".safetensors" or is_hub_model(name))
 
@@ -51,7 +114,7 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
     cfg = record.model
     facts = summary.model_facts(Model(cfg), record.seq_len)
     if record.parameters:
-        more = record.parameters - facts["parameters"]  # In the file than in oxjax's layers.
+        more = record.parameters - facts["parameters"]  # The file may hold more than oxjax's layers do.
         sizes = {"parameters": more, "active_parameters": more, "weight_bytes": 4 * more}
         facts |= {key: facts[key] + size for key, size in sizes.items()}
     facts |= {key: getattr(record, key) for key in ("context", "vocabulary", "refusal")} | {
@@ -69,65 +132,6 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
     print(json.dumps(facts) if args.json else printable(summary.table(lines)))
 
 
-NOT_BENCHED = (
-    *("data.", "train.max_", "train.epochs", "init.checkpoint", "init.state", "compile."),
-    *("eval.", "sample.", "checkpoint.", "export.", "log.", "hub.", "diloco."),
-)
-NOT_EXAMINED = (*NOT_BENCHED, "workdir", "optim.", "schedule.", "bench.")
-log = logging.getLogger(__name__)
-
-
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("info", help="layers, parameters, FLOPs and memory of a config or a model")
-    add_config(parser, "CONFIG|MODEL")
-    parser.add_argument("-m", "--model", help="a run folder, a model's folder or a Hub id")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write CONFIG as a native .py or .json config")
-    parser.add_argument("--force", action="store_true", help="let --output replace a file")
-    parser.add_argument("--gpu", type=str.lower, help="compile the train step for an absent GPU, such as h100")
-    parser.add_argument("--devices", metavar="N", help="how many of --gpu (default: 1)")
-    parser.add_argument("--hlo", metavar="FILE", help="write the optimised HLO of the step compiled for --gpu")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=info)
-
-    parser = commands.add_parser("bench", help="tokens per second, MFU and peak memory of a config's train step")
-    add_config(parser, acts=lambda field: not field.startswith(NOT_BENCHED))
-    add_flags(parser, BENCH)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=bench)
-
-    parser = commands.add_parser("doctor", help="check this machine, and its kernels at a config's shapes")
-    add_config(parser, acts=lambda field: not field.startswith(NOT_EXAMINED))
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=doctor)
-
-
-def _vocab_size(loaded: Loaded) -> int:
-    """Without reading any data."""
-    from oxjax.data.corpus import vocab_size_of
-    from oxjax.tokenizer import Tokenizer
-
-    config, name = loaded.config, loaded.config.tokenizer.path
-    at_hand = name and ("tokenizer.path" in loaded.translation.overrides or tokenizer_on_disk(name))
-    size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
-    if name and not at_hand:
-        log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)
-    return size
-
-
-def info(args: argparse.Namespace) -> None:
-    name, overrides = source_of(args, "CONFIG or MODEL"), overrides_of(args)
-    if args.force and not args.output:
-        raise UserError("--force has no meaning without --output")
-    if args.devices is not None and args.gpu is None:
-        raise UserError("--devices has no meaning without --gpu")
-    if args.hlo is not None and args.gpu is None:
-        raise UserError("--hlo has no meaning without --gpu")
-    args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
-    if is_model(name):
-        return model_info(name, args, overrides)
-    _config_info(load(Source(name), args, overrides), args)
-
-
 def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     config, t = loaded.config, loaded.translation
     if args.output:
@@ -142,7 +146,7 @@ def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     if t.trainer:
         origins = loaded.origins()
         facts["translation"] = {"from": t.trainer, "origins": origins, "notices": loaded.notices()}
-        values = dict(flatten(dataclasses.asdict(config)))
+        values = values_of(config)
         lines.append(f"\nTranslated from {t.trainer}; other fields have their defaults:")
         lines += [f"  {f'{field} = {values[field]!r}':<56}  {origin}" for field, origin in origins.items()]
     print(json.dumps(facts) if args.json else printable("\n".join(lines)))
@@ -165,9 +169,10 @@ def _plan_info(loaded: Loaded, gpu: str | None, count: int, hlo: Path | None) ->
 
 
 def doctor(args: argparse.Namespace) -> None:
+    """Check this machine, and its kernels at a config's shapes."""
     loaded = load(Source(source_of(args)), args, overrides_of(args))
     loaded.warn()
-    if unused := sorted(name for name in loaded.translation.overrides if name.startswith(NOT_EXAMINED)):
+    if unused := sorted(loaded.translation.overrides.keys() & _ignored_by_doctor()):
         log.warning("%s has no effect: doctor goes by the model's shapes and the devices", ", ".join(unused))
     from oxjax.tools.doctor import examine
 
@@ -178,16 +183,22 @@ def doctor(args: argparse.Namespace) -> None:
 
 
 def bench(args: argparse.Namespace) -> None:
+    """Measure a step's tokens per second, MFU and peak memory."""
     run_bench(load(Source(source_of(args)), args, overrides_of(args)), args.json)
 
 
 def run_bench(loaded: Loaded, as_json: bool) -> None:
     config, overrides = loaded.config, loaded.translation.overrides
     loaded.warn()
-    sizes, idle = config.bench.batch_sizes, NOT_BENCHED + (() if config.bench.profile else ("workdir",))
+    sizes = config.bench.batch_sizes
     if "train.batch_size" in overrides and "bench.batch_sizes" not in overrides:
         sizes = ()
-    if unused := sorted(name for name in overrides if name.startswith(idle + ("train.batch_size",) * bool(sizes))):
+    ignored = set(fields_with(Config, RUN_ONLY))
+    if not config.bench.profile:
+        ignored.add("workdir")
+    if sizes:
+        ignored.add("train.batch_size")
+    if unused := sorted(overrides.keys() & ignored):
         log.warning("%s has no effect: bench times --iters steps on random tokens and saves nothing", ", ".join(unused))
     from oxjax.reporting import summary
     from oxjax.tools import bench

@@ -1,7 +1,4 @@
-"""`train`: a run from a config, in this process or in several.
-
-What `--resume` and krill's `train.resume` ask for.
-"""
+"""The commands of a run: `train`, in this process or in several, and `report`."""
 
 import argparse
 import dataclasses
@@ -15,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import oxjax
-from oxjax.cli.config_flags import HUB, add_config, add_flags, load, overrides_of, source_of
+from oxjax.cli.arguments import HUB, add_command, add_config, add_flags, load, overrides_of, source_of
 from oxjax.cli.info import run_bench
 from oxjax.compat import oxidizr
 from oxjax.compat.krill import RESUME
@@ -27,75 +24,36 @@ from oxjax.errors import Stopped, UserError
 from oxjax.files import saved_steps
 from oxjax.runtime.launch import Place, run_locally
 
-SPELLINGS = RESUME | {"never": "never"}
-
-
-def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
-    """The config, and how to resume in its own run folder."""
-    config, workdir = loaded.config, Path(loaded.config.workdir or "").expanduser()
-    if flag is None:
-        return config, loaded.translation.resume
-    if mode := SPELLINGS.get(flag.lower()):
-        return config, mode
-
-    run, step = _find_checkpoint(flag)
-    if run == workdir.resolve():
-        if step not in (None, max(_steps(run))):
-            raise UserError(f"--resume {flag} is not the run's latest checkpoint: give another --workdir to branch off")
-        return config, "local"
-    if any(name.startswith("init.") for name in loaded.translation.overrides):
-        raise UserError(f"--resume {flag} and --config.init both say where to start: keep one")
-    init = InitConfig(path=str(run), checkpoint=None if step is None else str(step), state=True)
-    return dataclasses.replace(config, init=init), "auto"
-
-
-def _steps(run: Path) -> list[int]:
-    return saved_steps(run / "checkpoints")
-
-
-def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
-    """`flag` is a run folder, its checkpoints/, or one step in there."""
-    path = Path(flag).expanduser().resolve()
-    if not flag or not path.exists():
-        raise UserError(f"--resume {flag!r} must be auto, local, remote, never, or a run folder that exists")
-    if _steps(path):
-        return path, None
-    if path.name == "checkpoints" and _steps(path.parent):
-        return path.parent, None
-    if path.parent.name == "checkpoints" and path.name.isdecimal():
-        return path.parents[1], int(path.name)
-    weights = [path] if path.suffix == ".safetensors" else list(path.glob("*.safetensors"))
-    if any(file.name != "model.safetensors" for file in weights):
-        raise UserError(
-            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba layers compute "
-            "other functions than the papers': start from a folder that it has packed with --from, or train afresh"
-        )
-    if weights:
-        raise UserError(f"--resume {flag} has weights only: start from them with --from")
-    raise UserError(f"--resume {flag} holds no oxjax checkpoint: give a run folder, or its checkpoints/STEP")
-
-
+RESUME_WORDS = RESUME | {"never": "never"}
 Status = Annotated[int, Rule(lambda n: 0 <= n < 256, "between 0 and 255")]
 log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("train", help="train a model, or resume its run")
+    parser = add_command(
+        commands, train, "CONFIG", "nano_start", "nano --data books/ --max-minutes 30", "runs/nano --max-steps 500"
+    )
     add_config(parser)
     text = "auto (default), local, remote, never, or a run folder or its checkpoints/STEP to go on from"
     parser.add_argument("--resume", metavar="HOW", help=text)
     parser.add_argument("--headless", action="store_true", help="print JSON lines and no progress bar")
-    add_flags(parser, HUB)
-    text = "start so many processes on this machine, with one GPU each if it has any"
+    add_flags(parser.add_argument_group("Hugging Face Hub"), HUB)
+    text = "start N processes on this machine, with one GPU each if it has any"
     parser.add_argument("--num-processes", "--num_processes", metavar="N", help=text)
     text = "the exit status after SIGTERM or Ctrl-C has stopped and saved the run (default: 0)"
     parser.add_argument("--stopped-status", default=0, metavar="N", help=text)
-    parser.set_defaults(run=train)
+
+    parser = add_command(commands, report, "RUN ...", "runs/nano", "runs/a runs/b -o both.html")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, finished or not; several are overlaid")
+    text = "default: report.html, in the run's folder or, for several runs, in the current one"
+    parser.add_argument("-o", "--output", metavar="FILE", help=text)
 
 
 def train(args: argparse.Namespace) -> int:
-    source, place = Source(source_of(args)), Place.of(os.environ)
-    loaded = load(source, args, overrides_of(args))
+    """Train a model, or resume its run."""
+    source = Source(source_of(args))
+    loaded = load(source, args, overrides_of(args), adopt=False)  # A run that resumes does not need that model.
+    place = Place.of(os.environ)
     count = convert(Count, args.num_processes or (place.processes if place else 1), "--num-processes")
     stopped_status = convert(Status, args.stopped_status, "--stopped-status")
     if place and count != place.processes:
@@ -122,22 +80,27 @@ def train(args: argparse.Namespace) -> int:
     try:
         result = oxjax.train(config, resume=resume, headless=args.headless)
     except Stopped as stop:
-        status, lines = stopped_status, [f"Stopped. The same command will continue from step {stop.step:,}"]
+        status = stopped_status
+        lines = [f"Stopped. The same command will continue from step {stop.step:,}"]
     except BaseException as error:
         if place or args.whole_process:
             _leave_soon(error)
         raise
     else:
-        status, lines = 0, _closing_lines(result, config, source, args)
+        status = 0
+        lines = _closing_lines(result, config, source, args)
     if not (place and place.rank):
-        (log.info if args.headless else output)(printable("\n".join(lines)))
+        show = log.info if args.headless else output
+        show(printable("\n".join(lines)))
     return status
 
 
 def _leave_soon(error: BaseException) -> None:
-    """On its way out a process waits for the compiler's thread, and for other processes that may be waiting for it."""
-    status = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UserError | OSError) else 1
-    leaving = threading.Timer(1 if status == 130 else 5, os._exit, [status])
+    """Forces the exit, which would otherwise wait for the compiler's thread and for the other processes."""
+    if isinstance(error, KeyboardInterrupt):
+        leaving = threading.Timer(1, os._exit, [130])
+    else:
+        leaving = threading.Timer(5, os._exit, [2 if isinstance(error, UserError | OSError) else 1])
     leaving.daemon = True
     leaving.start()
 
@@ -152,7 +115,7 @@ def _import_training() -> None:
 
 
 def _keep_stdout_for_python() -> None:
-    """Gloo, which joins CPU processes, announces each connection there."""
+    """Silences what native code prints, since Gloo announces each connection between CPU processes."""
     sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
     discard(1)
 
@@ -164,7 +127,8 @@ def _warn(loaded: Loaded) -> None:
 
 
 def _closing_lines(result: Any, config: Config, source: Source, args: argparse.Namespace) -> list[str]:
-    folder, score = shlex.quote(str(result.workdir)), result.validation
+    folder = shlex.quote(str(result.workdir))
+    score = result.validation
     line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
     if score:
         line += f": validation loss {score.loss:.3f}"
@@ -180,3 +144,62 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
         lines.append(f"Extend it:  repeat the command with {longer or f'{flag} {2 * result.step}{instead}'}")
         lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
     return lines
+
+
+def apply_resume(loaded: Loaded, flag: str | None) -> tuple[Config, str]:
+    """Returns the config and the mode that `--resume`, or else krill's `train.resume`, asks for."""
+    config = loaded.config
+    workdir = Path(config.workdir or "").expanduser()
+    if flag is None:
+        return config, loaded.translation.resume
+    if mode := RESUME_WORDS.get(flag.lower()):
+        return config, mode
+
+    run, step = _find_checkpoint(flag)
+    if run == workdir.resolve():
+        if step not in (None, max(_steps(run))):
+            raise UserError(f"--resume {flag} is not the run's latest checkpoint: give another --workdir to branch off")
+        return config, "local"
+    if any(name.startswith("init.") for name in loaded.translation.overrides):
+        raise UserError(f"--resume {flag} and --config.init both say where to start: keep one")
+    init = InitConfig(path=str(run), checkpoint=None if step is None else str(step), state=True)
+    return dataclasses.replace(config, init=init), "auto"
+
+
+def _steps(run: Path) -> list[int]:
+    return saved_steps(run / "checkpoints")
+
+
+def _find_checkpoint(flag: str) -> tuple[Path, int | None]:
+    """Returns the run and the step that `flag` names: a run folder, its checkpoints/, or one step in there."""
+    path = Path(flag).expanduser().resolve()
+    if not flag or not path.exists():
+        raise UserError(f"--resume {flag!r} must be auto, local, remote, never, or a run folder that exists")
+    if _steps(path):
+        return path, None
+    if path.name == "checkpoints" and _steps(path.parent):
+        return path.parent, None
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        return path.parents[1], int(path.name)
+    weights = [path] if path.suffix == ".safetensors" else list(path.glob("*.safetensors"))
+    if any(file.name != "model.safetensors" for file in weights):
+        raise UserError(
+            f"--resume {flag}: oxidizr's weight files hold no optimiser state, and its Mamba layers compute "
+            "other functions than the papers': start from a folder that it has packed with --from, or train afresh"
+        )
+    if weights:
+        raise UserError(f"--resume {flag} has weights only: start from them with --from")
+    raise UserError(f"--resume {flag} holds no oxjax checkpoint: give a run folder, or its checkpoints/STEP")
+
+
+def report(args: argparse.Namespace) -> None:
+    """Write the curves and samples of runs as one HTML file."""
+    from oxjax.reporting.report import FILE, write_page
+
+    runs = list(dict.fromkeys(Path(run).expanduser() for run in args.runs))
+    usual = runs[0] / FILE if len(runs) == 1 else Path(FILE)
+    path = usual if args.output is None else Path(args.output).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():  # A slip must not cost a run its records.
+        raise UserError(f"cannot write the page to {path}: give -o the name of a file that ends in .html")
+    write_page(runs, path)
+    print(printable(str(path)))

@@ -16,7 +16,7 @@ import pytest
 import oxjax
 from benchmarks.serve_load import MALFORMED, load
 from benchmarks.served import Served, served
-from oxjax.cli.serve import served_name
+from oxjax.cli.inference import served_name
 from oxjax.config.load import save_config
 from oxjax.inference import server as routes
 from oxjax.inference.engine import Engine

@@ -1,0 +1,234 @@
+"""The commands that publish a model: `pack` and `push`. On a terminal they ask for what the flags leave open."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import oxjax
+from oxjax import files
+from oxjax.cli.arguments import PREFIX, add_command, add_model, only_one
+from oxjax.config.fields import RepoId, build, convert
+from oxjax.config.load import as_overrides
+from oxjax.config.schema import ExportConfig
+from oxjax.console import printable
+from oxjax.errors import UserError
+
+PACKED = Path("hf")  # Holds <user>/<name>.
+SEARCHED = ("runs", "checkpoints")
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, pack, "[MODEL]", "runs/nano --checkpoint best -o best/")
+    parser.epilog = f"{PREFIX}export.FIELD=VALUE changes one of the run's export settings."
+    add_model(parser)
+    add = parser.add_argument
+    add("--checkpoint-dir", metavar="DIR", help="without MODEL, where to look for runs (default: runs, checkpoints)")
+    add("-o", "--output", metavar="DIR", help="default: hf/USER/NAME, or with no user, export/ in the run folder")
+    add("-n", "--name", help="the model's name (default: export.model_name, or that of the run folder)")
+    add("-u", "--username", metavar="USER", help="your name on the Hub (default: HF_USERNAME, also from .env)")
+    add("--dtype", help="the type of the weights: float32, bfloat16 or float16 (default: the run's export.dtype)")
+    add("--format", default="hf", help="hf, the layout of transformers, is the default and the only one")
+    add("--verify", action="store_true", help="load the result in transformers, and compare (needs the extra `verify`)")
+    parser.set_defaults(takes_config=True)
+
+    parser = add_command(commands, push, "[MODEL]", "runs/nano --repo me/nano")
+    add = parser.add_argument
+    add("first", nargs="?", metavar="MODEL", help="an export, a run, or USER/NAME under hf/ (default: look in hf/)")
+    add("-m", "--model", help="MODEL, as a flag")
+    add("--repo", metavar="OWNER/NAME", help="default: as the folder under hf/, or hub.repo, or USER/NAME")
+    seen = parser.add_mutually_exclusive_group().add_argument
+    seen("--private", action="store_true", default=None, help="only you see it (the default for a new repository)")
+    seen("--public", action="store_false", dest="private", help="anyone sees it")
+    add("-t", "--token", help="default: HF_TOKEN, also from .env, or the stored login")
+    add("-y", "--yes", action="store_true", help="do not ask for confirmation")
+    add("--create-repo", action="store_true", help="as in oxidizr: a missing repository is always created")
+
+
+def pack(args: argparse.Namespace) -> None:
+    """Export a checkpoint as a folder that transformers loads."""
+    changes = _export_settings(args)
+    source = _source(args)
+    user = args.username or (None if args.output else hub_setting("HF_USERNAME"))
+    is_run = files.is_run(Path(source).expanduser())
+    if not (args.output or user or is_run):
+        raise UserError(f"{source} is not a run folder: say where to write with --output or --username")
+
+    from oxjax.formats import export, verify
+    from oxjax.formats.model_card import history_of
+
+    export.require_format(args.format)
+    which = args.checkpoint or (_choose_checkpoint(Path(source).expanduser()) if is_run else None)
+    model = oxjax.load_model(source, checkpoint=which, tokenizer=args.tokenizer)
+    history = history_of(model).with_settings(changes)
+    if not history.settings.model_name:
+        history = history.with_settings({"model_name": Path(source).resolve().name.partition("@")[0] or None})
+    if user:
+        repo = convert(RepoId, f"{user}/{slug(history.settings.model_name or '')}", "USER/NAME")
+        history = dataclasses.replace(history, repo=repo)
+    target = Path(args.output or (PACKED / repo if user else Path(source, "export"))).expanduser()
+    if args.verify:
+        verify.require_verifiable(model, history.settings)
+    export.write_export(model, target, history, args.format)
+    log.info("Packed step %d in %s", model.step, history.settings.dtype)
+    if args.verify:
+        found = verify.verify(model, target, history.settings)
+        ids = f", the same {found.text_tokens} ids for a text" if found.text_tokens else ""
+        log.info("%s gives logits within %.1e%s, and the same greedy tokens", found.architecture, found.difference, ids)
+    print(printable(str(target)))
+
+
+def _export_settings(args: argparse.Namespace) -> dict[str, Any]:
+    if others := [name for name in args.overrides if not name.startswith("export.")]:
+        raise UserError(f"pack changes only the export's settings, so {PREFIX}{others[0]} has no meaning")
+    flags = {name: x for name, x in (("model_name", args.name), ("dtype", args.dtype)) if x is not None}
+    changes = {name.removeprefix("export."): x for name, x in as_overrides(args.overrides).items()}
+    if twice := min(changes.keys() & flags.keys(), default=None):
+        raise UserError(f"export.{twice} is set both by its short flag and by {PREFIX}export.{twice}: keep one")
+    build(ExportConfig, changes | flags, "export.")  # A mistake is reported before the weights are read.
+    return changes | flags
+
+
+def _source(args: argparse.Namespace) -> str:
+    if args.first is not None or args.model is not None:
+        return only_one("MODEL or --checkpoint-dir", args.first, args.model, args.checkpoint_dir)
+    places = [args.checkpoint_dir] if args.checkpoint_dir else SEARCHED
+    if runs := [run for place in places for run in _runs_in(Path(place).expanduser())]:
+        return str(one_of("run", runs))
+    raise UserError(f"there is no run with a checkpoint in {' or '.join(places)}: give MODEL or --checkpoint-dir")
+
+
+def _runs_in(place: Path) -> Iterator[Path]:
+    for at, inside, _ in os.walk(place.parent if place.name == "checkpoints" and files.is_run(place.parent) else place):
+        if files.is_run(Path(at)):
+            inside.clear()
+            if files.saved_steps(Path(at, "checkpoints")):
+                yield Path(at)
+
+
+def _choose_checkpoint(path: Path) -> str | None:
+    from oxjax.storage.run_folder import RunFolder
+
+    run = RunFolder(path)
+    if not has_terminal() or not (latest := run.latest()):
+        return None
+    steps = files.saved_steps(run.checkpoints)[::-1]
+    best = f"best, validation loss {latest.best_loss or 0:.3f}"
+    marks = [(latest.step, "latest"), (latest.total_steps, "final"), (latest.best_step, best)]
+    marks += [(step, "cpt") for step in latest.cpt_steps]
+    lines = [", ".join([f"step {step}", *(mark for at, mark in marks if at == step)]) for step in steps]
+    return str(steps[choose(f"Which checkpoint of {path}?", lines)])
+
+
+def slug(name: str) -> str:
+    """Returns the name in a form that the Hub allows for a repository."""
+    if not name.isascii() or not (slug := re.sub(r"[^\w.-]+|[.-]{2,}", "-", name)[:96].strip(".-")):
+        raise UserError(f"{name!r} is no name for the Hub, which takes ASCII: use pack's --name or push's --repo")
+    return slug
+
+
+def push(args: argparse.Namespace) -> None:
+    """Upload an export to the Hugging Face Hub."""
+    folder = _export_to_push(args)
+    asked = convert(RepoId | None, args.repo, "--repo")
+    if not args.yes and not has_terminal():
+        raise UserError("push asks before it uploads, and there is no terminal to ask on: give --yes")
+
+    from oxjax.formats.export import published_files, upload_export
+    from oxjax.formats.load import describe
+    from oxjax.formats.model_card import read_history
+    from oxjax.hub import require_token
+    from oxjax.storage.store import HubStore
+    from oxjax.storage.tensors import Tensors
+
+    step = describe(folder).step
+    history = read_history(folder)
+    place = folder.absolute()
+    Tensors(folder)  # Refuses weights that are missing or cut short.
+    token = require_token(args.token or hub_setting("HF_TOKEN"))
+    packed = place.parent.parent.resolve() == PACKED.resolve() and not files.is_run(place.parent)
+    repo = asked or ("/".join(place.parts[-2:]) if packed else history.repo)
+    if not repo:
+        name = slug(history.settings.model_name or (place.parent if files.is_run(place.parent) else place).name)
+        repo = f"{hub_setting('HF_USERNAME') or HubStore(name, token).token_owner()}/{name}"
+    store = HubStore(repo, token)
+    existing = store.is_private()
+    private = args.private is not False if existing is None else existing
+    seen = "private" if private else "public"
+    if args.private not in (None, private):
+        raise UserError(
+            f"{repo} exists and is {seen}: change that in its settings on the Hub, or choose another --repo"
+        )
+
+    sizes = [path.stat().st_size for path in published_files(folder).values()]
+    plan = f"{len(sizes)} files ({sum(sizes) / 1e6:,.1f} MB) of {folder}"
+    plan += f" to the {'new' if existing is None else 'existing'} {seen} repository {repo}"
+    if not args.yes and ask(f"Upload {plan}? [y/N]").lower() not in ("y", "yes"):
+        log.info("Nothing was uploaded")
+        return
+    log.info("Uploading %s", plan)
+    store.create(private)
+    upload_export(store, folder, f"Upload the model at step {step}")
+    print(printable(store.address))
+
+
+def _export_to_push(args: argparse.Namespace) -> Path:
+    if args.first is None and args.model is None:
+        if found := [folder for folder in PACKED.glob("*/[!.]*") if files.is_export(folder)]:
+            return one_of("export", found)
+        raise UserError(f"there is no export in {PACKED}/: give one as MODEL, or run `oxjax pack --username USER`")
+    given = Path(only_one("MODEL", args.first, args.model)).expanduser()
+    for folder in (given, given / "export", PACKED / given):
+        if files.is_export(folder):
+            return folder
+    raise UserError(f"{given} is not an export, and holds none: `oxjax pack` writes one")
+
+
+def has_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty()) and sys.stderr.isatty()
+
+
+def ask(question: str) -> str:
+    print(printable(question), end=" ", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.readline()):
+        print(file=sys.stderr)
+        raise UserError("there was no answer, so nothing is done")
+    return line.strip()
+
+
+def choose(title: str, choices: Sequence[str]) -> int:
+    """Returns the index of the user's choice. The first is the default, and a single one is taken without asking."""
+    if len(choices) == 1:
+        return 0
+    numbers = [str(number) for number in range(1, len(choices) + 1)]
+    lines = [f"{number:>3}. {choice}" for number, choice in zip(numbers, choices, strict=True)]
+    print(printable("\n".join([title, *lines])), file=sys.stderr)
+    while (answer := ask(f"Choose 1 to {len(choices)} [1]:") or "1") not in numbers:
+        pass
+    return numbers.index(answer)
+
+
+def one_of(what: str, folders: Sequence[Path]) -> Path:
+    """Lets the user choose among folders, with the newest first."""
+    folders = sorted(folders, key=lambda folder: (-folder.stat().st_mtime, folder))
+    if folders[1:] and not has_terminal():
+        shown = ", ".join(map(str, folders[:5])) + (", ..." if folders[5:] else "")
+        raise UserError(f"there is more than one {what} ({shown}): give one as MODEL")
+    return folders[choose(f"Which {what}?", list(map(str, folders)))]
+
+
+def hub_setting(name: Literal["HF_TOKEN", "HF_USERNAME"]) -> str | None:
+    """Reads the environment, or else `.env` in the working directory. Nothing else in that file has any effect."""
+    from dotenv import dotenv_values
+
+    try:
+        value = os.environ.get(name) or dotenv_values(".env", encoding="utf-8-sig").get(name)
+    except UnicodeDecodeError:
+        raise UserError(".env is not UTF-8 text: save it as that") from None
+    return (value or "").strip() or None
