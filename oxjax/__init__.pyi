@@ -10,7 +10,9 @@ from .formats.export import export as export
 from .formats.load import load_model as load_model
 from .inference.generate import generate as generate
 from .inference.generate import stream as stream
+from .inference.scoring import logits as logits
 from .model.trained import TrainedModel as TrainedModel
+from .model.trained import count_parameters as count_parameters
 from .storage.metrics import load_metrics as load_metrics
 from .trainer import TrainResult as TrainResult
 from .trainer import train as train

@@ -4,19 +4,16 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from oxjax.config.fields import Count, Natural, convert
 from oxjax.errors import UserError, first_line, import_extra, suggest
 from oxjax.model.trained import TrainedModel, require_model
 
 KEPT = ("results", "group_subtasks", "versions", "n-shot", "n-samples", "higher_is_better")
-RESAMPLES = 1000  # For the standard error of what is no mean. lm-eval's 100,000 need a fork, which JAX forbids.
-# lm-eval's survey of the machine is not kept. It would run git, which complains outside a repository, and pip.
-UNASKED: dict[str, Any] = dict.fromkeys(("get_git_commit_hash", "add_env_info"), lambda *_: None)
+RESAMPLES = 1000  # For bootstrapped standard errors. lm-eval's 100,000 need a fork, which JAX forbids.
 log = logging.getLogger(__name__)
 
 
@@ -30,10 +27,10 @@ def evaluate_tasks(
     seq_len: int | None = None,
     batch_size: int | None = None,
 ) -> dict[str, Any]:
-    """Scores by task and metric under "results", as lm-eval has them, with its "n-shot", "n-samples" and "versions".
+    """Runs lm-eval, and returns its "results" by task and metric, with its "n-shot", "n-samples" and "versions".
 
     `tasks` are names, patterns or YAML files, and `include_path` is a folder with more. `limit` is for each task.
-    `seq_len` is the most tokens that the model sees: by default its declared context, or else its training rows.
+    `seq_len` is the context length: by default the one that the model declares, or else that of training.
     """
     require_model(model)
     limit, num_fewshot = convert(Count | None, limit, "limit"), convert(Natural | None, num_fewshot, "num_fewshot")
@@ -45,7 +42,7 @@ def evaluate_tasks(
     adapter = Adapter(model, seq_len or model.context or model.seq_len, batch_size)
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:
-        with contextlib.redirect_stdout(sys.stderr), mock.patch.multiple("lm_eval.evaluator", create=True, **UNASKED):
+        with contextlib.redirect_stdout(sys.stderr), _without_machine_survey():
             manager, names = _find(convert(tuple[str, ...], tasks, "tasks"), include_path)
             found = lm_eval.simple_evaluate(
                 adapter,
@@ -67,6 +64,19 @@ def evaluate_tasks(
     return {key: found[key] for key in KEPT if key in found}
 
 
+@contextlib.contextmanager
+def _without_machine_survey() -> Iterator[None]:
+    """lm-eval has no switch for its survey, which runs pip, and git, which complains outside a repository."""
+    from lm_eval import evaluator
+
+    originals = {name: x for name, x in vars(evaluator).items() if name in ("get_git_commit_hash", "add_env_info")}
+    vars(evaluator).update(dict.fromkeys(originals, lambda *_: None))
+    try:
+        yield
+    finally:
+        vars(evaluator).update(originals)
+
+
 def _find(wanted: Sequence[str], include_path: str | os.PathLike[str] | None) -> tuple[Any, list[str]]:
     from lm_eval.tasks import TaskManager
 
@@ -80,8 +90,9 @@ def _find(wanted: Sequence[str], include_path: str | os.PathLike[str] | None) ->
         manager = TaskManager(include_path=folder)
     names: list[str] = []
     for name in wanted:
-        if not (matches := manager.match_tasks([name]) or [name] * Path(name).is_file()):
+        matches = manager.match_tasks([name])
+        if not matches and not Path(name).is_file():
             hint = suggest(name, manager.all_tasks)
             raise UserError(f"unknown task {name}: {hint if hint.endswith('?') else '`lm-eval ls tasks` lists all'}")
-        names += matches
+        names += matches or [name]
     return manager, list(dict.fromkeys(names))

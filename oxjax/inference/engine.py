@@ -1,10 +1,8 @@
-"""Continuous batching (Orca, OSDI 2022): requests join and leave a running batch, a slot each.
+"""Continuous batching (Orca, OSDI 2022) with chunked prefill: requests join and leave a running batch, a slot each.
 
-A step reads one chunk of some prompts and then one token for everyone else, so a long prompt stalls nobody. How a
-product is summed depends on its shape. So a step always has the same shape, however many slots are in use, and a
-prompt is always cut at the same places: a request's logits are the same to the bit, alone and in a crowd.
-
-The engine's side on the device: a decoding state with a row for each slot, and the programs that advance it.
+A step prefills one chunk of a few prompts, and then decodes one token for every other request, so a long prompt stalls
+nobody. The rounding of a matrix product depends on its shape. So a step has the same shape however many slots are in
+use, and a prompt is always cut at the same places: in one engine, other requests change no bit of a request's logits.
 """
 
 import collections
@@ -25,95 +23,106 @@ from oxjax.inference.request import NOT_FINITE, Request, Update
 from oxjax.model.cache import KVCache
 from oxjax.model.decoder import Cache, Model
 from oxjax.model.params import Params, Role
-from oxjax.model.trained import TrainedModel
+from oxjax.model.trained import TrainedModel, count_parameters
 
-_HELD: weakref.WeakKeyDictionary[TrainedModel, Params] = weakref.WeakKeyDictionary()
+# A prefill chunk is prompts × tokens. A CPU gains nothing from a larger one, and would pay for the padding.
+CPU_CHUNK, ACCELERATOR_CHUNK = (1, 32), (4, 128)
+FIRST_CAPACITY, GROWTH = 256, 4  # Each size of the KV cache is compiled anew, so there are few.
+MAX_SLOTS = 16  # The batch size of `run_requests`.
+CHEAP_PREFILL = 1e9  # Up to this many parameters × tokens, decoding a prompt is quicker than compiling a prefill.
+_CAST_PARAMS: weakref.WeakKeyDictionary[TrainedModel, Params] = weakref.WeakKeyDictionary()
 
 
 def for_decoding(model: TrainedModel) -> TrainedModel:
-    """With its weights on the device and its matrices in the compute type. Those of `model` are left as they are."""
-    if model not in _HELD:
-        weights, narrow = model.model.weights, (Role.MATRIX, Role.EMBEDDING)
-        params = {name: jnp.asarray(w) for name, w in model.params.items()}
-        _HELD[model] = {n: w.astype(model.model.dtype) if weights[n].role in narrow else w for n, w in params.items()}
-    return dataclasses.replace(model, params=_HELD[model])
+    """Returns a copy with the weights on the device and the matrices cast to the model's precision, once per model."""
+    if model not in _CAST_PARAMS:
+        params = {name: jnp.asarray(weight) for name, weight in model.params.items()}
+        for name, weight in params.items():
+            if model.model.weights[name].role in (Role.MATRIX, Role.EMBEDDING):
+                params[name] = weight.astype(model.model.dtype)
+        _CAST_PARAMS[model] = params
+    return dataclasses.replace(model, params=_CAST_PARAMS[model])
 
 
-class Reading(NamedTuple):
+class Logits(NamedTuple):
+    rows: list[int]  # The batch row of each slot that was given.
     last: Float[np.ndarray, "B V"]  # The logits after each row's last token.
-    every: Callable[[int], Float[np.ndarray, "T V"]]  # Computes those after all tokens of a row.
+    all_positions: Callable[[int], Float[np.ndarray, "T V"]]  # Computes the logits after every token of one row.
 
 
 class Slots:
+    """The engine's side on the device: the KV caches and recurrent states, with one batch row for each slot."""
+
     def __init__(self, model: TrainedModel, count: int, capacity: int) -> None:
-        self.model, self.params, self.count, self.capacity = model.model, for_decoding(model).params, count, capacity
-        # Were the state's sharding left to the compiler, it could change from call to call, with a new program each.
-        sharding = self.model.head(self.params).sharding
-        self.sharding = (
-            NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
-        )
+        self.model, self.params = model.model, for_decoding(model).params
+        self.count, self.capacity = count, capacity
+        # If the compiler chose the cache's sharding, that could change between calls, and each would compile again.
+        self.sharding = self.model.head(self.params).sharding
+        if isinstance(self.sharding, NamedSharding):
+            self.sharding = NamedSharding(self.sharding.mesh, PartitionSpec())
         self.clear()
 
     def clear(self) -> None:
-        self.cache: Any = None  # Frees the old state before the new one is made.
-        self.cache = _programs(self.model, self.sharding).empty(self.count, self.capacity)
+        self.cache: Any = None  # This frees the old cache before the new one is allocated.
+        self.cache = _programs(self.model, self.sharding).init_cache(self.count, self.capacity)
 
     def grow(self, capacity: int) -> None:
         def longer(x: Any) -> Any:
-            room = ((0, 0), (0, 0), (0, capacity - self.capacity), (0, 0))
-            return x._replace(entries=tuple(jnp.pad(e, room) for e in x.entries)) if _is_kv(x) else x
+            padding = ((0, 0), (0, 0), (0, capacity - self.capacity), (0, 0))
+            return x._replace(entries=tuple(jnp.pad(e, padding) for e in x.entries)) if _is_kv(x) else x
 
         self.cache = jax.device_put(jax.tree.map(longer, self.cache, is_leaf=_is_kv), self.sharding)
         self.capacity = capacity
 
-    def scrub(self) -> None:
-        """A slot's next user gives its old keys and values no weight, but 0 · NaN is NaN."""
+    def remove_nans(self) -> None:
+        """A slot's next request gives the old keys and values a weight of zero, but 0 · NaN is NaN."""
         self.cache = jax.device_put(jax.tree.map(jnp.nan_to_num, self.cache), self.sharding)
 
-    def read(self, shape: tuple[int, int], runs: Mapping[int, tuple[int, Sequence[int]]]) -> tuple[list[int], Reading]:
-        """Gives each slot in `runs` the tokens that follow those it has read, of which 0 starts it afresh.
+    def forward(self, shape: tuple[int, int], inputs: Mapping[int, tuple[int, Sequence[int]]]) -> Logits:
+        """Runs the model on `inputs`, which has a position and the next tokens for each slot. Position 0 resets a slot.
 
-        Returns the row of the result that belongs to each. There is one program for each `shape` of rows × tokens.
+        One program is compiled for each `shape` of rows × tokens.
         """
-        whole = shape[0] == self.count
-        used = list(runs if whole else range(len(runs)))
-        tokens, counts, fresh = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32), np.zeros(shape[0], bool)
-        rows = np.full(shape[0], self.count, np.int32)  # What a spare row writes falls outside the state.
-        for row, (slot, (before, run)) in zip(used, runs.items(), strict=True):
-            tokens[row, : len(run)], counts[row], fresh[row], rows[row] = run, len(run), before == 0, slot
+        all_slots = shape[0] == self.count
+        rows = list(inputs if all_slots else range(len(inputs)))
+        tokens, counts, reset = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32), np.zeros(shape[0], bool)
+        slots = np.full(shape[0], self.count, np.int32)  # An unused row writes out of bounds, which is dropped.
+        for row, (slot, (position, ids)) in zip(rows, inputs.items(), strict=True):
+            tokens[row, : len(ids)] = ids
+            counts[row], reset[row], slots[row] = len(ids), position == 0, slot
         programs = _programs(self.model, self.sharding)
-        last, hidden, self.cache = programs.read(
-            self.params, self.cache, None if whole else rows, tokens, counts, fresh
+        last, hidden, self.cache = programs.forward(
+            self.params, self.cache, None if all_slots else slots, tokens, counts, reset
         )
-        return used, Reading(np.asarray(last), lambda row: np.asarray(programs.logits(self.params, hidden, row)))
+        return Logits(rows, np.asarray(last), lambda row: np.asarray(programs.logits(self.params, hidden, row)))
 
 
 class Programs(NamedTuple):
-    empty: Callable[..., Any]
-    read: Callable[..., Any]
+    init_cache: Callable[..., Any]
+    forward: Callable[..., Any]
     logits: Callable[..., Any]
 
 
 @functools.cache
 def _programs(model: Model, sharding: Sharding) -> Programs:
-    def read(
+    def forward(
         params: Params,
         cache: Cache,
-        rows: Int[Array, " B"] | None,
+        slots: Int[Array, " B"] | None,
         tokens: Int[Array, "B T"],
         counts: Int[Array, " B"],
-        fresh: Bool[Array, " B"],
+        reset: Bool[Array, " B"],
     ) -> tuple[Float[Array, "B V"], Float[Array, "B T D"], Cache]:
         def take(x: Any) -> Any:
             if _is_kv(x):
-                return KVCache(x.entries, take(x.length), rows)
-            return _where(fresh, jnp.zeros((), x.dtype), x if rows is None else x[rows])
+                return KVCache(x.entries, take(x.length), slots)
+            return _where(reset, jnp.zeros((), x.dtype), x if slots is None else x[slots])
 
         def put_back(old: Any, new: Any) -> Any:
             if _is_kv(old):
                 return KVCache(new.entries, put_back(old.length, new.length))
-            # Padding may move a state's last bits, and how often a slot sits out depends on the others.
-            return _where(counts == 0, old, new) if rows is None else old.at[rows].set(new, mode="drop")
+            # Padding may change a state's last bits, and how often a slot is idle depends on the other requests.
+            return _where(counts == 0, old, new) if slots is None else old.at[slots].set(new, mode="drop")
 
         real = jnp.arange(tokens.shape[1]) < counts[:, None]
         out = model(params, tokens[..., None], real.astype(jnp.int32), jax.tree.map(take, cache, is_leaf=_is_kv))
@@ -125,7 +134,7 @@ def _programs(model: Model, sharding: Sharding) -> Programs:
 
     return Programs(
         jax.jit(model.init_cache, static_argnums=(0, 1), out_shardings=sharding),
-        jax.jit(read, donate_argnums=1, out_shardings=sharding),
+        jax.jit(forward, donate_argnums=1, out_shardings=sharding),
         jax.jit(logits, out_shardings=sharding),
     )
 
@@ -138,23 +147,20 @@ def _is_kv(x: Any) -> bool:
     return isinstance(x, KVCache)
 
 
-# Prompts × tokens that are read at once. A CPU has nothing to gain from more, and would pay for the padding.
-CPU_CHUNK, ACCELERATOR_CHUNK = (1, 32), (4, 128)
-FIRST_CAPACITY, GROWTH = 256, 4
-CHEAP = 1e9  # Weights × tokens that are read one token at a time sooner than another program is compiled.
-
-
 class Engine:
+    """The scheduler. Each `step` admits waiting requests to free slots, then prefills, then decodes."""
+
     def __init__(self, model: TrainedModel, slots: int, capacity: int, chunk: tuple[int, int] | None = None) -> None:
-        rows, tokens = chunk or (CPU_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK)
-        self.slots, self.chunk = Slots(model, slots, capacity), (min(rows, slots), tokens)
+        prompts, tokens = chunk or (CPU_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK)
+        self.slots = Slots(model, slots, capacity)
+        self.prefill_shape, self.decode_shape = (min(prompts, slots), tokens), (slots, 1)
         self.waiting: collections.deque[Request] = collections.deque()
-        self.running: dict[Request, int] = {}  # With their slots. The first has waited longest for a chunk.
+        self.running: dict[Request, int] = {}  # Each has a slot. The first has waited longest for a prefill chunk.
 
     def compile(self) -> None:
         """Runs every program that a step can need."""
-        for shape in (self.chunk, (self.slots.count, 1)):
-            self.slots.read(shape, {})[1].every(0)
+        for shape in (self.prefill_shape, self.decode_shape):
+            self.slots.forward(shape, {}).all_positions(0)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -164,7 +170,7 @@ class Engine:
             self.waiting.remove(request)
 
     def reset(self) -> None:
-        """A step that failed may have consumed the state."""
+        """Starts again after a failed step, which may have consumed the donated cache."""
         self.running.clear()
         self.slots.clear()
 
@@ -172,38 +178,50 @@ class Engine:
         free = sorted(set(range(self.slots.count)) - set(self.running.values()), reverse=True)
         while free and self.waiting:
             self.running[self.waiting.popleft()] = free.pop()
-        chunked = [request for request in self.running if request.in_prompt and self.chunk[1] > 1]
-        stepping = [request for request in self.running if request not in chunked]
-        return [*self._read(self.chunk, chunked[: self.chunk[0]]), *self._read((self.slots.count, 1), stepping)]
+        prompts, tokens = self.prefill_shape
+        prefill = [request for request in self.running if request.in_prefill and tokens > 1]
+        decode = [request for request in self.running if request not in prefill]
+        return [*self._advance(self.prefill_shape, prefill[:prompts]), *self._advance(self.decode_shape, decode)]
 
-    def _read(self, shape: tuple[int, int], requests: list[Request]) -> Iterator[tuple[Request, Update]]:
+    def _advance(self, shape: tuple[int, int], requests: list[Request]) -> Iterator[tuple[Request, Update]]:
         if not requests:
             return
-        runs = {self.running[request]: (request.position, request.unread(shape[1])) for request in requests}
-        while any(before + len(run) > self.slots.capacity for before, run in runs.values()):
+        inputs = {self.running[request]: (request.position, request.next_tokens(shape[1])) for request in requests}
+        while any(position + len(ids) > self.slots.capacity for position, ids in inputs.values()):
             self.slots.grow(GROWTH * self.slots.capacity)
-        rows, reading = self.slots.read(shape, runs)
-        for request, row in zip(requests, rows, strict=True):
-            slot = self.running[request] = self.running.pop(request)
-            count, scored = len(runs[slot][1]), request.score_prompt and request.in_prompt
-            if update := request.advance(reading.every(row)[:count] if scored else reading.last[row, None], count):
+        logits = self.slots.forward(shape, inputs)
+        for request, row in zip(requests, logits.rows, strict=True):
+            slot = self.running[request] = self.running.pop(request)  # It moves to the back of the line.
+            count = len(inputs[slot][1])
+            if request.score_prompt and request.in_prefill:
+                update = request.advance(logits.all_positions(row)[:count], count)
+            else:
+                update = request.advance(logits.last[row, None], count)
+            if update:
                 if update.finish:
                     del self.running[request]
                 if update.finish == "error":
-                    self.slots.scrub()
+                    self.slots.remove_nans()
                 yield request, update
 
 
-def run_request(model: TrainedModel, request: Request) -> Iterator[Update]:
-    """Runs one request in an engine of its own, which compiles as little as it can."""
-    length, capacity = len(request.prompt), FIRST_CAPACITY
-    while capacity < length + min(request.sampler.max_tokens, 1024):  # An answer rarely takes all that it may.
+def run_requests(model: TrainedModel, requests: Sequence[Request]) -> Iterator[tuple[Request, Update]]:
+    """Runs requests to their ends in an engine of their own, which compiles as little as it can."""
+    capacity = FIRST_CAPACITY
+    # An answer rarely takes all the tokens that it may, and the KV cache can grow later.
+    while any(capacity < len(request.prompt) + min(request.sampler.max_tokens, 1024) for request in requests):
         capacity *= GROWTH
-    short = length <= CPU_CHUNK[1] and length * sum(w.size for w in model.params.values()) <= CHEAP
-    engine = Engine(model, 1, capacity, (1, 1) if short else None)
-    engine.add(request)
+    longest = max(len(request.prompt) for request in requests)
+    skip_prefill = longest <= CPU_CHUNK[1] and longest * count_parameters(model) <= CHEAP_PREFILL
+    slots = min(MAX_SLOTS, 1 << (len(requests) - 1).bit_length())  # A power of two, so that few sizes are compiled.
+    engine = Engine(model, slots, capacity, (1, 1) if skip_prefill else None)
+    engine.waiting.extend(requests)
     while engine.waiting or engine.running:
-        for _, update in engine.step():
+        for request, update in engine.step():
             if update.finish == "error":
                 raise UserError(NOT_FINITE)
-            yield update
+            yield request, update
+
+
+def run_request(model: TrainedModel, request: Request) -> Iterator[Update]:
+    return (update for _, update in run_requests(model, [request]))

@@ -1,8 +1,6 @@
-"""The engine's updates in OpenAI's shapes. A whole reply is a stream that has been gathered.
+"""OpenAI's protocol: the bodies of requests, replies and errors.
 
-What a request may say. A field is honoured, or cannot change the result, or is refused.
-
-An answer other than 200, as OpenAI's error object.
+A field of a request is honoured, or cannot change the result, or is refused. A whole reply is a gathered stream.
 """
 
 import abc
@@ -26,20 +24,7 @@ from oxjax.tokenizer import Tokenizer
 KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 MAX_MESSAGE = 400  # A message may quote the request.
-
-
-class RefusalError(Exception):
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, kind = status, KINDS.get(status, "invalid_request_error")
-        error = {"message": message[:MAX_MESSAGE], "type": kind, "param": param and param[:MAX_MESSAGE], "code": code}
-        self.body: dict[str, Any] = {"error": error}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, HEADERS.get(self.status))
-
-
-# Of OpenAI's interface: fields that say nothing about the text, and those of which only the default is offered.
+# These fields of OpenAI's cannot change the text. Of those in DEFAULT_ONLY, only the default is supported.
 HARMLESS = {"model", "user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "annotations"}
 HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "include_obfuscation"}
 DEFAULT_ONLY: dict[str, list[Any]] = {
@@ -59,6 +44,22 @@ List = Annotated[list[T], Field(fail_fast=True)]  # Or a long list would get an 
 Top = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Id = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+Json = dict[str, Any]
+Updates = AsyncIterator[tuple[int, Update]]
+
+
+class APIError(Exception):
+    """An HTTP status other than 200, with OpenAI's error object."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = KINDS.get(status, "invalid_request_error")
+        error = {"message": message[:MAX_MESSAGE], "type": kind, "param": param and param[:MAX_MESSAGE], "code": code}
+        self.body: dict[str, Any] = {"error": error}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, HEADERS.get(self.status))
 
 
 class Body(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
@@ -74,9 +75,9 @@ class Body(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False)
         try:  # This parser refuses NaN, lone surrogates and deep nesting, all of which Python's lets through.
             fields = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
         except ValueError as error:
-            raise RefusalError(400, f"the body is not valid JSON: {error}") from None
+            raise APIError(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
-            raise RefusalError(400, "the body must be a JSON object")
+            raise APIError(400, "the body must be a JSON object")
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
@@ -87,7 +88,7 @@ class Body(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False)
         for name, field in cls.model_fields.items():
             if param in getattr(field.validation_alias, "choices", ()) and problem["type"] == "extra_forbidden":
                 cause = f"it is another name for {name}: send only one of them"
-        raise RefusalError(400, f"{param}: {cause}", param=param)
+        raise APIError(400, f"{param}: {cause}", param=param)
 
 
 class StreamOptions(Body):
@@ -115,7 +116,7 @@ class Generation(Body):
     stream_options: StreamOptions = StreamOptions()
 
     def sampler(self, room: int) -> Sampler:
-        """Left unsaid, `max_tokens` gives way to the `room` that the context has left."""
+        """The default `max_tokens` is capped at the `room` that is left in the context."""
         given = self.model_dump(include={field.name for field in dataclasses.fields(Sampler)}, exclude_none=True)
         given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
         sampler = build(Sampler, {"max_tokens": max(1, min(Sampler.max_tokens, room))} | given | {"seed": None})
@@ -164,18 +165,14 @@ class Detokenize(Body):
     tokens: List[int]
 
 
-Json = dict[str, Any]
-Updates = AsyncIterator[tuple[int, Update]]
-
-
 class Reply(abc.ABC):
     prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # Of a whole reply, and of a chunk.
+    objects: ClassVar[tuple[str, str]]  # The `object` of a whole reply, and of a streamed chunk.
 
     def __init__(self, name: str, tokenizer: Tokenizer, requests: list[Request], n: int) -> None:
         self.tokenizer, self.requests, self.n = tokenizer, requests, n
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-        self.begun: set[int] = set()
+        self.started: set[int] = set()
 
     async def whole(self, updates: Updates) -> Json:
         gathered: list[list[Update]] = [[] for _ in self.requests]
@@ -190,16 +187,18 @@ class Reply(abc.ABC):
 
     async def events(self, updates: Updates, with_usage: bool) -> AsyncIterator[str]:
         head = self.head | {"object": self.objects[1]} | ({"usage": None} if with_usage else {})
+
+        def chunk(index: int, update: Update) -> str:
+            return _event(head | {"choices": [self._choice(index, update, streamed=True)]})
+
         try:
             async for index, update in updates:
-                if update.text or update.scores or index not in self.begun:
-                    yield _event(head | {"choices": [self._choice(index, update._replace(finish=None), streamed=True)]})
+                if update.text or update.scores or index not in self.started:
+                    yield chunk(index, update._replace(finish=None))
                 if update.finish:
-                    yield _event(
-                        head | {"choices": [self._choice(index, Update("", [], update.finish), streamed=True)]}
-                    )
-        except RefusalError as refusal:  # The status has gone out already.
-            yield _event(refusal.body)
+                    yield chunk(index, Update("", [], update.finish))
+        except APIError as error:  # The status has gone out already.
+            yield _event(error.body)
             return
         if with_usage:
             yield _event(head | {"choices": [], "usage": self._usage()})
@@ -208,14 +207,15 @@ class Reply(abc.ABC):
     def _choice(self, index: int, update: Update, streamed: bool) -> Json:
         scored = self.requests[index].top is not None
         choice = {"index": index, **self._text(index, update.text, streamed), "finish_reason": update.finish}
-        self.begun.add(index)
+        self.started.add(index)
         return choice | {"logprobs": self._logprobs(index, update.scores) if scored else None}
 
     def _usage(self) -> Json:
-        read, written = sum(len(r.prompt) for r in self.requests[:: self.n]), sum(len(r.answer) for r in self.requests)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        prompt = sum(len(request.prompt) for request in self.requests[:: self.n])
+        completion = sum(len(request.answer) for request in self.requests)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
-    def _spelt(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         try:
             return self.tokenizer.spellings[token].decode()
         except UnicodeDecodeError:  # Part of a character.
@@ -235,26 +235,26 @@ class CompletionReply(Reply):
         self, name: str, tokenizer: Tokenizer, requests: list[Request], n: int, prompts: list[str], echo: bool
     ) -> None:
         super().__init__(name, tokenizer, requests, n)
-        self.echoes = [prompt * echo for prompt in prompts]
+        self.echoes = [prompt if echo else "" for prompt in prompts]
         # An offset counts characters from the start of the prompt, where the tokenizer may have put a space.
         self.offsets = [-tokenizer.adds_space if echo else len(prompt) for prompt in prompts for _ in range(n)]
-        self.transcripts = [Detokenizer(tokenizer) for _ in requests]
+        self.detokenizers = [Detokenizer(tokenizer) for _ in requests]
 
     def _text(self, index: int, text: str, streamed: bool) -> Json:
-        return {"text": text if index in self.begun else self.echoes[index // self.n] + text}
+        return {"text": text if index in self.started else self.echoes[index // self.n] + text}
 
     def _logprobs(self, index: int, scores: list[TokenScore]) -> Json:
         def top(score: TokenScore) -> Json | None:
             if score.logprob is None:
                 return None
-            return {self._spelt(token): logprob for token, logprob in (*score.top, (score.id, score.logprob))}
+            return {self._token_text(token): logprob for token, logprob in (*score.top, (score.id, score.logprob))}
 
         offsets = []
         for score in scores:
             offsets.append(max(0, self.offsets[index]))
-            self.offsets[index] += len(self.transcripts[index].add(score.id))
+            self.offsets[index] += len(self.detokenizers[index].add(score.id))
         return {
-            "tokens": [self._spelt(score.id) for score in scores],
+            "tokens": [self._token_text(score.id) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
             "top_logprobs": list(map(top, scores)),
             "text_offset": offsets,
@@ -265,13 +265,17 @@ class ChatReply(Reply):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def _text(self, index: int, text: str, streamed: bool) -> Json:
-        if index in self.begun:
+        if index in self.started:
             return {"delta": {"content": text} if text else {}}
         return {"delta" if streamed else "message": {"role": "assistant", "content": text}}
 
     def _logprobs(self, index: int, scores: list[TokenScore]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            return {"token": self._spelt(token), "logprob": logprob, "bytes": list(self.tokenizer.spellings[token])}
+            return {
+                "token": self._token_text(token),
+                "logprob": logprob,
+                "bytes": list(self.tokenizer.spellings[token]),
+            }
 
         return {"content": [entry(s.id, s.logprob) | {"top_logprobs": [entry(*x) for x in s.top]} for s in scores]}
 

@@ -1,7 +1,4 @@
-"""One text in the making: what it has read, how it draws its next token, and when it ends.
-
-From tokens to text, as they come.
-"""
+"""One sequence in the engine: its position, how it samples its next token, how tokens become text, and when it ends."""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -14,9 +11,11 @@ from oxjax.inference.sampling import Sampler, TokenScore
 from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
 
+NOT_FINITE = "the model's logits are not finite: its weights have diverged, or need --dtype float32"
+
 
 class Detokenizer:
-    """Holds back half a character, and whatever may yet become a stop string."""
+    """Turns tokens into text as they come. It holds back half a character, and whatever may become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
         self._tokenizer, self._stop, self._held = tokenizer, stop, ""
@@ -24,9 +23,9 @@ class Detokenizer:
         self.stopped = False
 
     def add(self, token: int | None, last: bool = False) -> str:
-        """The text that is now certain. A special token has none."""
-        silent = token is None or not self._tokenizer.byte_counts[token]
-        text = self._held + self._decoder.decode(b"" if silent else self._tokenizer.spellings[token or 0], last)
+        """Returns the text that is now certain. A special token has none."""
+        piece = self._tokenizer.spellings[token] if token is not None and self._tokenizer.byte_counts[token] else b""
+        text = self._held + self._decoder.decode(piece, last)
         if found := [text.index(stop) for stop in self._stop if stop in text]:
             self.stopped = True
             return text[: min(found)]
@@ -34,9 +33,6 @@ class Detokenizer:
         end = next(unsure, len(text))
         self._held = text[end:]
         return text[:end]
-
-
-NOT_FINITE = "the model's logits are not finite: its weights have diverged, or need --dtype float32"
 
 
 class TooLongError(UserError):
@@ -49,10 +45,10 @@ def require_known(ids: Sequence[int], vocab_size: int) -> None:
 
 
 class Update(NamedTuple):
-    """What one more token brought."""
+    """The result of one more token."""
 
     text: str
-    scores: list[TokenScore]  # If asked for. Those of the prompt come with the first update.
+    scores: list[TokenScore]  # Empty unless they were asked for. The prompt's come with the first update.
     finish: Literal["stop", "length", "error"] | None
 
 
@@ -63,8 +59,8 @@ class Request:
         prompt: Sequence[int],
         sampler: Sampler,
         *,
-        choice: int = 0,  # Each has its own random numbers from the one seed.
-        bias: Mapping[int, float] | None = None,  # Added to logits.
+        choice: int = 0,  # Each choice gets its own random numbers from the same seed.
+        bias: Mapping[int, float] | None = None,  # It is added to the logits.
         top: int | None = None,  # Score each new token, along with this many of the likeliest.
         score_prompt: bool = False,
     ) -> None:
@@ -79,31 +75,32 @@ class Request:
                 f"{model.context} tokens: shorten one of them"
             )
         require_known([*prompt, *self.bias], self.vocab_size)
-        special = tokenizer.codec.special  # These leave no text to find a stop string in.
-        self._ends = model.stop_ids | {special[stop] for stop in sampler.stop if stop in special}
+        special = tokenizer.codec.special  # A special token leaves no text in which to find a stop string.
+        self._stop_ids = model.stop_ids | {special[stop] for stop in sampler.stop if stop in special}
         self._rng = np.random.default_rng(np.random.SeedSequence(sampler.seed, spawn_key=(choice,)))
-        self._transcript, self._scores = Detokenizer(tokenizer, sampler.stop), [TokenScore(prompt[0])] * score_prompt
-        self.answer: list[int] = []  # With the token that ended it, if one did.
-        self.position = 0  # Tokens that the model has read.
+        self._detokenizer = Detokenizer(tokenizer, sampler.stop)
+        self._scores = [TokenScore(prompt[0])] if score_prompt else []
+        self.answer: list[int] = []  # It includes the EOS that ended it, if one did.
+        self.position = 0  # The number of tokens in the cache.
 
     @property
-    def in_prompt(self) -> bool:
+    def in_prefill(self) -> bool:
         return self.position < len(self.prompt)
 
-    def unread(self, most: int) -> list[int]:
+    def next_tokens(self, most: int) -> list[int]:
         return self.prompt[self.position : self.position + most] or self.answer[-1:]
 
     def advance(self, logits: np.ndarray, count: int) -> Update | None:
-        """The model has read `count` tokens. `logits` follow the last of them, or each if the prompt is scored."""
+        """Moves past `count` tokens. `logits` follow the last of them, or each of them if the prompt is scored."""
         if not np.isfinite(logits).all():
             return Update("", [], "error")
         if self.score_prompt:
             following = self.prompt[self.position + 1 : self.position + 1 + count]
             self._scores += map(self._score, following, logits)
         self.position += count
-        return None if self.in_prompt else self._draw(logits[-1])
+        return None if self.in_prefill else self._sample(logits[-1])
 
-    def _draw(self, logits: np.ndarray) -> Update:
+    def _sample(self, logits: np.ndarray) -> Update:
         scores, self._scores = self._scores, []
         if not self.sampler.max_tokens:
             return Update("", scores, "length")
@@ -111,12 +108,15 @@ class Request:
         adjusted = self.sampler.penalised(logits[: self.vocab_size], self.prompt, self.answer)
         adjusted[list(self.bias)] += list(self.bias.values())
         ids, p = self.sampler.candidates(adjusted)
-        self.answer.append(token := int(self._rng.choice(ids, p=p)))
+        token = int(self._rng.choice(ids, p=p))
+        self.answer.append(token)
         if self.top is not None:
             scores.append(self._score(token, logits))
-        ended, full = token in self._ends, len(self.answer) == self.sampler.max_tokens
-        text = self._transcript.add(None if ended else token, last=ended or full)
-        return Update(text, scores, "stop" if ended or self._transcript.stopped else "length" if full else None)
+        ended, full = token in self._stop_ids, len(self.answer) == self.sampler.max_tokens
+        text = self._detokenizer.add(None if ended else token, last=ended or full)
+        if ended or self._detokenizer.stopped:
+            return Update(text, scores, "stop")
+        return Update(text, scores, "length" if full else None)
 
     def _score(self, token: int, logits: np.ndarray) -> TokenScore:
         return TokenScore.of(token, logits, self.top or 0, self.vocab_size)

@@ -1,8 +1,8 @@
-"""From logits to a token. It runs on the host, row by row, so that no setting needs a program of its own."""
+"""Sampling, and the log-probabilities of tokens. Sampling runs on the host, so no setting needs compiling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,8 @@ class Sampler:
     min_p: Share = 0.0  # As a share of the likeliest token's probability.
     # Divides the positive logits of the prompt's and the answer's tokens, and multiplies the others (arXiv 1909.05858).
     repetition_penalty: Annotated[float, Rule(lambda x: 0.1 <= x <= 10, "between 0.1 and 10")] = 1.0
-    frequency_penalty: Penalty = 0.0  # Comes off a logit for each time that its token is in the answer.
-    presence_penalty: Penalty = 0.0  # Comes off it once.
+    frequency_penalty: Penalty = 0.0  # It is subtracted from a logit for each use of its token in the answer.
+    presence_penalty: Penalty = 0.0  # It is subtracted once if the token is in the answer.
     stop: tuple[Text, ...] = ()
     seed: Natural | None = None
 
@@ -36,7 +36,7 @@ class Sampler:
         return logits
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and their probabilities: temperature first, then top-k, top-p of what is left, and min-p."""
+        """Returns tokens and their probabilities after temperature, top-k, top-p and min-p, in that order."""
         if self.temperature == 0:
             return logits.argmax(keepdims=True), np.ones(1)
         ids = likeliest(logits, self.top_k) if self.top_k else np.arange(len(logits))
@@ -54,14 +54,24 @@ class Sampler:
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    """In falling order. Of equals, the lowest id comes first."""
+    """Returns the top-k ids in falling order. In a tie, the lowest id comes first."""
     count = min(count, len(logits))
     ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count]) if count else np.arange(0)
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
+def token_logprobs(logits: Any, tokens: Any) -> Any:
+    """Returns log softmax(logits) at `tokens`: [..., V] and [..., K] give [..., K].
+
+    It takes NumPy arrays on the host, or JAX arrays, also under `jit` and `grad`.
+    """
+    xp = logits.__array_namespace__()
+    shifted = logits - logits.max(-1, keepdims=True)
+    return xp.take_along_axis(shifted, tokens, axis=-1) - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+
 class TokenScore(NamedTuple):
-    """A token under the model's own distribution, before any penalty or temperature. Nothing predicts the first."""
+    """A token under the model's own distribution, before penalties and temperature. The first has only an id."""
 
     id: int
     logprob: float | None = None
@@ -70,8 +80,6 @@ class TokenScore(NamedTuple):
 
     @classmethod
     def of(cls, token: int, logits: np.ndarray, top: int, vocab_size: int) -> "TokenScore":
-        logprobs = logits - logits.max()
-        p = np.exp(logprobs)
-        logprobs -= np.log(total := p.sum())
+        logprobs = token_logprobs(logits, np.arange(len(logits)))
         best = tuple((int(i), float(logprobs[i])) for i in likeliest(logits[:vocab_size], top))
-        return cls(token, float(logprobs[token]), float(-(p * logprobs).sum() / total), best)
+        return cls(token, float(logprobs[token]), float(-(np.exp(logprobs) * logprobs).sum()), best)

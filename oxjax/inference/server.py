@@ -1,8 +1,7 @@
-"""Starting and stopping: the engine compiles before the first answer, and a signal ends what is in hand at once.
+"""The HTTP server. `Worker` steps the engine on its own thread, `Service` has the routes, and `Server` runs both.
 
-The routes. Parsing and tokenizing run on other threads, so that a large request holds up no stream.
-
-The thread that steps the engine, and what passes between it and the event loop.
+Parsing and tokenizing run on other threads, so that a large request holds up no stream. The engine compiles before the
+first answer, and a signal ends the open requests at once.
 """
 
 import asyncio
@@ -29,40 +28,46 @@ from oxjax.errors import UserError, first_line
 from oxjax.inference import openai
 from oxjax.inference.engine import Engine
 from oxjax.inference.generate import encode_prompt
-from oxjax.inference.openai import ChatReply, CompletionReply, Json, RefusalError, Reply
+from oxjax.inference.openai import APIError, ChatReply, CompletionReply, Json, Reply
 from oxjax.inference.request import NOT_FINITE, Request, TooLongError, Update, require_known
 from oxjax.inference.server_settings import DEFAULT_CONTEXT, Settings
 from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
 
+BODY_SECONDS = 30  # The time limit for a request's body to arrive.
+GRACE_SECONDS = 5  # The time that clients have to take their last answer when the server stops.
 log = logging.getLogger(__name__)
 
 
 class Job:
-    """The choices of one HTTP request."""
+    """The sequences of one HTTP request, and the queue that carries their updates to the event loop."""
 
     def __init__(self, requests: list[Request]) -> None:
         self.index = {request: i for i, request in enumerate(requests)}
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[tuple[int, Update] | RefusalError] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[int, Update] | APIError] = asyncio.Queue()
 
-    def post(self, news: tuple[int, Update] | RefusalError) -> None:
+    def post(self, item: tuple[int, Update] | APIError) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
     async def updates(self) -> AsyncIterator[tuple[int, Update]]:
         left = len(self.index)
         while left:
-            if isinstance(news := await self._news.get(), RefusalError):
-                raise news
-            left -= news[1].finish is not None
-            yield news
+            item = await self._queue.get()
+            if isinstance(item, APIError):
+                raise item
+            if item[1].finish:
+                left -= 1
+            yield item
 
 
 class Worker:
     def __init__(self, engine: Engine, queue: int) -> None:
-        self.engine, self.limit, self.closed = engine, engine.slots.count + queue, False
-        self._jobs: dict[Request, Job] = {}  # What is wanted. Before each step, the engine is brought into line.
+        self.engine = engine
+        self.limit = engine.slots.count + queue
+        self.closed = False
+        self._jobs: dict[Request, Job] = {}  # The open requests. Before each step, the engine is synced with them.
         self._changed = threading.Condition()
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
@@ -72,31 +77,33 @@ class Worker:
 
     def require_room(self, count: int) -> None:
         if self.closed:
-            raise RefusalError(503, "the server is stopping")
+            raise APIError(503, "the server is stopping")
         if count > self.limit:
-            raise RefusalError(400, f"the request asks for {count} texts, and the server holds {self.limit}: split it")
+            raise APIError(400, f"the request asks for {count} texts, and the server holds {self.limit}: split it")
         if self.load + count > self.limit:
-            raise RefusalError(429, "the queue is full: try again shortly", code="queue_full")
+            raise APIError(429, "the queue is full: try again shortly", code="queue_full")
 
     def submit(self, requests: list[Request]) -> Job:
         with self._changed:
             self.require_room(len(requests))
-            self._jobs |= dict.fromkeys(requests, job := Job(requests))
+            job = Job(requests)
+            self._jobs |= dict.fromkeys(requests, job)
             self._changed.notify()
         return job
 
-    def end(self, job: Job, why: RefusalError) -> None:
+    def end(self, job: Job, why: APIError) -> None:
         with self._changed:
-            if [request for request in job.index if self._jobs.pop(request, None)]:
+            removed = [self._jobs.pop(request) for request in job.index if request in self._jobs]
+            if removed:
                 job.post(why)
 
     def close(self) -> None:
         with self._changed:
             self.closed = True
-            self._end_all(RefusalError(503, "the server is stopping"))
+            self._end_all(APIError(503, "the server is stopping"))
             self._changed.notify()
 
-    def _end_all(self, why: RefusalError) -> None:
+    def _end_all(self, why: APIError) -> None:
         with self._changed:
             for job in set(self._jobs.values()):
                 self.end(job, why)
@@ -108,7 +115,7 @@ class Worker:
                     self._step()
                 except Exception as error:
                     log.warning("A step failed, and with it the requests in hand: %s", first_line(error))
-                    self._end_all(RefusalError(500, "the engine failed: see the server's log"))
+                    self._end_all(APIError(500, "the engine failed: see the server's log"))
                     self.engine.reset()
         finally:
             self.close()
@@ -129,14 +136,11 @@ class Worker:
                 if not (job := self._jobs.get(request)):
                     continue
                 if update.finish == "error":
-                    self.end(job, RefusalError(500, NOT_FINITE))
+                    self.end(job, APIError(500, NOT_FINITE))
                     continue
                 if update.finish:
                     del self._jobs[request]
                 job.post((job.index[request], update))
-
-
-BODY_SECONDS = 30
 
 
 @dataclass
@@ -152,7 +156,7 @@ class Service:
 
     def app(self) -> fastapi.FastAPI:
         app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
-        for kind in (RefusalError, UserError, HTTPException, Exception):
+        for kind in (APIError, UserError, HTTPException, Exception):
             app.add_exception_handler(kind, _refuse)
         app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
         for method, path, endpoint in (
@@ -170,7 +174,7 @@ class Service:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
         offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if self.api_key and not hmac.compare_digest(offered, self.api_key.encode()):
-            raise RefusalError(401, "give the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+            raise APIError(401, "give the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
     async def health(self) -> Response:
         self.worker.require_room(0)
@@ -181,7 +185,7 @@ class Service:
 
     async def one_model(self, name: str) -> Response:
         if name != self.name:
-            raise RefusalError(404, f"the only model here is {self.name}", code="model_not_found")
+            raise APIError(404, f"the only model here is {self.name}", code="model_not_found")
         return JSONResponse(self._card())
 
     async def complete(self, http: fastapi.Request) -> Response:
@@ -199,7 +203,7 @@ class Service:
         def prepare(raw: bytes) -> tuple[openai.Generation, Reply]:
             body = openai.Chat.parse(raw)
             if body.top_logprobs and not body.logprobs:
-                raise RefusalError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+                raise APIError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
             self.worker.require_room(body.n)
             ids = encode_prompt(self.model, [message.plain() for message in body.messages])
             requests = self._requests(body, [ids], body.top_logprobs if body.logprobs else None)
@@ -211,17 +215,17 @@ class Service:
         def work(raw: bytes) -> Response:
             body = openai.Tokenize.parse(raw)
             if (body.prompt is None) == (body.messages is None):
-                raise RefusalError(400, "give either prompt or messages", param="prompt")
-            ids = encode_prompt(
-                self.model, [m.plain() for m in body.messages or ()] if body.prompt is None else body.prompt
-            )
+                raise APIError(400, "give either prompt or messages", param="prompt")
+            messages = [message.plain() for message in body.messages or ()]
+            ids = encode_prompt(self.model, messages if body.prompt is None else body.prompt)
             return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": self.model.context})
 
         return await asyncio.to_thread(work, await self._read(http))
 
     async def detokenize(self, http: fastapi.Request) -> Response:
         def work(raw: bytes) -> Response:
-            require_known(ids := openai.Detokenize.parse(raw).tokens, self.tokenizer.vocab_size)
+            ids = openai.Detokenize.parse(raw).tokens
+            require_known(ids, self.tokenizer.vocab_size)
             return JSONResponse(dict.fromkeys(("prompt", "content"), self.tokenizer.decode(ids)))
 
         return await asyncio.to_thread(work, await self._read(http))
@@ -241,13 +245,14 @@ class Service:
                         return bytes(body)
                     body += chunk
         except (TimeoutError, ClientDisconnect):
-            raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-        raise RefusalError(413, f"the body is over the limit of {self.max_body} bytes")
+            raise APIError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        raise APIError(413, f"the body is over the limit of {self.max_body} bytes")
 
     def _requests(
         self, body: openai.Generation, prompts: list[list[int]], top: int | None, **more: Any
     ) -> list[Request]:
-        bias, context = {int(token): x for token, x in body.logit_bias.items()}, self.worker.engine.slots.capacity
+        bias = {int(token): x for token, x in body.logit_bias.items()}
+        context = self.worker.engine.slots.capacity
         samplers = [body.sampler(context - len(ids)) for ids in prompts]
         return [
             Request(self.model, ids, sampler, choice=choice, bias=bias, top=top, **more)
@@ -257,7 +262,8 @@ class Service:
 
     async def _answer(self, http: fastapi.Request, body: openai.Generation, reply: Reply) -> Response:
         job = self.worker.submit(reply.requests)
-        self.watchers.add(watcher := asyncio.create_task(self._watch(http, job)))
+        watcher = asyncio.create_task(self._watch(http, job))
+        self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
         if not body.stream:
             return JSONResponse(await reply.whole(job.updates()))
@@ -268,23 +274,20 @@ class Service:
         """Frees a job's slots when its client leaves. The end of the response counts as leaving, so this ends."""
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        self.worker.end(job, RefusalError(499, "the client has left"))
+        self.worker.end(job, APIError(499, "the client has left"))
 
 
 async def _refuse(http: fastapi.Request, error: Exception) -> Response:
-    if isinstance(error, RefusalError):
+    if isinstance(error, APIError):
         return error.response()
     if isinstance(error, UserError):
         code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-        return RefusalError(400, str(error), code=code).response()
+        return APIError(400, str(error), code=code).response()
     if isinstance(error, HTTPException):
-        response = RefusalError(error.status_code, error.detail).response()
+        response = APIError(error.status_code, error.detail).response()
         response.headers.update(error.headers or {})
         return response
-    return RefusalError(500, "the server failed: see its log").response()
-
-
-GRACE_SECONDS = 5  # For clients to take their last answer.
+    return APIError(500, "the server failed: see its log").response()
 
 
 class Server(uvicorn.Server):
@@ -299,8 +302,10 @@ class Server(uvicorn.Server):
             engine.compile()
         except RuntimeError as error:
             raise UserError(f"the engine cannot start ({first_line(error)}): lower --slots or --context") from None
-        limited, worker = dataclasses.replace(model, context=context), Worker(engine, settings.queue)
-        self.service = Service(name, limited, tokenizer, worker, settings.max_body, settings.api_key)
+        limited = dataclasses.replace(model, context=context)
+        self.service = Service(
+            name, limited, tokenizer, Worker(engine, settings.queue), settings.max_body, settings.api_key
+        )
         config = uvicorn.Config(
             self.service.app(),
             lifespan="off",

@@ -8,7 +8,7 @@ from typing import Annotated
 from oxjax.config.fields import Count, Natural, Rule, Text
 from oxjax.errors import UserError
 
-DEFAULT_CONTEXT = 4096  # Every slot holds room for all of it.
+DEFAULT_CONTEXT = 4096  # Every slot's KV cache is allocated for all of it.
 
 
 @dataclass(frozen=True, kw_only=True)

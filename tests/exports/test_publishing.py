@@ -140,6 +140,15 @@ def test_a_failure_leaves_the_earlier_export(failing, run, monkeypatch):
     assert contents(run / "export") == before and not list(run.glob(".export*"))
 
 
+def test_a_format_is_chosen_by_its_name(run, cli, tmp_path):
+    model = oxjax.load_model(run)
+    assert contents(oxjax.export(model, tmp_path / "named", format="hf")) == contents(run / "export")
+    with pytest.raises(oxjax.UserError, match="format='onnx' is not an export format: choose from hf"):
+        oxjax.export(model, tmp_path / "other", format="onnx")
+    assert "choose from hf" in cli("pack", "--format", "onnx", "-o", "other", status=2).err
+    assert not list(tmp_path.rglob("*other*"))
+
+
 def test_oxidizrs_flags_layout_and_menus(run, cli):
     assert cli("pack").out == f"{run / 'export'}\n"
     Path(".env").write_bytes(b"\xef\xbb\xbfHF_USERNAME=ada\r\nOTHER=1\r\n")

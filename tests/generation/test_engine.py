@@ -5,12 +5,13 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
+from scipy.special import log_softmax
 
 import oxjax
 from oxjax.inference import engine as engines
 from oxjax.inference.engine import Engine, Slots, for_decoding, run_request
 from oxjax.inference.request import Request
-from oxjax.inference.sampling import Sampler
+from oxjax.inference.sampling import Sampler, token_logprobs
 from oxjax.model.sharding import MESH_AXES
 from tests.generation.models import CASES, EOS, finish, hybrid, of_mixer
 from tests.helpers import assert_close, random_params
@@ -81,7 +82,7 @@ def test_a_long_prompt_stalls_nobody_and_a_slot_that_is_left_is_used_again():
         engine.add(one)
     for _ in range(4):
         engine.step()
-    assert (len(first.answer), long.in_prompt, len(short.answer), len(engine.waiting)) == (4, True, 2, 2)
+    assert (len(first.answer), long.in_prefill, len(short.answer), len(engine.waiting)) == (4, True, 2, 2)
     engine.remove(long)
     engine.remove(others[2])
     engine.step()
@@ -98,6 +99,59 @@ def test_nothing_compiles_after_the_start(compiled):
     assert not compiled
     jax.jit(lambda: 0)()
     assert compiled
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1, "seed": 3, "stop": "e"}])
+def test_each_of_a_list_of_prompts_gets_its_own_text(settings, monkeypatch):
+    monkeypatch.setattr(engines, "MAX_SLOTS", 2)  # So that some wait for a slot.
+    model, conversation = hybrid(), [{"role": "user", "content": "Hi"}]
+    prompts = ["a", "The cat " * 6, conversation, "a", "def f("]
+    texts = oxjax.generate(model, prompts, max_tokens=10, **settings)
+    assert texts == [oxjax.generate(model, prompt, max_tokens=10, **settings) for prompt in prompts]
+    assert len(set(texts)) == 4
+    assert oxjax.generate(model, [conversation], max_tokens=10, **settings) == [texts[2]]
+    with pytest.raises(oxjax.UserError, match="stream takes one"):
+        oxjax.stream(model, prompts)
+
+
+def test_logits_of_a_batch_are_those_of_each_sequence():
+    model, rng = hybrid(), np.random.default_rng(0)
+    batch = [rng.integers(320, size=length).tolist() for length in (3, 1, 190, 130, 64)]
+    batch += [np.array(batch[0])]
+    for ids, got in zip(batch, oxjax.logits(model, batch), strict=True):
+        assert got.shape == (len(ids), 320) and got.dtype == np.float32
+        assert_close(log_softmax(got, -1), full_pass(model, [*ids, 0]), 1e-4)
+    assert oxjax.count_parameters(model) == sum(weight.size for weight in model.model.weights.values())
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [
+        ([], "ids is empty"),
+        ("text", "list of lists"),
+        (7, "list of lists"),
+        ([1, 2], r"ids\[0\]=1 must be a list"),
+        (["text"], "must be a list"),
+        ([[1], []], r"ids\[1\] is empty"),
+        ([[1.0]], "holds 1.0"),
+        ([[True]], "holds True"),
+        ([[320]], "no token 320"),
+        ([[-1]], "no token -1"),
+        ([[1] * 201], "201 tokens, beyond the model's context length of 200"),
+    ],
+)
+def test_mistakes_in_the_ids_of_logits(ids, cause):
+    with pytest.raises(oxjax.UserError, match=cause):
+        oxjax.logits(dataclasses.replace(hybrid(), context=200), ids)
+
+
+def test_token_logprobs_are_the_same_on_the_host_and_under_grad():
+    logits, tokens = 50 * np.random.default_rng(0).normal(size=(3, 7)).astype(np.float32), np.array([[0], [6], [2]])
+    want = np.take_along_axis(log_softmax(logits, -1), tokens, -1)
+    assert_close(token_logprobs(logits, tokens), want, 1e-6)
+    total, gradient = jax.jit(jax.value_and_grad(lambda z: token_logprobs(z, tokens).sum()))(logits)
+    assert_close(total, want.sum(), 1e-6)
+    assert_close(gradient, np.eye(7)[tokens[:, 0]] - np.exp(log_softmax(logits, -1)), 1e-5)
 
 
 def test_greedy_text_skips_padding_ids_and_stops():
@@ -164,7 +218,9 @@ def test_logits_that_are_not_finite_end_one_request_and_spoil_no_other():
         ("", {}, "empty"),
         ("\ud800", {}, "UTF-8"),
         (7, {}, "a prompt is text"),
-        (["a", "b"], {}, "a message has a role"),
+        (["a", {"role": "user", "content": "b"}], {}, "a message has a role"),
+        ([], {}, "at least one message"),
+        (["a", ""], {}, "empty"),
         ("a", {"stop": ""}, "stop=''"),
         ("a", {"min_p": 2}, "min_p=2"),
         ("a", {"temperature": float("nan")}, "finite"),

@@ -244,7 +244,7 @@ def test_a_failed_step_gives_errors_and_the_next_request_is_served(server, compl
 
     want, slots = complete(temperature=0).choices, server.service.worker.engine.slots
     with monkeypatch.context() as patch:
-        patch.setattr(slots, "read", fail)
+        patch.setattr(slots, "forward", fail)
         with pytest.raises(openai.InternalServerError):
             complete()
         with pytest.raises(openai.APIError, match="the engine failed"):

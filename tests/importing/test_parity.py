@@ -42,7 +42,10 @@ def test_logits_of_each_class(model_type, tmp_path):
         weights[name].data = torch.tensor(x)
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
-    assert_close(logits(oxjax.load_model(tmp_path, dtype="float32"), IDS), their_logits(theirs, IDS), 2e-5)
+    ours, batch = oxjax.load_model(tmp_path, dtype="float32"), [IDS[:5], IDS, IDS[7:8], IDS[3:20]]
+    for ids, got in zip(batch, oxjax.logits(ours, batch), strict=True):
+        assert_close(got, their_logits(theirs, ids), 2e-5)
+    assert oxjax.count_parameters(ours) == theirs.num_parameters()
 
 
 def test_an_export_that_transformers_changed_and_saved_again(tmp_path):

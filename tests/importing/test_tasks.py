@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 import oxjax
-from oxjax.evaluation.lm_eval import likelihoods
+from oxjax.inference.scoring import likelihoods
 from tests.importing.folders import llama, logits, run, write_tasks
 
 
@@ -53,7 +53,7 @@ def test_the_command(tmp_path, capsys):
     scores = json.loads(printed.out)
     assert set(scores["results"]) == set(names)
     assert scores["perplexity"] > 100 and scores["results"]["last_word"]["perplexity,none"] > 100  # Random weights.
-    assert "lose their start to fit in 64 tokens" in printed.err
+    assert "truncated from the left to 64 tokens" in printed.err
     assert "rows of 64 tokens" in printed.err
 
     few = json.loads(run(capsys, *command, "last_word", "--limit=3", "--num-fewshot=1", "--json").out)
