@@ -1,4 +1,7 @@
-"""A Llama of GPT-2's size, on 10 billion tokens in steps of half a million. It wants a GPU, and --data."""
+"""A Llama of GPT-2's size, for a GPU and 10 billion tokens.
+
+A step has half a million tokens. Give it the text with --data.
+"""
 
 from ml_collections import ConfigDict
 

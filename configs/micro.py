@@ -1,4 +1,4 @@
-"""krill's Llama of 20 million parameters."""
+"""A Llama of 20 million parameters, as in the krill trainer."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""micro as Qwen3: heads of 128 at any width, with a norm on their queries and keys."""
+"""micro as a Qwen3: heads of size 128, with QK-norm."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""The nano hybrid: three Mamba-2 layers, then latent attention with a mixture of experts, twice over.
+"""A hybrid of Mamba-2, latent attention (MLA) and MoE layers.
 
 Sized to finish in a few minutes on two CPU cores. On a GPU, raise --batch-size and --max-steps.
 """

@@ -1,4 +1,4 @@
-"""nano's width and recipe, with Gated DeltaNet-2 and an MLP in each of four layers: about as many weights."""
+"""nano's size, with Gated DeltaNet-2 and an MLP in each layer."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""nano's width, depth and recipe, with Mamba-1 in every layer."""
+"""nano with Mamba-1 in every layer."""
 
 from ml_collections import ConfigDict
 

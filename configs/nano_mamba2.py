@@ -1,4 +1,4 @@
-"""nano with its Mamba-2 in every layer."""
+"""nano with Mamba-2 in every layer."""
 
 from ml_collections import ConfigDict
 

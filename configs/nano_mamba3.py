@@ -1,4 +1,7 @@
-"""nano's width, depth and recipe, with Mamba-3 in every layer: one input and output, rotation, no convolution."""
+"""nano with Mamba-3 in every layer.
+
+It is the SISO form, with rotation and no convolution.
+"""
 
 from ml_collections import ConfigDict
 

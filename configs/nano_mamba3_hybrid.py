@@ -1,4 +1,4 @@
-"""The nano hybrid with Mamba-3 in place of Mamba-2."""
+"""nano with Mamba-3 in place of Mamba-2."""
 
 from ml_collections import ConfigDict
 

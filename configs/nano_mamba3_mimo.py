@@ -1,4 +1,7 @@
-"""nano_mamba3 with four writes and four reads of the state for each token. The state is no larger."""
+"""nano_mamba3 in the MIMO form, of rank 4.
+
+It writes and reads the state four times for each token. The state is no larger.
+"""
 
 from ml_collections import ConfigDict
 

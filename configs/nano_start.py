@@ -1,4 +1,4 @@
-"""A first model: four layers that train in about a minute on a laptop.
+"""A first model, which trains in about a minute on a laptop.
 
 Copy this file, change a number, and run `oxjax train my_copy.py`. Or change one for a single run:
 `oxjax train nano_start --config.model.hidden_size=192 --workdir runs/wider`.

@@ -1,6 +1,6 @@
-"""The Oleander recipe: Gated DeltaNet-2 and attention, attention residuals, MuonEq-R and token superposition.
+"""Oleander-150M, a Gated DeltaNet-2 hybrid, for GPUs.
 
-It reads 38 billion tokens, so it wants GPUs, and --data.
+The recipe has attention residuals, MuonEq-R and token superposition. It reads 38 billion tokens, so it needs --data.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""The whole Oleander recipe at a size that two CPU cores train in a few minutes."""
+"""The Oleander recipe, at a size for two CPU cores."""
 
 from ml_collections import ConfigDict
 

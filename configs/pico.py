@@ -1,4 +1,7 @@
-"""krill's smallest Llama, for trying a pipeline in seconds. It holds the recipe that micro and small build on."""
+"""The smallest Llama, for trying a pipeline in seconds.
+
+It comes from the krill trainer, and holds the recipe that micro and small build on.
+"""
 
 from ml_collections import ConfigDict
 

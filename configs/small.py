@@ -1,4 +1,4 @@
-"""krill's Llama of 187 million parameters. It wants a GPU."""
+"""A Llama of 187 million parameters, for a GPU, as in krill."""
 
 from ml_collections import ConfigDict
 

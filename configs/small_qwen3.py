@@ -1,4 +1,4 @@
-"""small as Qwen3: heads of 128 at any width, with a norm on their queries and keys."""
+"""small as a Qwen3: heads of size 128, with QK-norm."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""xtrain's kind of model: a small Qwen3 with AdamW. xtrain's flags apply to it."""
+"""A small Qwen3 with AdamW, as in the xtrain trainer.
+
+xtrain's flags apply to it when no CONFIG is given.
+"""
 
 from ml_collections import ConfigDict
 

@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
-PLAIN_SECONDS = 10  # Between progress lines where there is no terminal.
+PLAIN_SECONDS = 10  # The time between progress lines where there is no terminal.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+logger = logging.getLogger("oxjax")
 
 
 def printable(text: str) -> str:
@@ -21,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def output(text: str) -> bool:
-    """Prints a result. If its reader has gone, it tells so, and sends all further output nowhere."""
+    """Prints a result. If the reader has gone, it returns False and discards all further output."""
     try:
         print(text, flush=True)
     except OSError as error:
@@ -33,46 +34,45 @@ def output(text: str) -> bool:
 
 
 def discard(descriptor: int) -> None:
-    """Whatever is written there from now on goes nowhere."""
+    """Redirects a file descriptor to the null device."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-class _Handler(logging.Handler):
+class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self.as_json = as_json
 
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # Writes above a progress bar without breaking it.
-
+    def format(self, record: logging.LogRecord) -> str:
         text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-        with contextlib.suppress(OSError):  # A run whose terminal has gone must still save.
-            tqdm.write(json.dumps({"message": text}) if self.as_json else printable(text), file=sys.stderr)
+        return json.dumps({"message": text}) if self.as_json else printable(text)
 
 
 @contextlib.contextmanager
 def messages(as_json: bool = False) -> Iterator[None]:
-    """Shows oxjax's log, unless the logger "oxjax" already has a handler."""
-    logger = logging.getLogger("oxjax")
+    """Shows oxjax's log on standard error, unless the logger "oxjax" already has a handler."""
     if logger.handlers:
         yield
         return
-    handler, level, propagate = _Handler(as_json), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    logger.propagate = False
-    try:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    with contextlib.ExitStack() as restore:
+        restore.callback(logger.removeHandler, handler)
+        restore.callback(logger.setLevel, logger.level)
+        restore.callback(setattr, logger, "propagate", logger.propagate)
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)
+        logger.propagate = False
+        if shows_bars():
+            from tqdm.contrib.logging import logging_redirect_tqdm
+
+            restore.enter_context(logging_redirect_tqdm([logger]))  # Messages then go above the progress bar.
         yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
 
 
 @contextlib.contextmanager
 def muted(mute: bool) -> Iterator[None]:
-    """For a process whose messages would only repeat another's."""
-    logger = logging.getLogger("oxjax")
+    """Hides all but errors, for the processes whose messages would only repeat those of rank 0."""
     level = logger.level
     logger.setLevel(logging.ERROR if mute else level)
     try:
@@ -82,15 +82,14 @@ def muted(mute: bool) -> Iterator[None]:
 
 
 def shows_bars() -> bool:
-    """On a terminal or in a notebook, unless the caller has silenced the log, taken it over or asked for JSON."""
-    logger = logging.getLogger("oxjax")
+    """Progress bars show on a terminal or in a notebook, unless the log is silenced, taken over or in JSON."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    ours = any(isinstance(handler, _Handler) and not handler.as_json for handler in logger.handlers)
+    ours = any(isinstance(one.formatter, _Formatter) and not one.formatter.as_json for one in logger.handlers)
     return ours and logger.isEnabledFor(logging.INFO) and (sys.stderr.isatty() or hasattr(shell, "kernel"))
 
 
 def move_bar(bar: Any, done: int, total: int) -> None:
-    """A time limit moves the total, which a notebook's widget would not follow."""
+    """Updates a bar and its total, which a time limit changes. A notebook's widget would not follow by itself."""
     if total != bar.total and hasattr(bar, "container"):
         bar.container.children[1].max = total
     bar.total = total
@@ -103,7 +102,8 @@ class Meter:
     def __init__(self, label: str) -> None:
         from tqdm.auto import tqdm
 
-        self._log, self._label, self._size, self._shown = logging.getLogger("oxjax"), label, 0, 0
+        self._label = label
+        self._size = self._shown = 0
         self._start = self._last_line = time.monotonic()
         self._bar = tqdm(desc=label, unit="B", unit_scale=True, leave=False, delay=0.5, disable=not shows_bars())
 
@@ -112,10 +112,12 @@ class Meter:
         if self._size - self._shown < 1 << 20:
             return
         self._bar.update(self._size - self._shown)
-        self._shown, now = self._size, time.monotonic()
+        self._shown = self._size
+        now = time.monotonic()
         if self._bar.disable and now - self._last_line >= PLAIN_SECONDS:
-            self._last_line, megabytes = now, self._size / 1e6
-            self._log.info("%s %s MB, at %.1f MB/s", self._label, f"{megabytes:,.0f}", megabytes / (now - self._start))
+            self._last_line = now
+            megabytes = self._size / 1e6
+            logger.info("%s %s MB, at %.1f MB/s", self._label, f"{megabytes:,.0f}", megabytes / (now - self._start))
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can put right, and the one for a run that was asked to stop."""
+"""oxjax's exceptions, and helpers for their messages."""
 
 import difflib
 import importlib
@@ -19,7 +19,7 @@ class Stopped(KeyboardInterrupt):
         self.step = step
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows in place of a traceback: nothing has gone wrong."""
+        """IPython shows these lines in place of a traceback, since nothing has gone wrong."""
         return [f"Stopped. The same call will continue from step {self.step:,}"]
 
 
@@ -40,14 +40,14 @@ class Cancelled(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns the closest known name, or else all of them, as the end of an error message."""
     known = list(known)
     close = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
 
 
 def first_line(error: BaseException) -> str:
-    """A library's complaint, short enough to quote. Addresses are left out, since they may be signed."""
+    """Shortens a library's error so that it can be quoted. URLs are left out, since they may be signed."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0]
     return re.sub(r"\w+://[^\s'\"]+", "…", line)[:240].rstrip(". ")
 

@@ -1,7 +1,4 @@
-"""What a name for data or a tokenizer means when it is no file.
-
-Caches, versioned JSON, telling folders apart, and writing so that a crash leaves the old version or the new one.
-"""
+"""Files and their names: atomic writes, versioned JSON, and telling runs, exports, presets and Hub ids apart."""
 
 import contextlib
 import glob
@@ -18,7 +15,14 @@ from typing import Any
 
 from oxjax.errors import UserError
 
-CHECKPOINT_RECORD = Path("progress", "metadata")  # In a checkpoint's folder.
+CHECKPOINT_RECORD = Path("progress", "metadata")  # This is relative to a checkpoint's folder.
+RANDOM = "random"  # Given as the data, it stands for random tokens.
+BUILT_IN_TOKENIZERS = ("bytes", "cl100k_base", "o200k_base", "llama3", "deepseek_v3")
+HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2"}
+CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
+FILE_NAME = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|bin|gz|zst|model)$", re.IGNORECASE)
+MODEL_PATH = re.compile(r"^(runs|checkpoints|configs)/|:|\.(py|ya?ml|safetensors|gguf|pth?)$", re.IGNORECASE)
 
 
 def cache_dir(name: str) -> Path:
@@ -37,6 +41,7 @@ def _beside(path: Path) -> Path:
 
 
 def write_bytes(path: Path, data: bytes | bytearray) -> None:
+    """Writes atomically, so that a crash leaves either the old file or the new one."""
     draft = _beside(path)
     try:
         with draft.open("wb") as file:
@@ -58,7 +63,7 @@ def sync(path: Path) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `path` once the block has succeeded.
 
-    What an earlier attempt left beside `path` is cleared first. If that one is still at work, it fails.
+    What an earlier attempt left beside `path` is cleared first. If that attempt is still running, it will fail.
     """
     for left in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
         with contextlib.suppress(OSError):
@@ -78,7 +83,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def _clear(scratch: Path, path: Path) -> None:
-    if (old := scratch / "old" / path.name).exists() and not path.exists():  # Stopped between the two renamings.
+    if (old := scratch / "old" / path.name).exists() and not path.exists():  # It stopped between the two renames.
         old.rename(path)
     shutil.rmtree(scratch, ignore_errors=True)
 
@@ -102,13 +107,13 @@ def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
 
 
 def json_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    """A file that may be anyone's. One that is missing has no fields."""
+    """Reads a JSON object that any program may have written. A missing file has no fields."""
     path = folder / name
     return parse_json(path, path.read_bytes()) if path.is_file() else {}
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """The fields of a JSON object in a format no newer than `version`. Hand-written files may leave theirs out."""
+    """Reads a JSON object in a format no newer than `version`. Hand-written files may leave their version out."""
     fields = parse_json(path, path.read_bytes())
     require_version(path, fields.pop("format_version", version), version)
     return fields
@@ -156,22 +161,13 @@ def saved_steps(checkpoints: Path) -> list[int]:
     return sorted(int(path.name) for path in checkpoints.glob("*") if path.name.isdecimal())
 
 
-RANDOM = "random"  # In place of the data paths: dummy tokens.
-BUILT_IN_TOKENIZERS = ("bytes", "cl100k_base", "o200k_base", "llama3", "deepseek_v3")
-HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2"}
-CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
-HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
-FILE_NAME = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|bin|gz|zst|model)$", re.IGNORECASE)
-MODEL_PATH = re.compile(r"^(runs|checkpoints|configs)/|:|\.(py|ya?ml|safetensors|gguf|pth?)$", re.IGNORECASE)
-
-
 def is_hub_id(name: str) -> bool:
-    """`owner/name`, unless it is on disk or looks like a mistyped path."""
+    """Accepts `owner/name`, unless that is on disk or looks like a mistyped path."""
     return bool(HUB_ID.fullmatch(name)) and not FILE_NAME.search(name) and not Path(name.partition("/")[0]).exists()
 
 
 def is_hub_model(name: str) -> bool:
-    """As `is_hub_id`. What oxjax itself would write, or would take as a config, is a path even if it is missing."""
+    """Is like `is_hub_id`, but takes what looks like a run or a config for a path, even if it is missing."""
     return is_hub_id(name) and not MODEL_PATH.search(name)
 
 

@@ -5,7 +5,6 @@ import ast
 import dataclasses
 import logging
 import re
-import textwrap
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
@@ -105,7 +104,7 @@ class Parser(argparse.ArgumentParser):
             lines.append("presets:")
             for name, path in presets().items():
                 summary = (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
-                lines += textwrap.wrap(f"  {name:<20}{summary}", 100, subsequent_indent=" " * 22)
+                lines.append(f"  {name:<20}{summary}")
             lines.append("")
         return "\n".join(lines)
 

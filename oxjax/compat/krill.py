@@ -1,4 +1,4 @@
-"""krill's YAML, with its presets and the settings that it does not let a user change."""
+"""Translates the YAML of krill, a PyTorch trainer, with its presets and the settings that it has no keys for."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -94,7 +94,8 @@ def translate(t: Translation) -> None:
     _datasets(t)
     _tokenizer(t)
     t.set("hub.resume", t.pushes or "train.resume" in t.given or "hub.repo" in t.overrides)
-    t.waiting += [key for key in ("train.hub_model_id",) if key in t.given and not t.pushes]
+    if "train.hub_model_id" in t.given and not t.pushes:
+        t.waiting.append("train.hub_model_id")
 
 
 def _choice(t: Translation, key: str, choices: Mapping[str, object], default: str) -> str:
@@ -105,12 +106,14 @@ def _choice(t: Translation, key: str, choices: Mapping[str, object], default: st
 
 
 def _datasets(t: Translation) -> None:
-    entries, names, splits, columns = t.given.pop("datasets", []), {}, {}, {}
+    entries = t.given.pop("datasets", [])
+    names, splits, columns = {}, {}, {}
     t.unread.discard("datasets")
     for i, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         path, split, column = known = [f"datasets[{i}].{key}" for key in ("path", "split", "text_column")]
         t.given |= {key: value for key, value in leaves(entry, known, f"datasets[{i}].") if value is not None}
-        names[path], splits[split] = t.read(path, Text), t.read(split, Text, "train")
+        names[path] = t.read(path, Text)
+        splits[split] = t.read(split, Text, "train")
         columns[column] = t.read(column, Text, "text")
     t.use_data(names, split=splits, column=columns)
     if t.values["data.column"] == ("text",):  # It is the first choice anyway, and --data may hold token ids instead.
@@ -121,4 +124,5 @@ def _tokenizer(t: Translation) -> None:
     key = "tokenizer.hub_id"
     name = t.read(key, Text, None)
     t.set("tokenizer.path", str(TOKENIZERS / name) if name and (TOKENIZERS / name).is_dir() else name, key)
-    t.set("tokenizer.create", bool(path := t["tokenizer.path"]) and not Path(path).suffix, key)
+    path = t["tokenizer.path"]
+    t.set("tokenizer.create", bool(path) and not Path(path).suffix, key)

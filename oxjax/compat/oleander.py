@@ -1,4 +1,7 @@
-"""Oleander's JSON. Its trainer is not public, so some meanings are inferred from the keys' names and values."""
+"""Translates the JSON run configuration that was published with the Oleander-150M model.
+
+Its trainer is not public, so some meanings are inferred from the keys' names and values.
+"""
 
 import json
 from typing import Any, Literal
@@ -106,7 +109,7 @@ def translate(t: Translation) -> None:
                 raise UserError(f"preset={preset!r} is unknown, and {key} is left to it: give that key, or use 'full'")
     groups, group, attn_res, val_rows, eval_batches, tst, samples = (t.read(k, *how) for k, how in DERIVED.items())
     tst = tst or "tst.bag_size" in t.overrides
-    switched_off = ("tst.",) * (not tst) + ("generation.",) * (not samples)
+    switched_off = tuple(section for section, enabled in (("tst.", tst), ("generation.", samples)) if not enabled)
     for key, default in COPIED.items():
         if key in OFF_IF_NULL and key in t.nulls:
             t.set(RENAMED.get(key, key), None)
@@ -174,10 +177,11 @@ def _data(t: Translation) -> None:
     if str(t.given.get("data.doc_masking")).strip().lower() == "auto":
         t.given["data.doc_masking"] = True
     t.copy("data.doc_masking", "data.doc_masking", True)
-    source, key = t.read("data.source", Text, "hub"), "data.dataset_repo_id"
+    source = t.read("data.source", Text, "hub")
     if source.strip().lower() != "hub" and "data.paths" not in t.overrides:
         t.refusals.append(f"data.source={source!r} is unknown: give --data, or --data random for dummy tokens")
-    names = {key: name} if (name := t.read(key, str, "")) else {}
+    name = t.read("data.dataset_repo_id", str, "")
+    names = {"data.dataset_repo_id": name} if name else {}
     t.use_data(names, split={"data.train_split": t.read("data.train_split", Text, "train")})
     t.copy("data.tokenizer_id", "tokenizer.path", None)
     for key in ("data.val_split", "data.max_train_rows"):

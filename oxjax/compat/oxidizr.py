@@ -1,4 +1,4 @@
-"""oxidizr's YAML, translated to the layers of the papers. Its own Mamba is not causal, and is not imitated."""
+"""Translates the YAML of oxidizr, a Rust trainer. Its Mamba is not causal, so the papers' layers are used."""
 
 from typing import Literal
 
@@ -102,7 +102,8 @@ def _devices(t: Translation) -> None:
 
 def _pattern(t: Translation) -> list[str]:
     """Sets the shortest pattern that gives the file's layers, and returns their kinds."""
-    depth, chosen = t.values["model.num_layers"], t.read("model.mamba_layers", tuple[Natural, ...], ())
+    depth = t.values["model.num_layers"]
+    chosen = t.read("model.mamba_layers", tuple[Natural, ...], ())
     t.meaningless += [f"{i} in model.mamba_layers (past the last layer)" for i in chosen if i >= depth]
     mamba = "mamba1"
     if "model.mamba2_num_heads" in t.given:

@@ -1,4 +1,4 @@
-"""Another trainer's keys on their way to native fields, with a record of what became of each."""
+"""Translates another trainer's keys to native fields, and records what became of each key."""
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
@@ -13,7 +13,7 @@ from oxjax.files import is_tokenizer_name
 
 
 def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The values by dotted key. Messages leave values out, since a misplaced one may be a token."""
+    """Yields the values by dotted key. Errors leave values out, since a misplaced one may be a token."""
     if not isinstance(document, Mapping | None):
         raise UserError(f"{prefix.rstrip('.')} is a section: give its keys, one by one")
     for name, value in (document or {}).items():
@@ -32,7 +32,7 @@ def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[
 
 
 class Translation:
-    """Empty for a native config. A key that is null counts as left out."""
+    """The record of one translation, which is empty for a native config. A key that is null counts as left out."""
 
     def __init__(self, trainer: str | None, given: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         self.trainer = trainer
@@ -51,12 +51,10 @@ class Translation:
         self.waiting: list[str] = []  # Keys about uploads, which take effect only with --push.
 
     def __getitem__(self, field: str) -> Any:
-        """The field as the run will have it, so that a value derived from it follows the overrides."""
-        return (
-            self.values[field]
-            if field not in self.overrides
-            else convert(self._fields[field].kind, self.overrides[field], field)
-        )
+        """Returns the field as the run will have it, so that a value derived from it follows the overrides."""
+        if field in self.overrides:
+            return convert(self._fields[field].kind, self.overrides[field], field)
+        return self.values[field]
 
     def read(self, key: str, kind: Any, default: Any = MISSING) -> Any:
         self.unread.discard(key)
@@ -67,20 +65,21 @@ class Translation:
         return default
 
     def set(self, field: str, value: Any, *keys: str) -> None:
-        self.values[field], self.origins[field] = value, tuple(key for key in keys if key in self.given)
+        self.values[field] = value
+        self.origins[field] = tuple(key for key in keys if key in self.given)
 
     def fix(self, values: Mapping[str, Any]) -> None:
-        """Settings that the other trainer has no key for."""
+        """Sets the fields that the other trainer has no key for."""
         for field, value in values.items():
             self.set(field, value)
 
     def copy(self, key: str, field: str, default: Any = MISSING) -> None:
-        """With a default of None, a key that is left out leaves the field alone."""
+        """Copies a key to a field. With a default of None, a key that is left out leaves the field alone."""
         if (value := self.read(key, self._fields[field].kind, default)) is not None:
             self.set(field, value, key)
 
     def take(self, *starts: str) -> list[str]:
-        """The keys not yet read that start so, to be named in a notice. A whole section stands for its keys."""
+        """Marks the unread keys with these prefixes as read, and returns them. A whole section stands for its keys."""
         keys = [key for key in self.given if key in self.unread and key.startswith(starts)]
         whole = [start for start in starts if start.endswith(".") and sum(k.startswith(start) for k in keys) > 1]
         whole = [start for start in whole if all(key in keys for key in self.given if key.startswith(start))]
@@ -103,5 +102,5 @@ class Translation:
 
 
 def tokenizer_on_disk(name: str) -> bool:
-    """Or built in."""
+    """Tells whether the tokenizer is a local file or has a built-in name."""
     return Path(name).expanduser().exists() or is_tokenizer_name(name)
