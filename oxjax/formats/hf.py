@@ -35,8 +35,7 @@ from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
 from oxjax.storage.tensors import INDEX
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.codec import JSON_FILE, SETTINGS_FILE
-from oxjax.tokenizer.load import ROLES_FILE, TEMPLATE_FILE
+from oxjax.tokenizer.load import JSON_FILE, ROLES_FILE, SETTINGS_FILE, TEMPLATE_FILE
 
 FORMAT_VERSION = 1
 CONFIG, GENERATION_CONFIG, SUBCLASS_FILE = "config.json", "generation_config.json", f"{SUBCLASS_MODULE}.py"

@@ -36,10 +36,8 @@ from oxjax.runtime import devices
 from oxjax.storage.checkpoint import restore
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
 from oxjax.storage.tensors import INDEX, WEIGHTS, Tensors, folder_of, no_weights, weight_files
-from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE
-from oxjax.tokenizer.load import HUB_FILES, start_ids
-from oxjax.tokenizer.vocabularies import fitted, likely_vocabulary
+from oxjax.tokenizer import Tokenizer, fitted
+from oxjax.tokenizer.load import HUB_FILES, JSON_FILE, MODEL_FILE, likely_vocabulary, start_ids
 
 WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles are listed to be refused by name.
 MAX_IMPORTED_SEQ_LEN = 2048  # An imported model's context length may be far more than memory holds.

@@ -16,7 +16,7 @@ from oxjax.formats.hf_architectures import own_class_reference, to_hf_config
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
-from oxjax.tokenizer.codec import JSON_FILE
+from oxjax.tokenizer.load import JSON_FILE
 
 TOLERANCE = 1e-4  # It is relative to the largest logit, if that is above 1.
 PROMPT_TOKENS, NEW_TOKENS = 80, 16  # Longer than a chunk of any scan at its default size.

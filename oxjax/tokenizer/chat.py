@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, by the tokenizer's chat template. That is a stranger's code, so it is sandboxed."""
+"""Chat templates, which turn a conversation into a prompt. A template is untrusted code, so it runs in a sandbox."""
 
 import datetime
 import functools
@@ -37,7 +37,7 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.lru_cache(16)
 def _compiled(template: str) -> jinja2.Template:
-    """With the settings and helpers that templates are written for: those of transformers."""
+    """Compiles a template with the settings and helpers of transformers, for which templates are written."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
@@ -55,18 +55,18 @@ def render(tokenizer: Tokenizer, messages: Messages) -> str:
 
 
 def chat_ids(tokenizer: Tokenizer, messages: Messages, start_ids: Sequence[int] = ()) -> list[int]:
-    """Only the template can spell a special token. In a message, the same letters are text."""
+    """Tokenizes a conversation. Only the template can produce a special token: in a message, its name stays text."""
     _check(messages)
     special = tokenizer.codec.special
-    pattern, disguises = _disguises(tuple(special))
-    text = render(
-        tokenizer, [{**m, **{k: _disguise(x, special) for k, x in m.items() if k != "role"}} for m in messages]
-    )
-    restore = {ord(disguise): letter for letter, disguise in disguises.items()}
+    pattern, escapes = _escapes(tuple(special))
+    escaped = [{key: x if key == "role" else _escape(x, special) for key, x in m.items()} for m in messages]
+    text = render(tokenizer, escaped)
+    restore = {ord(escape): letter for letter, escape in escapes.items()}
     parts = [part.translate(restore) for part in pattern.split(text)]
     safe = [token for i, x in enumerate(parts) for token in ([special[x]] if i % 2 else tokenizer.encode(x))]
     # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
-    whole, marks = tokenizer.encode("".join(parts), special=True), set(special.values())
+    whole = tokenizer.encode("".join(parts), special=True)
+    marks = set(special.values())
     ids = whole if [x for x in whole if x in marks] == [x for x in safe if x in marks] else safe
     return ids if tokenizer.chat_template else [*start_ids, *ids]
 
@@ -82,17 +82,19 @@ def _check(messages: Any) -> None:
 
 
 @functools.lru_cache(16)
-def _disguises(names: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
-    """What finds special tokens, and a surrogate, which no valid text has, for each letter that begins one."""
+def _escapes(names: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
+    """Returns a pattern for the special tokens, and for each of their first letters a surrogate, which no text has."""
     pattern = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
     return pattern, {letter: chr(0xD800 + i) for i, letter in enumerate({name[0] for name in names})}
 
 
-def _disguise(text: str, special: Iterable[str]) -> str:
+def _escape(text: str, special: Iterable[str]) -> str:
     """Replaces the first letter of each special token, and of a half one at the end, which more text could complete."""
-    pattern, disguises = _disguises(names := tuple(special))
-    text, end = re.sub(f"(?s)(?={pattern.pattern}).", lambda found: disguises[found[0]], text), len(text.rstrip())
+    names = tuple(special)
+    pattern, escapes = _escapes(names)
+    text = re.sub(f"(?s)(?={pattern.pattern}).", lambda found: escapes[found[0]], text)
+    end = len(text.rstrip())
     for i in range(max(0, end - max(map(len, names))), end):
-        if text[i] in disguises and any(name.startswith(text[i:end]) for name in names):
-            text = text[:i] + disguises[text[i]] + text[i + 1 :]
+        if text[i] in escapes and any(name.startswith(text[i:end]) for name in names):
+            text = text[:i] + escapes[text[i]] + text[i + 1 :]
     return text

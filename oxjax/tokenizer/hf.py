@@ -1,6 +1,7 @@
-"""Any tokenizer.json, through `tokenizers`, and training byte-level BPE."""
+"""Tokenizers in Hugging Face's tokenizer.json format: any such file, new byte-level BPE, and the built-in ones."""
 
 import array
+import contextlib
 import functools
 import json
 import re
@@ -10,9 +11,17 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 
-from oxjax.errors import UserError
-from oxjax.tokenizer.codec import JSON_FILE, added_token
+from oxjax import files
+from oxjax.errors import UserError, import_extra
 
+JSON_FILE = "tokenizer.json"
+FORMAT_VERSION = 1  # Of the cached conversions of splintr's vocabularies.
+PATTERNS = {"cl100k_base": "CL100K_BASE_PATTERN", "o200k_base": "O200K_BASE_PATTERN", "llama3": "LLAMA3_PATTERN"}
+DEEPSEEK_SPLITS = (  # Digits; Han and kana; then words, punctuation and spaces. splintr does not expose these.
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,8 +31,21 @@ _HIDDEN = [*range(33), *range(127, 161), 173]
 ALPHABET = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)]
 
 
+def added_token(name: str, token: int) -> dict[str, Any]:
+    """Returns the entry of a special token in `added_tokens`."""
+    options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token, "content": name, "special": True} | options
+
+
+def merges(ranks: dict[str, Any]) -> list[tuple[str, str]]:
+    """Recovers BPE merges from token ranks: every way to join two tokens into a third, the lowest-ranked first."""
+    splits = ((token[:i], token[i:]) for token in ranks for i in range(1, len(token)))
+    pairs = [(left, right) for left, right in splits if left in ranks and right in ranks]
+    return sorted(pairs, key=lambda pair: (ranks[pair[0] + pair[1]], ranks[pair[0]], ranks[pair[1]]))
+
+
 def byte_level(vocab: dict[str, int], splits: Sequence[str], special: dict[str, int], **model: Any) -> dict[str, Any]:
-    """The tokenizer.json of a byte-level BPE that first splits a text by each of the patterns `splits`."""
+    """Builds the tokenizer.json of a byte-level BPE that first splits a text by each of the patterns `splits`."""
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     steps = [{"type": "Split", "pattern": {"Regex": x}, "behavior": "Isolated", "invert": False} for x in splits]
     return {
@@ -36,12 +58,17 @@ def byte_level(vocab: dict[str, int], splits: Sequence[str], special: dict[str, 
 
 
 class JsonModel:
+    """Any tokenizer.json, run by the `tokenizers` library."""
+
+    eos_token: str | None = None  # The file does not say which token that is.
+
     def __init__(self, spec: dict[str, Any]) -> None:
-        # These would cut, pad or wrap each document, or make its ids random.
+        # These settings would truncate, pad or wrap each document, or make its ids random.
         spec = spec | {"truncation": None, "padding": None, "post_processor": None}
         spec["model"] = {key: value for key, value in spec["model"].items() if key != "dropout"}
         self.content = json.dumps(spec, ensure_ascii=False).encode()
-        vocab, added = spec["model"]["vocab"], spec.get("added_tokens") or []
+        vocab = spec["model"]["vocab"]
+        added = spec.get("added_tokens") or []
         self._added = {token["id"]: token["content"] for token in added}
         self.special = {token["content"]: token["id"] for token in added if token["special"]}
         self.vocab_size = 1 + max([*self._added, *(vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1])])
@@ -50,7 +77,7 @@ class JsonModel:
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, special: Sequence[str], nfkc: bool) -> Self:
-        """The special tokens get the last ids."""
+        """Trains byte-level BPE. The special tokens get the last ids."""
         if vocab_size < 256 + len(special):
             raise UserError(f"tokenizer.vocab_size={vocab_size} has no room for 256 bytes and the special tokens")
         spec = byte_level({}, [LLAMA3_SPLIT], {}) | {"normalizer": {"type": "NFKC"} if nfkc else None}
@@ -85,7 +112,8 @@ class JsonModel:
             spelt = [name.translate(table).encode("latin-1", "replace") for name in names]
         else:  # Decoders treat the start of a text apart, so each token is decoded after another.
             first = engine.encode("a", add_special_tokens=False).ids
-            start, texts = len(engine.decode(first)), engine.decode_batch([[*first, i] for i in range(len(names))])
+            start = len(engine.decode(first))
+            texts = engine.decode_batch([[*first, i] for i in range(len(names))])
             spelt = [
                 bytes([int(name[1:-1], 16)]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else text[start:].encode()
                 for name, text in zip(names, texts, strict=True)
@@ -96,3 +124,51 @@ class JsonModel:
 
     def files(self) -> dict[str, bytes]:
         return {JSON_FILE: self.content}
+
+
+class Bytes(JsonModel):
+    """The tokenizer `bytes`, in which the id of a byte is its value."""
+
+    eos_token = "<|endoftext|>"
+
+    def __init__(self) -> None:
+        super().__init__(byte_level({letter: i for i, letter in enumerate(ALPHABET)}, [], {"<|endoftext|>": 256}))
+
+    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
+        return super().encode(texts, True) if special else [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class Splintr(JsonModel):
+    """A vocabulary of the splintr library. A saved copy is an ordinary tokenizer.json, which loads without it."""
+
+    def __init__(self, name: str) -> None:
+        splintr = import_extra("splintr", "splintr", f"the tokenizer {name}")
+        self._fast = splintr.Tokenizer.from_pretrained(name)
+        path = files.cache_dir("tokenizers") / f"{name}-{splintr.__version__}-{FORMAT_VERSION}.json"
+        if not path.exists():  # The conversion takes seconds.
+            # In the regular expressions of `tokenizers`, $ also matches at the end of each line.
+            splits = [getattr(splintr, PATTERNS[name]).replace("$", r"\z")] if name in PATTERNS else DEEPSEEK_SPLITS
+            files.write_bytes(path, json.dumps(self._convert(splits, ignore_merges=name in PATTERNS)).encode())
+        super().__init__(json.loads(path.read_bytes()))
+        self.eos_token = self._added[self._fast.eos_token_id]
+
+    def _convert(self, splits: Sequence[str], ignore_merges: bool) -> dict[str, Any]:
+        special = dict(sorted(self._fast.special_tokens().items()))
+        ranks = {}
+        free = sorted(set(range(self._fast.vocab_size)) - set(special.values()))
+        for token in free:
+            with contextlib.suppress(ValueError):  # An unassigned id.
+                ranks["".join(ALPHABET[byte] for byte in self._fast.decode_token_bytes(token))] = token
+        unassigned = {f"<|unassigned {token}|>": token for token in sorted(set(free) - set(ranks.values()))}
+        return byte_level(ranks | unassigned, splits, special, merges=merges(ranks), ignore_merges=ignore_merges)
+
+    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
+        flat, offsets = self._fast.encode_batch_flat(texts)  # This always recognises special tokens.
+        ids = np.frombuffer(flat, "<u4")
+        ends = np.frombuffer(offsets, "<u8").astype(np.int64)
+        encoded = np.split(ids, ends[1:-1]) if texts else []
+        if not special:
+            found = np.flatnonzero(np.isin(ids, list(self.special.values()), kind="table"))
+            for i in set(ends.searchsorted(found, "right") - 1):
+                encoded[i] = np.array(self._fast.encode_ordinary(texts[i]), np.uint32)
+        return encoded

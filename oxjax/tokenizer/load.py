@@ -8,24 +8,42 @@ from typing import Any
 from oxjax import files, hub
 from oxjax.errors import Unreachable, UserError, first_line
 from oxjax.files import BUILT_IN_TOKENIZERS, HUB_TOKENIZERS, is_hub_id
-from oxjax.tokenizer.builtin import Bytes, Splintr
-from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE, SETTINGS_FILE, Codec
-from oxjax.tokenizer.hf import JsonModel
-from oxjax.tokenizer.sentencepiece import SentencePiece
+from oxjax.tokenizer.hf import JSON_FILE, Bytes, JsonModel, Splintr
+from oxjax.tokenizer.sentencepiece import MODEL_FILE, SentencePiece
 
 FORMAT_VERSION = 1  # Of the tokenizer_config.json that oxjax writes.
-TEMPLATE_FILE, ROLES_FILE = "chat_template.jinja", "special_tokens_map.json"
+SETTINGS_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+ROLES_FILE = "special_tokens_map.json"
 HUB_FILES = [JSON_FILE, MODEL_FILE, SETTINGS_FILE, TEMPLATE_FILE, ROLES_FILE]
-USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|boundary|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "<|boundary|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 MAX_BYTES = 1 << 28  # Far above any tokenizer, so that a data file given by mistake is refused unread.
+# Embedding sizes, from the one that just holds EOS and the ordinary tokens, to the usual padding of the whole.
+SIZES = {
+    "bytes": (257,),
+    "gpt2": (50_257, 50_304),
+    "cl100k_base": range(100_258, 100_353),
+    "llama3": range(128_002, 128_513),
+    "deepseek_v3": range(128_815, 129_281),
+    "o200k_base": range(200_000, 200_193),
+}
+
+# A codec has `vocab_size`, `special` (its special tokens' ids by name) and `content` (the bytes that define it).
+# Its `encode` takes a batch, uses all cores, adds no token and is thread-safe. Its `files` include a tokenizer.json.
+Codec = JsonModel | SentencePiece
+
+
+def likely_vocabulary(embedding_size: int | None) -> str | None:
+    """Guesses the tokenizer of a model that carries none."""
+    return next((name for name, sizes in SIZES.items() if embedding_size in sizes), None)
 
 
 def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
-    """The codec, its special tokens by role ("eos_token" always), and its chat template."""
+    """Returns the codec, its special tokens by role ("eos_token" always), and its chat template."""
     path = Path(name).expanduser()
     if not path.exists() and name in BUILT_IN_TOKENIZERS:
-        known = Bytes() if name == "bytes" else Splintr(name)
-        return known, {"eos_token": known.eos_token}, None
+        built_in = Bytes() if name == "bytes" else Splintr(name)
+        return built_in, {"eos_token": str(built_in.eos_token)}, None
     if not path.exists() and is_hub_id(repository := HUB_TOKENIZERS.get(name, name)):
         path = _download(repository)
     folder = path if path.is_dir() else path.parent
@@ -39,11 +57,11 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
 
     named = {role: settings.get(role) for role in ("eos_token", "bos_token", "pad_token")}
     roles = {role: str(x.get("content") if isinstance(x, dict) else x) for role, x in named.items() if x}
-    usual = next((token for token in USUAL_ENDS if token in codec.special), None)
-    eos = roles.get("eos_token") or getattr(codec, "eos_token", None) or usual
-    if eos not in codec.special:
+    usual = next((token for token in USUAL_EOS if token in codec.special), None)
+    eos = roles.get("eos_token") or codec.eos_token or usual
+    if eos is None or eos not in codec.special:
         raise UserError(
-            f"the tokenizer {path} has no end-of-text token to put between documents: name one of its special tokens "
+            f"the tokenizer {path} has no EOS token to put between documents: name one of its special tokens "
             f"as eos_token in a {SETTINGS_FILE} beside it"
         )
     template = settings.get("chat_template")
@@ -54,14 +72,14 @@ def read(name: str) -> tuple[Codec, dict[str, str], str | None]:
 
 
 def start_ids(folder: Path, codec: Codec, roles: dict[str, str]) -> tuple[int, ...]:
-    """What transformers puts before a text with the tokenizer in `folder`. oxjax's own put nothing."""
+    """Returns the ids, such as BOS, that transformers puts before a text. oxjax's own tokenizers have none."""
     if not (path := folder / JSON_FILE).is_file():
         wanted = _settings(folder).get("add_bos_token") and "bos_token" in roles
         return (codec.special[roles["bos_token"]],) if wanted else ()
-    wrapping = json.loads(path.read_bytes()).get("post_processor") or {}
+    post_processor = json.loads(path.read_bytes()).get("post_processor") or {}
     ids: list[int] = []
     try:
-        for step in wrapping.get("processors", [wrapping]):
+        for step in post_processor.get("processors", [post_processor]):
             for piece in itertools.takewhile(lambda piece: "SpecialToken" in piece, step.get("single", [])):
                 ids += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
     except (AttributeError, KeyError, TypeError):
@@ -73,7 +91,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     found = (files.json_in(folder, name) for name in (ROLES_FILE, SETTINGS_FILE))
     settings = {key: x for fields in found for key, x in fields.items() if x is not None}
     files.require_version(folder / SETTINGS_FILE, settings.get("format_version", 1), FORMAT_VERSION)
-    if (folder / TEMPLATE_FILE).is_file():  # It wins, as in transformers.
+    if (folder / TEMPLATE_FILE).is_file():  # The file overrides the setting, as in transformers.
         settings["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8-sig")
     return settings
 

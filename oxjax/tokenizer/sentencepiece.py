@@ -12,8 +12,9 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from oxjax.errors import UserError
-from oxjax.tokenizer.codec import JSON_FILE, MODEL_FILE, added_token, merges
+from oxjax.tokenizer.hf import JSON_FILE, added_token, merges
 
+MODEL_FILE = "tokenizer.model"
 SPACE = "▁"  # How SentencePiece writes a space.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6  # The types of piece.
 UNIGRAM, BPE = 1, 2
@@ -29,7 +30,8 @@ class SentencePiece:
             raise ValueError("only BPE and unigram models with leading spaces can be used")
         self.vocab_size = len(pieces)
         self.special = {p.piece: i for i, p in enumerate(pieces) if p.type in (UNKNOWN, CONTROL)}
-        self.eos_token = pieces[eos].piece if (eos := self._processor.eos_id()) >= 0 else None
+        eos_id = self._processor.eos_id()
+        self.eos_token = pieces[eos_id].piece if eos_id >= 0 else None
         # A literal ▁ would come back as a space, so it is spelt in bytes where the parts around it encode alike.
         exact = trainer.byte_fallback and not self._model.normalizer_spec.add_dummy_prefix
         self._literal = {SPACE: [self._processor.piece_to_id(f"<0x{b:02X}>") for b in SPACE.encode()]} if exact else {}
@@ -37,7 +39,7 @@ class SentencePiece:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, special: Sequence[str], nfkc: bool) -> Self:
         if special[0] == "<unk>":
-            raise UserError("tokenizer.special_tokens starts with the end-of-text token, which cannot be <unk>")
+            raise UserError("tokenizer.special_tokens starts with the EOS token, which cannot be <unk>")
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -57,7 +59,7 @@ class SentencePiece:
                 eos_id=1,
                 eos_piece=special[0],
                 control_symbols=[name for name in special[1:] if name != "<unk>"],  # That one is always there.
-                num_threads=1,  # Reproducible.
+                num_threads=1,  # With more threads the result would not be reproducible.
                 minloglevel=2,
             )
         except RuntimeError as error:
@@ -66,6 +68,7 @@ class SentencePiece:
         return cls(model.getvalue())
 
     def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
+        """Splits the texts at special tokens first, because SentencePiece never finds those in a text."""
         fixed = self._literal | {name: [token] for name, token in self.special.items() if special}
         marked = {i for mark in fixed for i, text in enumerate(texts) if mark in text}
         if not marked:
@@ -82,9 +85,10 @@ class SentencePiece:
         ]
 
     def files(self) -> dict[str, bytes]:
-        pieces, prefix = self._model.pieces, self._model.normalizer_spec.add_dummy_prefix
+        pieces = self._model.pieces
         decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
+        if self._model.normalizer_spec.add_dummy_prefix:
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         spec = {
             "version": "1.0",
             "added_tokens": [added_token(name, token) for name, token in self.special.items()],
@@ -99,7 +103,8 @@ class SentencePiece:
         return {MODEL_FILE: self.content, JSON_FILE: json.dumps(spec, ensure_ascii=False).encode()}
 
     def _normalizers(self) -> list[dict[str, Any]]:
-        rules, steps = self._model.normalizer_spec, []
+        rules = self._model.normalizer_spec
+        steps = []
         if table := rules.precompiled_charsmap:
             steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
         if rules.remove_extra_whitespaces:
@@ -109,7 +114,8 @@ class SentencePiece:
         return [*steps, _replace(" ", SPACE)]
 
     def _vocabulary(self) -> dict[str, Any]:
-        pieces, trainer, unknown = self._model.pieces, self._model.trainer_spec, self._processor.unk_id()
+        trainer, pieces = self._model.trainer_spec, self._model.pieces
+        unknown = self._processor.unk_id()
         common = {"byte_fallback": trainer.byte_fallback}
         if trainer.model_type == UNIGRAM:  # The low score keeps text from being read as a special piece.
             scores = [(p.piece, p.score if p.type in (NORMAL, USER_DEFINED) else -1e4) for p in pieces]

@@ -179,4 +179,4 @@ def test_an_end_of_text_token_that_cannot_be_one(many, cli):
     Tokenizer.load("bytes").save(Path("odd"))
     for token in ({"id": 256}, ["<|endoftext|>"]):
         write("odd/tokenizer_config.json", json.dumps({"eos_token": token}))
-        assert "has no end-of-text token" in cli("decode", "odd", "--ids=1", status=2).err
+        assert "has no EOS token" in cli("decode", "odd", "--ids=1", status=2).err

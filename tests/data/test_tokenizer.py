@@ -120,7 +120,7 @@ def test_a_files_truncation_and_padding_do_not_apply(tmp_path):
     [
         ("tokenizer.model", "{}", "not a SentencePiece model"),
         ("vocab.json", '{"a": 1}', "it lacks 'model'"),
-        ("a.json", json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}), "no end-of-text token"),
+        ("a.json", json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}), "no EOS token"),
     ],
 )
 def test_a_file_that_is_no_tokenizer_is_refused(name, content, message):
