@@ -56,7 +56,7 @@ def update(plan: Plan) -> Callable:
 
 def whole_model(plan: Plan) -> Callable:
     rows = np.random.default_rng(0).integers(plan.config.model.vocab_size, size=(plan.rows_per_step, plan.shape[2] + 1))
-    both_ways = jit(functools.partial(gradients, plan.model, plan.config.loss))
+    both_ways = jit(lambda params, batch: gradients(plan.model, plan.objective, params, {}, batch))
     return functools.partial(
         both_ways,
         initialise(plan.model.weights, 0, plan.mesh),

@@ -18,7 +18,6 @@ from benchmarks.measuring import defaults_in
 from benchmarks.train_speed import MODELS
 from oxjax.data.dataset import Example, make_batch
 from oxjax.training.plan import make_plan
-from oxjax.training.step import initial_state
 
 # An operation is of the first kind whose pattern is found in its line of the compiled program.
 KINDS = {
@@ -40,7 +39,7 @@ def kind_of(name: str, line: str) -> str:
 def profile(preset: str | None, settings: dict, folder: Path) -> collections.Counter:
     config = oxjax.load_config(preset or defaults_in(folder), settings)
     plan = make_plan(config, vocab := config.model.vocab_size or config.tokenizer.vocab_size)
-    step, state = plan.compile_step(), initial_state(plan.model.weights, plan.optimizer, plan.mesh, 0)
+    step, state = plan.compile_step(), plan.initial_state()
     rows = np.random.default_rng(0).integers(vocab, size=(plan.rows_per_step, plan.shape[2] + 1))
     batch = make_batch([Example.from_tokens(row) for row in rows], plan.shape).as_bags(config.tst.bag_size)
     state, _ = jax.block_until_ready(step(state, batch, 1.0))

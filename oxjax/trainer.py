@@ -1,13 +1,11 @@
-"""A whole run: the folder, a fresh or restored state, the loop, the export and the uploads.
-
-What a run leaves beside its checkpoints: the export, the report, and the last uploads.
-"""
+"""`train`, a whole run: it locks the folder, starts or resumes, runs the loop, and then exports and uploads."""
 
 import contextlib
 import logging
 import math
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +13,9 @@ import jax
 
 from oxjax import console
 from oxjax.config.fields import convert
-from oxjax.config.load import save_config, updated
+from oxjax.config.load import save_config, updated, with_absolute_paths
 from oxjax.config.schema import RESUMING, Config
+from oxjax.diloco.worker import Worker
 from oxjax.errors import Stopped, UserError, first_line, is_out_of_memory
 from oxjax.evaluation.perplexity import Evaluation
 from oxjax.files import is_export, saved_steps
@@ -25,80 +24,60 @@ from oxjax.formats.hub_sync import Uploads
 from oxjax.formats.load import describe, load_model
 from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
-from oxjax.reporting import report as page
-from oxjax.reporting.records import Dashboards, Reporter, require_extras
+from oxjax.reporting import report
+from oxjax.reporting.records import Callback, Dashboards, Reporter, require_extras
 from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
+from oxjax.runtime.launch import STOP_SIGNALS
 from oxjax.storage.checkpoint import Progress, Writer
 from oxjax.storage.run_folder import RunFolder
-from oxjax.training.loop import Loop, stop_requests
+from oxjax.training.loop import Loop
+from oxjax.training.objectives import LossTerm, NextTokenLoss, TermFunction
 from oxjax.training.resume import require_agreement
 from oxjax.training.schedule import Clock
 from oxjax.training.start import Start, start
 
+UPLOAD_SECONDS = 120  # The time for uploads after SIGTERM, when a scheduler is waiting.
 log = logging.getLogger(__name__)
-
-
-def complete(run: RunFolder, progress: Progress, uploads: Uploads) -> None:
-    """What a finished run may have been killed before."""
-    # An export of another step that is newer than the final checkpoint is one that the user packed.
-    finished = (run.checkpoints / str(progress.step)).stat().st_mtime
-    packed = describe(run.export).step if is_export(run.export) else None
-    if packed is None or (packed != progress.step and run.export.stat().st_mtime < finished):
-        log.info("Exporting the final model, which was missing from %s", run.export)
-        export(load_model(run.path, checkpoint="final"), run.export)
-        packed = progress.step
-    if not (report := run.path / page.FILE).exists() or report.stat().st_mtime < finished:
-        write_report(run.path)
-    upload_last(run, uploads, packed if progress.publishes else None)
-
-
-def write_report(workdir: Path) -> None:
-    try:
-        page.write_page([workdir], workdir / page.FILE)
-        log.info("The curves and samples are in %s", workdir / page.FILE)
-    except Exception as error:
-        log.warning("The run is safe, but %s was not written (%s): try `oxjax report`", page.FILE, first_line(error))
-
-
-def upload_last(run: RunFolder, uploads: Uploads, exported: int | None, seconds: float = math.inf) -> None:
-    """The latest checkpoint, and export/ if its step is given."""
-    if steps := saved_steps(run.checkpoints):
-        uploads.checkpoint(steps[-1])
-    if exported:
-        uploads.export(exported)
-    uploads.finish(seconds)
-
-
-AFTER_SIGTERM = 120  # Seconds for the uploads. A scheduler is waiting, and will not for long.
 
 
 @dataclass(frozen=True)
 class TrainResult:
     workdir: Path
     step: int
-    steps_taken: int  # By this call, with any that a DiLoCo worker skipped. 0 if the run was already finished.
+    steps_taken: int  # In this call, counting any that a DiLoCo worker skipped. It is 0 for a finished run.
     validation: Evaluation | None
 
 
-def train(config: Config, *, resume: str = "auto", headless: bool = False) -> TrainResult:
+def train(
+    config: Config,
+    *,
+    resume: str = "auto",
+    headless: bool = False,
+    callbacks: Sequence[Callback] = (),
+    loss_terms: Mapping[str, TermFunction] | None = None,
+) -> TrainResult:
     """Trains to the end. `resume` is "auto" (from the latest checkpoint, if any), "local", "remote" or "never".
 
-    After Ctrl-C or SIGTERM it saves the next step, and raises `KeyboardInterrupt`.
+    Each of `callbacks` is called on rank 0 with each record. If one raises, the run saves, stops and raises that error.
+    Each of `loss_terms` maps `(model, params, batch, hidden)` to a value for each position, whose mean joins the loss.
+    After Ctrl-C or SIGTERM the run saves the next step, and raises `KeyboardInterrupt`.
     """
-    if not isinstance(config, Config):
-        raise UserError(f"config is a {type(config).__name__}: give what oxjax.load_config(PRESET_OR_FILE) returns")
-    clock, config = Clock(), updated(config, {})  # Checks a config that was put together in Python.
+    clock = Clock()
+    _check_arguments(config, callbacks, loss_terms)
+    config = updated(config, {})  # This validates a config that was put together in Python.
     resume = convert(RESUMING, resume, "resume")
     if not config.workdir:
         raise UserError("workdir is not set: name a folder for the run")
     run = RunFolder(Path(config.workdir).expanduser())
+    objective = NextTokenLoss(config.loss, tuple(LossTerm(*item) for item in (loss_terms or {}).items()))
     distributed.connect()
     with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
         runtime.start()
         stack.enter_context(console.muted(not distributed.is_first()))
         distributed.avoid_cached_programs()
-        distributed.from_first(lambda: bool((config.hub.push or config.diloco.on_hub) and require_token()))
+        if config.hub.push or config.diloco.on_hub:
+            distributed.from_first(lambda: bool(require_token()))
         distributed.from_first(lambda: require_extras(config.log))
         devices = chosen_devices(config.mesh)
         distributed.from_first(lambda: stack.enter_context(run.locked()))
@@ -107,41 +86,60 @@ def train(config: Config, *, resume: str = "auto", headless: bool = False) -> Tr
         stack.enter_context(jax.default_device(ours))  # JAX claims most of the memory of any GPU that it touches.
 
         with runtime.few_collections():
-            begun = start(config, devices, run, resume)
-        progress, first = begun.progress, begun.progress.step
+            begun = start(config, objective, devices, run, resume)
+        progress, first_step = begun.progress, begun.progress.step
         clock.carry_on_from(progress.seconds)
         uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
         distributed.from_first(lambda: uploads.start(progress if config.checkpoint_repo else None))
+        interruption = None
         if begun.step_fn:
-            _train(begun, run, uploads, clock, headless)
+            interruption = _run_loop(begun, run, uploads, clock, headless, callbacks)
         else:
-            distributed.from_first(lambda: complete(run, progress, uploads))
+            distributed.from_first(lambda: _complete(run, progress, uploads))
+    if interruption:
+        raise interruption
     validation = Evaluation(**progress.validation) if progress.validation else None
-    return TrainResult(run.path, progress.step, progress.step - first, validation)
+    return TrainResult(run.path, progress.step, progress.step - first_step, validation)
 
 
-def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headless: bool) -> None:
-    config, progress, first = begun.plan.config, begun.progress, distributed.is_first()
-    if first:
+def _check_arguments(config: object, callbacks: object, terms: object) -> None:
+    if not isinstance(config, Config):
+        raise UserError(f"config is a {type(config).__name__}: give what oxjax.load_config(PRESET_OR_FILE) returns")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError(f"callbacks={callbacks!r} must be a list of functions, such as [print]")
+    if terms is not None and not (
+        isinstance(terms, Mapping) and all(isinstance(name, str) and callable(term) for name, term in terms.items())
+    ):
+        raise UserError(f"loss_terms={terms!r} must be a dictionary from names to functions")
+
+
+def _run_loop(
+    begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headless: bool, callbacks: Sequence[Callback]
+) -> BaseException | None:
+    """Trains, and writes the results. Returns a callback's error or the request that stopped the run, if any."""
+    assert begun.step_fn
+    config, progress = begun.plan.config, begun.progress
+    metrics_file = dashboards = stopped = None
+    if distributed.is_first():
         run.checkpoints.mkdir(exist_ok=True)
-        save_config(config, run.config_file)
+        save_config(with_absolute_paths(config), run.config_file)
         if begun.corpus.tokenizer:
             begun.corpus.tokenizer.save(run.path)
-    metrics, dashboards = (run.metrics_file, Dashboards(config, run.path, progress)) if first else (None, None)
+        metrics_file = run.metrics_file
+        dashboards = Dashboards(config, run.path, progress)
     with (
         contextlib.closing(Writer(run.checkpoints, config.checkpoint.keep, uploads.in_use)) as writer,
-        contextlib.closing(Reporter(metrics, progress.records, headless, dashboards)) as reporter,
+        contextlib.closing(Reporter(metrics_file, progress.records, headless, dashboards, callbacks)) as reporter,
     ):
-        assert begun.step_fn
-        loop = Loop(
+        kind = Worker if config.diloco.enabled else Loop
+        loop = kind(
             begun.plan, begun.corpus, begun.state, progress, begun.step_fn, run.path, reporter, writer, uploads, clock
         )
         with runtime.few_collections():
             loop.compile()
-        stopped = None
-        with stop_requests() as loop.signals:
+        with _stop_requests() as loop.signals:
             try:
-                _drive(loop)
+                loop.run()
             except Stopped as stop:
                 stopped = stop
             writer.wait()
@@ -149,28 +147,70 @@ def _train(begun: Start, run: RunFolder, uploads: Uploads, clock: Clock, headles
                 model = loop.for_one_process()
                 distributed.from_first(lambda: str(export(model, run.export)))
         reporter.close()
-        if first and progress.records:
+        if distributed.is_first() and progress.records:
             write_report(run.path)
-        seconds = AFTER_SIGTERM if stopped and signal.SIGINT not in loop.signals else math.inf
+        seconds = UPLOAD_SECONDS if stopped and signal.SIGINT not in loop.signals else math.inf
         exported = progress.step if progress.publishes and not stopped else None
-        distributed.from_first(lambda: upload_last(run, uploads, exported, seconds))
+        distributed.from_first(lambda: _upload_last(run, uploads, exported, seconds))
     if progress.skipped_steps:
         log.info("%d steps were skipped, as their gradients were not finite", progress.skipped_steps)
-    if stopped:
-        raise stopped
+    return reporter.callback_error or stopped
 
 
-def _drive(loop: Loop) -> None:
-    if not loop.plan.config.diloco.enabled:
-        return loop.advance()
-    from oxjax.diloco.worker import work
+def _complete(run: RunFolder, progress: Progress, uploads: Uploads) -> None:
+    """Writes a finished run's export, report and last upload, if a kill prevented them."""
+    # An export of another step that is newer than the final checkpoint is one that the user packed.
+    finished = (run.checkpoints / str(progress.step)).stat().st_mtime
+    packed = describe(run.export).step if is_export(run.export) else None
+    if packed is None or (packed != progress.step and run.export.stat().st_mtime < finished):
+        log.info("Exporting the final model, which was missing from %s", run.export)
+        export(load_model(run.path, checkpoint="final"), run.export)
+        packed = progress.step
+    page = run.path / report.FILE
+    if not page.exists() or page.stat().st_mtime < finished:
+        write_report(run.path)
+    _upload_last(run, uploads, packed if progress.publishes else None)
 
-    work(loop)
+
+def write_report(workdir: Path) -> None:
+    try:
+        report.write_page([workdir], workdir / report.FILE)
+        log.info("The curves and samples are in %s", workdir / report.FILE)
+    except Exception as error:
+        log.warning("The run is safe, but %s was not written (%s): try `oxjax report`", report.FILE, first_line(error))
+
+
+def _upload_last(run: RunFolder, uploads: Uploads, exported: int | None, seconds: float = math.inf) -> None:
+    """Uploads the latest checkpoint, and export/ if its step is given."""
+    if steps := saved_steps(run.checkpoints):
+        uploads.checkpoint(steps[-1])
+    if exported:
+        uploads.export(exported)
+    uploads.finish(seconds)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Yields a list that collects SIGTERM, hang-ups and Ctrl-C, so that the loop can stop between steps."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        received.append(number)
+
+    ours = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {n: signal.signal(n, note) for n in ours if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextlib.contextmanager
 def _advice(config: Config) -> Iterator[None]:
-    """For a lack of memory or of disk space, wherever in the run it comes."""
+    """Turns a lack of memory or of disk space, wherever in the run it comes, into an error with advice."""
     try:
         yield
     except UserError:

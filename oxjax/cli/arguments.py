@@ -264,7 +264,7 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any], ad
     loaded = source.load(overrides)
     config = loaded.config
     if config.init.architecture and adopt:
-        from oxjax.training.start import as_it_would_start
+        from oxjax.training.origin import as_it_would_start
 
         loaded = dataclasses.replace(loaded, config=as_it_would_start(config))
     if "--gpus" in given and config.mesh.platform == "cpu":

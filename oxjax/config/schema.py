@@ -182,6 +182,8 @@ class TrainConfig:
     # Mixed precision: the type of matrix products. Weights stay float32. "auto": the fastest here.
     dtype: Precision = "auto"
     remat: bool = False  # Gradient checkpointing: recompute each block in the backward pass, to save memory.
+    # Glob patterns of weight names, such as "layers.0.*". These weights get no gradient or optimiser state.
+    freeze: tuple[Text, ...] = setting((), FIXED, SHARED)
     seed: Seed = setting(0, FIXED)  # The seed of the initial weights and of the samples.
 
 

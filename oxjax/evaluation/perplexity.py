@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -60,19 +60,20 @@ def evaluate(
     cfg = build(DataConfig, reading | {"separator": separator, "doc_masking": model.doc_masking})
     vocab_size = len(model.model.head(model.params))
     rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).dataset(seq_len)
-    if (result := score(model, rows, range(len(rows)), min(batch_size, len(rows)) or 1, LossConfig())) is None:
+    nats_of = functools.partial(_nats, model.model, LossConfig(), model.params)
+    if (result := score(model, rows, range(len(rows)), min(batch_size, len(rows)) or 1, nats_of)) is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 
 
 def score(
-    model: TrainedModel, rows: Dataset, chosen: Sequence[int], batch_size: int, cfg: LossConfig
+    model: TrainedModel, rows: Dataset, chosen: Sequence[int], batch_size: int, nats_of: Callable[[Batch], float]
 ) -> Evaluation | None:
     sums, tokens, size = [], 0, 0
     for start in range(0, len(chosen), batch_size):
         some = [rows[i] for i in chosen[start : start + batch_size]]
         batch = make_batch(some, (batch_size, rows.seq_len))
-        sums.append(float(_nats(model.model, cfg, model.params, batch)))  # One at a time, as collectives need.
+        sums.append(float(nats_of(batch)))  # One at a time, as collectives need.
         targets = batch.targets[batch.loss_mask > 0]
         tokens += len(targets)
         size += int(model.tokenizer.byte_counts[targets].sum()) if model.tokenizer else 0

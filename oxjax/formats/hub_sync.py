@@ -21,9 +21,9 @@ from oxjax.errors import Cancelled, Missing, Unreachable, UserError, first_line
 from oxjax.files import CHECKPOINT_RECORD
 from oxjax.formats.export import export, upload_export
 from oxjax.model.trained import TrainedModel
-from oxjax.reporting.records import first_records
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, read_progress
+from oxjax.storage.metrics import first_records
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore, Store, files_in
 from oxjax.tokenizer import FILE_NAMES

@@ -4,6 +4,7 @@
 
 For an accelerator, what the backward pass keeps is read from a trace of each distinct block, so it follows the layers'
 code and their kernels. A CPU's runs are too short to wait for that, and take a rougher figure from the weights' shapes.
+Frozen weights have no gradient or optimiser state. Activations are counted as if none were frozen.
 """
 
 import collections
@@ -22,7 +23,7 @@ from oxjax.config.schema import Config
 from oxjax.model import costs
 from oxjax.model.decoder import Model
 from oxjax.model.loss import chunk_tokens
-from oxjax.model.params import Role, Weight
+from oxjax.model.params import Role, Weight, trainable_weights
 from oxjax.model.sharding import MESH_AXES, ways
 
 ROOM_SHARE = 0.8  # Of the limit, up to which XLA spends memory on combining collectives.
@@ -42,33 +43,38 @@ class Kept(NamedTuple):
     """The bytes that the forward pass of one block leaves for its backward pass."""
 
     per_sequence: float
-    weights: float  # Their copies in the compute type.
+    weights: float  # Their low-precision copies.
 
 
 def step_bytes(config: Config, model: Model, mesh: Mesh, sequences: int, limit: int | None) -> int:
     """Returns the estimate for a micro-batch of `sequences` on each device, on which JAX may use `limit` bytes."""
     weights, tokens = list(model.weights.values()), sequences * config.train.seq_len
-    parameters = _bytes_on_a_device(weights, mesh)
-    momentum_only = [w for w in weights if w.role is Role.MATRIX and config.optim.name == "muon"]
-    state = 3 * parameters - _bytes_on_a_device(momentum_only, mesh)
+    trainable = trainable_weights(model.weights, config.train.freeze).values()
+    gradients = _bytes_on_a_device(trainable, mesh)
+    momentum_only = [w for w in trainable if w.role is Role.MATRIX and config.optim.name == "muon"]
+    state = _bytes_on_a_device(weights, mesh) + 2 * gradients - _bytes_on_a_device(momentum_only, mesh)
     vocab, width = model.weights["embed_tokens.weight"].shape
     logits = vocab * min(tokens, chunk_tokens(config.loss, vocab))
     if mesh.devices.flat[0].platform == "cpu":
-        return state + 2 * parameters + (tokens * costs.activation_bytes(model) + 12 * logits) // ways("mlp", mesh)
+        return state + 2 * gradients + (tokens * costs.activation_bytes(model) + 12 * logits) // ways("mlp", mesh)
 
     itemsize = jnp.dtype(model.dtype).itemsize
     kept, backward = _activation_bytes(model, mesh, sequences, config.train.seq_len)
-    tables = (4 + itemsize) * vocab * width  # The LM head's gradient, and its copy in the compute type.
+    tables = (4 + itemsize) * vocab * width  # The LM head's gradient, and its low-precision copy.
     # Each device has the whole of the embedding and the LM head, and of their summed gradients.
     embeddings = [w for w in weights if w.role is Role.EMBEDDING]
     tables += 2 * (4 * sum(w.size for w in embeddings) - _bytes_on_a_device(embeddings, mesh))
     loss = 2 * itemsize * logits
-    update = parameters + _muon_bytes(momentum_only, mesh)
-    needed = state + parameters + max(update, kept + tables + max(loss, backward))
+    update = gradients + _muon_bytes(momentum_only, mesh)
+    needed = state + gradients + max(update, kept + tables + max(loss, backward))
     if ways("embed", mesh) > 1 and limit:
         # Under FSDP, XLA gathers up to half of the whole float32 gradients for one reduce-scatter, if there is room.
         needed += min(2 * costs.parameters(model) / ways("mlp", mesh), max(0, ROOM_SHARE * limit - needed))
     return round(needed)
+
+
+def size_in_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 def _bytes_on_a_device(weights: Iterable[Weight], mesh: Mesh) -> int:

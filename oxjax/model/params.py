@@ -4,10 +4,11 @@ A weight is declared once, where it is used. Its axes give its sharding, its rol
 """
 
 import enum
+import fnmatch
 import functools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -17,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from oxjax.config.model import ModelConfig
+from oxjax.errors import UserError
 from oxjax.model.sharding import Axes, partition
 
 Params = dict[str, jax.Array]  # Flat, by exported name: "layers.0.mixer.q_proj.weight".
@@ -70,6 +72,24 @@ def param(
         module.put_variable("weights", name, weight)
         return jnp.zeros(shape)
     return module.get_variable("params", name)
+
+
+def trainable_weights(weights: dict[str, Weight], freeze: Sequence[str]) -> dict[str, Weight]:
+    """Returns the weights whose names match none of the glob patterns in `freeze`."""
+    frozen: set[str] = set()
+    for pattern in freeze:
+        matches = [name for name in weights if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            examples = [name for name in weights if name.startswith("layers.0.") or not name.startswith("layers.")]
+            raise UserError(
+                f"train.freeze has the pattern {pattern!r}, which matches no weight. It must match a whole name, and "
+                f"the names are like these: {', '.join(examples)}"
+            )
+        frozen.update(matches)
+    trainable = {name: weight for name, weight in weights.items() if name not in frozen}
+    if all(weight.role is Role.SELECTION_BIAS for weight in trainable.values()):
+        raise UserError(f"train.freeze={list(freeze)} leaves no weight to train: narrow the patterns")
+    return trainable
 
 
 def initialise(weights: dict[str, Weight], seed: int, mesh: Mesh) -> Params:

@@ -1,12 +1,10 @@
-"""Where a run's records go: `metrics.jsonl`, any dashboards, and a progress bar, plain lines or JSON lines.
+"""A run's records, and where they go: `metrics.jsonl`, the terminal, dashboards and the user's callbacks.
 
-Copies of the records for TensorBoard and Weights & Biases. A run matters more than either of them.
-
-What a run records of itself: a step's figures, a validation and a sample.
+A run matters more than its dashboards, so one that fails is dropped with a warning.
 """
 
 import contextlib
-import dataclasses
+import copy
 import json
 import logging
 import math
@@ -15,40 +13,40 @@ import re
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from oxjax import console, files
 from oxjax.config.schema import Config, LogConfig
 from oxjax.console import PLAIN_SECONDS, printable
-from oxjax.data.dataset import ConcatDataset
 from oxjax.errors import first_line, import_extra
-from oxjax.evaluation.perplexity import Evaluation, score
-from oxjax.inference.generate import generate
-from oxjax.model.trained import TrainedModel
-from oxjax.storage.checkpoint import Progress
-from oxjax.storage.metrics import FORMAT_VERSION, Record, is_number
-from oxjax.training.plan import Plan
-from oxjax.training.schedule import UNKNOWN_LENGTH
+from oxjax.hardware.fitting import Layout
+from oxjax.storage.checkpoint import UNKNOWN_LENGTH, Progress
+from oxjax.storage.metrics import FORMAT_VERSION, Record, first_records, is_number
 
+BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
+WANDB_TIMEOUT = 60  # Seconds, for each of its login, start and last upload.
+Callback = Callable[[Record], object]
+log = logging.getLogger(__name__)
 Load = dict[str, list[float]]  # By layer, each expert's tokens as a multiple of an even share.
 
 
-def step_figures(plan: Plan, progress: Progress, epoch_rows: int, factor: float, seconds: float, load: Load) -> Record:
-    """Of the step that has just been counted in `progress`, beyond the metrics that it gave itself."""
-    config, rows = plan.config, plan.rows_per_step * progress.bag_size
+def step_figures(
+    plan: Layout, progress: Progress, epoch_sequences: int, factor: float, seconds: float, load: Load
+) -> Record:
+    """Returns the learning rates, position and speed of the step that `progress` has just counted."""
+    config, sequences = plan.config, plan.rows_per_step * progress.bag_size
     record: Record = {"learning_rate": factor * config.optim.adamw_rate}
     if config.optim.name == "muon":
         record["muon_learning_rate"] = factor * config.optim.muon_rate
-    record["epoch"] = progress.rows * config.diloco.workers / epoch_rows
+    record["epoch"] = progress.rows * config.diloco.workers / epoch_sequences
     record["tokens"] = progress.tokens
-    record["it/s"] = rows / seconds
-    record["tokens_per_second"] = rows * config.train.seq_len / seconds
+    record["it/s"] = sequences / seconds
+    record["tokens_per_second"] = sequences * config.train.seq_len / seconds
     if config.tst.bag_size > 1:
         record["bag_size"] = progress.bag_size
         record["positions_per_second"] = plan.tokens_per_step / seconds
@@ -64,29 +62,6 @@ def expert_load(tokens: Mapping[int, np.ndarray]) -> Load:
     return {str(i): np.round(n.astype(float) * n.size / max(n.sum(), 1), 3).tolist() for i, n in tokens.items()}
 
 
-def validation_rows(config: Config, held_out: ConcatDataset) -> int:
-    return min(len(held_out), -(-(config.eval.max_tokens or held_out.num_tokens) // held_out.seq_len))
-
-
-def validation(plan: Plan, model: TrainedModel, held_out: ConcatDataset, count: int) -> Evaluation | None:
-    """On `count` rows, spread evenly."""
-    chosen = [i * len(held_out) // count for i in range(count)]
-    with jax.set_mesh(plan.mesh):
-        return score(model, held_out, chosen, plan.shape[1], plan.config.loss)
-
-
-def sample(config: Config, model: TrainedModel) -> str:
-    # Decoding reads one token at a time, which is no work for a kernel.
-    model = dataclasses.replace(model, model=dataclasses.replace(model.model, kernels=()))
-    cfg = config.sample
-    settings: dict = {"max_tokens": cfg.max_tokens, "temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": 1}
-    return generate(model, cfg.prompt, seed=config.train.seed, **settings)
-
-
-PATIENCE = 60  # Seconds, for each of W&B's login, start and last upload.
-log = logging.getLogger(__name__)
-
-
 def require_extras(cfg: LogConfig) -> None:
     if cfg.tensorboard:
         import_extra("tensorboard.summary.writer.record_writer", "tensorboard", "log.tensorboard")
@@ -95,6 +70,8 @@ def require_extras(cfg: LogConfig) -> None:
 
 
 class TensorBoard:
+    """Writes each event at once. tensorboardX's queue would block training for ever once a write had failed."""
+
     def __init__(self, config: Config, workdir: Path, progress: Progress) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -135,7 +112,7 @@ class WandB:
         self._sent = int(self._mark.read_text() or 0)
         # It gets the records and the config, and not the terminal, the command line or the code.
         private: dict = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
-        limits: dict = {f"{what}_timeout": PATIENCE for what in ("login", "init", "finish")}
+        limits: dict = {f"{what}_timeout": WANDB_TIMEOUT for what in ("login", "init", "finish")}
         self._run = wandb.init(
             project=config.log.wandb_project,
             name=os.environ.get("WANDB_NAME") or workdir.resolve().name,
@@ -175,7 +152,9 @@ class Dashboards:
             values["sample"] = printable(record["prompt"] + record["sample"]).encode(errors="replace").decode()
         if "workers" in record:
             values["workers"] = len(record["workers"])
-        for kind, writer in list(self._writers.items()) if values else ():
+        if not values:
+            return
+        for kind, writer in list(self._writers.items()):
             with self._guard(kind):
                 writer.write(record["step"], values)
 
@@ -196,22 +175,31 @@ class Dashboards:
                     writer.close()
 
 
-BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
-
-
 class Reporter:
-    def __init__(self, path: Path | None, kept: int, headless: bool, dashboards: Dashboards | None = None) -> None:
-        """Drops the records after the first `kept`, since a resumed run makes them again. With no path, it is mute."""
+    """Only rank 0's reporter has a path. The others do nothing."""
+
+    def __init__(
+        self,
+        path: Path | None,
+        kept: int,
+        headless: bool,
+        dashboards: Dashboards | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        """Drops the records after the first `kept`, since a resumed run makes them again."""
         lines = first_records(path, kept) if path else b""
         if path:
             files.write_bytes(path, lines)
         self._count = lines.count(b"\n")
         self._file = path.open("a", encoding="utf-8") if path else None
-        self._headless, self._last_line = headless, -math.inf
+        self._headless = headless
+        self._last_line = -math.inf
+        self._callbacks = callbacks
         self._dashboards = dashboards
         self._bar: tqdm | None = None
         self._pace = 0.0  # Seconds for a step, smoothed.
-        self.unread = False  # Whatever read the JSON lines has gone.
+        self.wants_stop = False  # The reader of the JSON lines has gone, or a callback has raised.
+        self.callback_error: Exception | None = None
 
     def progress(self, record: Record, seconds: float, total: int) -> None:
         """Shows a step, whether or not it is recorded."""
@@ -241,16 +229,22 @@ class Reporter:
         if self._dashboards:
             self._dashboards.write(record)
         if self._headless:
-            self.unread |= not console.output(line)
+            self.wants_stop |= not console.output(line)
         elif "val_loss" in record:
             bits = f", {record['val_bits_per_byte']:.3f} bits per byte" if record["val_bits_per_byte"] else ""
             log.info("Step %d: validation loss %.3f%s", record["step"], record["val_loss"], bits)
         elif "sample" in record:
             text = textwrap.indent(record["prompt"] + record["sample"], "  | ", lambda _: True)
             log.info("Step %d: sample\n%s", record["step"], text)
+        try:
+            for callback in self._callbacks:
+                callback(copy.deepcopy(valid))
+        except Exception as error:  # It is raised later, once all processes have saved the step together.
+            self.callback_error, self.wants_stop = error, True
+            self._callbacks = ()
 
     def sync(self) -> int:
-        """Gives the number of records, once they are on the disk."""
+        """Flushes the records to the disk, and returns how many there are."""
         if self._file:
             os.fsync(self._file.fileno())
         return self._count
@@ -262,9 +256,3 @@ class Reporter:
             self._file.close()
         if self._dashboards:
             self._dashboards.close()
-
-
-def first_records(path: Path, count: int) -> bytes:
-    """Never a line that a kill cut short."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    return b"".join(line for line in lines[:count] if line.endswith(b"\n"))

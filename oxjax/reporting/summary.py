@@ -1,18 +1,17 @@
-"""What a run says of itself before its first step.
-
-A model and its plan, in numbers and in words: the banner of a run, and `oxjax info`.
-"""
+"""A model and its layout, in numbers and in words: the banner of a run, and `oxjax info`."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from oxjax.data.corpus import Corpus
 from oxjax.data.loader import sequences_per_source
+from oxjax.hardware.fitting import Layout
+from oxjax.hardware.memory import size_in_words
 from oxjax.model import costs
 from oxjax.model.decoder import Model
-from oxjax.storage.checkpoint import Progress
-from oxjax.training.plan import Plan
-from oxjax.training.schedule import UNKNOWN_LENGTH, phases
+from oxjax.model.params import trainable_weights
+from oxjax.storage.checkpoint import UNKNOWN_LENGTH, Progress
 
 
 def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
@@ -28,10 +27,12 @@ def model_facts(model: Model, seq_len: int) -> dict[str, Any]:
     }
 
 
-def plan_facts(plan: Plan) -> dict[str, Any]:
+def plan_facts(plan: Layout) -> dict[str, Any]:
     model = plan.model
     kernels = {operation: model.implementation(operation) for operation in model.operations}
+    trainable = trainable_weights(model.weights, plan.config.train.freeze)
     return model_facts(model, plan.shape[2]) | {
+        "trainable_parameters": sum(w.size for w in trainable.values()),
         "device": plan.device.device_kind,
         "mesh": dict(plan.mesh.shape),
         "dtype": model.dtype,
@@ -47,13 +48,15 @@ def plan_facts(plan: Plan) -> dict[str, Any]:
 
 def in_words(facts: dict[str, Any]) -> dict[str, str]:
     runs = [(name, len(list(same))) for name, same in itertools.groupby(facts["layers"])]
-    active = f" ({facts['active_parameters']:,} active)" if facts["active_parameters"] < facts["parameters"] else ""
+    counts = {kind: facts.get(f"{kind}_parameters", facts["parameters"]) for kind in ("active", "trainable")}
+    subsets = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count < facts["parameters"])
+    subsets = f" ({subsets})" if subsets else ""
     lines = {
-        "Model": f"{facts['parameters']:,} parameters{active}, width {facts['hidden_size']}, "
+        "Model": f"{facts['parameters']:,} parameters{subsets}, width {facts['hidden_size']}, "
         f"vocabulary {facts['vocab_size']:,}",
         "Layers": ", ".join(f"{count} × {name}" if count > 1 else name for name, count in runs),
         "Work": f"{facts['training_flops_per_token'] / 1e6:,.1f} MFLOP to train on a token, "
-        f"in rows of {facts['seq_len']:,}",
+        f"at a sequence length of {facts['seq_len']:,}",
     }
     if "device" not in facts:
         return lines | {"Memory": f"{size_in_words(facts['weight_bytes'])} of float32 weights"}
@@ -75,41 +78,45 @@ def in_words(facts: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def size_in_words(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
-
-
 def table(lines: dict[str, str]) -> str:
     return "\n".join(f"{label:<9}{text}".replace("\n", "\n" + " " * 9) for label, text in lines.items())
 
 
-def banner(plan: Plan, corpus: Corpus, progress: Progress, where: str) -> str:
-    rows, step, bags = progress.rows, progress.step, ""
-    for phase in phases(plan.config.tst, progress):
-        rows += (phase.until - step) * plan.rows_per_step * phase.bag_size
-        bags += f"; bags of {phase.bag_size} up to step {phase.until:,}" if phase.bag_size > 1 else ""
-        step = phase.until
-    rows *= (workers := plan.config.diloco.workers)
-    data, minutes = plan.config.data, plan.config.train.max_minutes
+def banner(
+    plan: Layout, corpus: Corpus, progress: Progress, phases: Sequence[tuple[int, int]], most_steps: int
+) -> dict[str, str]:
+    """Returns what a run says before its first step. `phases` gives each remaining phase's last step and bag size."""
+    data, minutes, workers = plan.config.data, plan.config.train.max_minutes, plan.config.diloco.workers
+    sequences, step, bags = progress.rows, progress.step, ""
+    for until, bag_size in phases:
+        sequences += (until - step) * plan.rows_per_step * bag_size
+        step = until
+        if bag_size > 1:
+            bags += f"; bags of {bag_size} up to step {until:,}"
+    sequences *= workers
+
+    counts = sequences_per_source(sequences, data.weights)
     sources = [
         f"{source.name}: {part.num_tokens:,} tokens" + ("" if minutes else f", {count / len(part):,.2f} epochs")
-        for source, part, count in zip(
-            corpus.sources, corpus.train.parts, sequences_per_source(rows, data.weights), strict=True
-        )
+        for source, part, count in zip(corpus.sources, corpus.train.parts, counts, strict=True)
     ]
-    ends = "documents that share a row are kept apart" if data.doc_masking else "a row is read as one document"
-    ends = ends if corpus.tokenizer else "no tokenizer, so no document ends, samples or bits per byte"
-    held_out = f"of {corpus.validation.name}" if corpus.validation else "held out"
-    length = f"steps of {plan.tokens_per_step:,} positions" + f" on each of {workers} workers" * (workers > 1)
-    if minutes:
-        limit = plan.total_steps(len(corpus.train), progress)
-        length = f"as many {length} as fit in {minutes:g} minutes" + f", up to {limit:,}" * (limit < UNKNOWN_LENGTH)
+    if not corpus.tokenizer:
+        masking = "no tokenizer, so no document ends, samples or bits per byte"
+    elif data.doc_masking:
+        masking = "documents that share a sequence are masked from each other"
     else:
-        length = f"{progress.total_steps:,} {length}: {rows * plan.shape[2]:,} tokens"
-        length += f", {rows / len(corpus.train):,.2f} epochs{bags}"
-    lines = in_words(plan_facts(plan)) | {
-        "Data": "\n".join([*sources, f"{corpus.held_out.num_tokens:,} tokens {held_out} for validation; {ends}"]),
-        "Length": length,
-        "Run": where,
-    }
-    return table(lines)
+        masking = "a sequence is read as one document"
+    held_out = f"of {corpus.validation.name}" if corpus.validation else "held out"
+    sources.append(f"{corpus.held_out.num_tokens:,} tokens {held_out} for validation; {masking}")
+
+    steps = f"steps of {plan.tokens_per_step:,} positions"
+    if workers > 1:
+        steps += f" on each of {workers} workers"
+    if minutes:
+        length = f"as many {steps} as fit in {minutes:g} minutes"
+        if most_steps < UNKNOWN_LENGTH:
+            length += f", up to {most_steps:,}"
+    else:
+        length = f"{progress.total_steps:,} {steps}: {sequences * plan.shape[2]:,} tokens"
+        length += f", {sequences / len(corpus.train):,.2f} epochs{bags}"
+    return in_words(plan_facts(plan)) | {"Data": "\n".join(sources), "Length": length}

@@ -26,6 +26,7 @@ from oxjax.runtime import devices, distributed
 FORMAT_VERSION = 1
 UNFINISHED = ".orbax-checkpoint-tmp"  # Ends a checkpoint's name until all of it is written.
 WRITE_SECONDS = 3600
+UNKNOWN_LENGTH = 10**9  # The total steps of a run that only a time limit ends, until its pace is known.
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Progress:
     inherited: dict[str, Any] = field(default_factory=dict)  # The origin's `TrainedModel.conventions`.
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
     publishes: bool = True  # With `hub.push`, the final model is this run's to upload. Of DiLoCo's workers, one's is.
-    extra: dict[str, Any] = field(default_factory=dict)  # Of whatever drives the loop.
+    loss_terms: Sequence[str] = ()  # The names of those that `train` was given.
+    extra: dict[str, Any] = field(default_factory=dict)  # The state of a subclass of the loop, such as DiLoCo's worker.
 
 
 class Damaged(UserError):
@@ -72,7 +74,7 @@ def _host_checksum(x: np.ndarray) -> np.uint32:
     return (np.arange(1, 2 * x.size, 2, dtype=np.uint32) * x.reshape(-1).view(np.uint32)).sum(dtype=np.uint32)
 
 
-def _checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     return {name: int(_host_checksum(x) if isinstance(x, np.ndarray) else checksum(x)) for name, x in arrays.items()}
 
 
@@ -90,8 +92,8 @@ def _read_record(folder: Path, step: int) -> tuple[Progress, dict[str, int]]:
     if not whole:
         raise Damaged(path, f"{CHECKPOINT_RECORD.as_posix()} is missing, or fails its checksum")
     files.require_version(path, record.pop("format_version"), FORMAT_VERSION)
-    checksums = record.pop("checksums")
-    return Progress(**record), checksums
+    expected = record.pop("checksums")
+    return Progress(**record), expected
 
 
 def read_progress(folder: Path, step: int) -> Progress:
@@ -120,7 +122,7 @@ def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -
     together = not all(x.sharding.is_fully_addressable for x in like.values() if x.sharding)
     if failure := next(filter(None, distributed.from_each(lambda: failure) if together else [failure]), None):
         raise Damaged(path, failure)
-    if wrong := [name for name, found in _checksums(arrays).items() if found != expected[name]]:
+    if wrong := [name for name, found in checksums(arrays).items() if found != expected[name]]:
         raise Damaged(path, f"{wrong[0]} fails its checksum")
     return arrays
 
@@ -140,7 +142,7 @@ class Writer:
         """Returns once the arrays are copied. Another thread calls `then` when they are on disk."""
         self.wait()
         ocp, progress = _orbax(), dataclasses.replace(progress)
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress), "checksums": _checksums(arrays)}
+        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress), "checksums": checksums(arrays)}
         record = json.loads(json.dumps(record))  # As a reader will see it.
         record["sha256"] = _digest(record)
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(dict(arrays)), progress=ocp.args.JsonSave(record))

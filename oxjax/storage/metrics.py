@@ -45,6 +45,12 @@ def read_records(path: Path) -> Iterator[Record]:
                 yield record
 
 
+def first_records(path: Path, count: int) -> bytes:
+    """Returns the first `count` lines, leaving out one that a kill cut short."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return b"".join(line for line in lines[:count] if line.endswith(b"\n"))
+
+
 def is_number(x: object) -> bool:
     """A value that was not finite is stored as null."""
     return isinstance(x, (float, int)) and math.isfinite(x)

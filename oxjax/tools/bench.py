@@ -27,7 +27,6 @@ from oxjax.runtime import devices
 from oxjax.storage.checkpoint import Progress
 from oxjax.training.loop import feed
 from oxjax.training.plan import Plan, make_plan, measuring
-from oxjax.training.step import initial_state
 
 # NVIDIA's figures for dense 16-bit products summed in float32, by the first words of the device's name.
 PEAK_TFLOPS = {
@@ -92,7 +91,7 @@ def _figures_in_words(batch_size: int, tokens_per_second: float, mfu: float, pea
 def bench(plan: Plan) -> dict[str, Any]:
     """Times steps on single tokens as the training loop does: from asking for a batch until the metrics are back."""
     config, facts = plan.config, summary.plan_facts(plan)
-    state = initial_state(plan.model.weights, plan.optimizer, plan.mesh, config.train.seed)
+    state = plan.initial_state()
     step_fn = plan.compile_step()
 
     def timed_step() -> tuple[float, dict[str, float]]:

@@ -1,23 +1,14 @@
-"""The training loop: a step, and then whichever of the periodic actions are due.
-
-Batches for the mesh, of which each process reads only the rows that its own devices hold.
-
-SIGTERM, a hang-up and Ctrl-C as requests to stop at the next step.
-"""
+"""The training loop: a step, and then any validation, sample, checkpoint or upload that is due."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,83 +17,28 @@ from oxjax.data.corpus import Corpus
 from oxjax.data.dataset import Batch, ConcatDataset
 from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
+from oxjax.evaluation.perplexity import Evaluation, score
 from oxjax.formats.hub_sync import Uploads
-from oxjax.hardware.fitting import Step
+from oxjax.inference.generate import generate
+from oxjax.model.decoder import Model
+from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
-from oxjax.reporting import records as observing
-from oxjax.reporting.records import Reporter
+from oxjax.reporting.records import Reporter, expert_load, step_figures
 from oxjax.runtime import distributed
-from oxjax.runtime.launch import STOP_SIGNALS
 from oxjax.storage import checkpoint
-from oxjax.storage.checkpoint import Progress
-from oxjax.training.optimizer import decay_start, phase_of, rate_factor
-from oxjax.training.plan import Plan
-from oxjax.training.schedule import Clock, leave_bags, phases
+from oxjax.training.objectives import TERM_PREFIX, Metrics, Objective
+from oxjax.training.plan import Plan, Step
+from oxjax.training.schedule import Clock, decay_start, learning_rate_factor, leave_bags, phase_of, phases
 from oxjax.training.step import TrainState, batch_sharding, named
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yields the signals that have come. A second Ctrl-C does not wait."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    ours = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    before = {n: signal.signal(n, note) for n in ours if signal.getsignal(n) not in (signal.SIG_IGN, None)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def feed(plan: Plan, rows: ConcatDataset, progress: Progress) -> Generator[Batch, None, None]:
-    """Yields batches endlessly, from the position and with the bags of `progress`.
-
-    While the caller trains on one batch, a thread expands the next to bags and copies it to the devices. It takes a
-    thread because on a GPU the call of a step returns only once most of its kernels have been launched. An error in
-    preparing a batch is raised when that batch is asked for, and not before.
-    """
-    sharding, count = batch_sharding(plan.mesh), plan.shape[1]
-    held = [range(count)[index[1]] for index in sharding.addressable_devices_indices_map(plan.shape).values() if index]
-    share = slice(min(some.start for some in held), max(some.stop for some in held))
-
-    def place(ours: np.ndarray) -> jax.Array:
-        def part(index: tuple[slice, ...] | None) -> np.ndarray:
-            some = range(count)[index[1] if index else slice(None)]
-            return ours[:, some.start - share.start : some.stop - share.start]
-
-        return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
-
-    reading = plan.config.data, plan.shape, progress.bag_size, progress.rows, share, plan.config.diloco.share
-    with contextlib.closing(training_batches(rows, *reading)) as batches, ThreadPoolExecutor(1) as thread:
-
-        def prepare() -> Batch:
-            return jax.tree.map(place, next(batches).as_bags(plan.config.tst.bag_size))
-
-        upcoming = None
-        while True:
-            batch = upcoming.result() if upcoming else prepare()
-            if plan.config.data.prefetch:
-                upcoming = thread.submit(prepare)
-            yield batch
-
 
 MAX_BAD_STEPS = 10
 log = logging.getLogger(__name__)
 
 
-class Periodic(NamedTuple):
-    due: Callable[[], bool]
-    act: Callable[[], None]
-
-
 @dataclass
 class Loop:
+    """A subclass can drive training in another way, by overriding `run` and `after_step`."""
+
     plan: Plan
     corpus: Corpus
     state: TrainState
@@ -113,29 +49,25 @@ class Loop:
     writer: checkpoint.Writer
     uploads: Uploads
     clock: Clock
-    signals: Sequence[int] = ()  # That have asked this process to stop.
-    damping: Callable[[int], float] = lambda step: 1.0  # Multiplies the schedule's factor.
-    bad_steps: int = 0  # In a row.
+    signals: Sequence[int] = ()  # Those that have asked this process to stop.
+    bad_steps: int = 0  # Consecutive steps whose gradient was not finite.
 
     def __post_init__(self) -> None:
-        config = self.plan.config
-        self.saved_step, self._saved_at = self.progress.step, self.clock.seconds
-        self.periodic = {
-            "eval": Periodic(lambda: self._due(config.eval.every), self.validate),
-            "sample": Periodic(lambda: self._due(config.sample.every) and not self.bad_steps, self.sample),
-            "checkpoint": Periodic(self._save_is_due, self.save),
-            "push": Periodic(self._push_is_due, lambda: self.uploads.model(self.trained())),
-        }
+        self.saved_step = self.progress.step
+        self._saved_at = self.clock.seconds
 
     def compile(self) -> None:
-        """The evaluation, while the step is compiling, and then waits for that."""
-        distributed.from_each(lambda: None)  # The evaluation runs too, and its collectives want every process there.
+        """Compiles the validation while the step is compiling, and then waits for the step."""
+        distributed.from_each(lambda: None)  # The validation runs too, and its collectives need every process.
         if self.plan.config.compile.precompile:
-            observing.validation(self.plan, self.trained(), self.corpus.held_out, min(len(self.corpus.held_out), 1))
+            self._score(min(len(self.corpus.held_out), 1))
         self.step_fn.result()
 
+    def run(self) -> None:
+        self.advance()
+
     def advance(self, until: float = math.inf) -> None:
-        """To step `until`, or else to the end, which a time limit may move on the way."""
+        """Trains up to step `until`, or else to the end, which a time limit may move on the way."""
         config, progress = self.plan.config, self.progress
 
         def bag_size() -> int | None:
@@ -152,40 +84,53 @@ class Loop:
                 while bag_size() == size:
                     self.check_stop()
                     self._step(batches)
-                    for action in self.periodic.values():
-                        if action.due():
-                            action.act()
+                    self.after_step()
+
+    def after_step(self) -> None:
+        config, progress = self.plan.config, self.progress
+        if self._due(config.eval.every):
+            self.validate()
+        if self._due(config.sample.every) and not self.bad_steps:
+            self.sample()
+        if self.save_is_due():
+            self.save()
+        # The final model is uploaded later, from export/.
+        if self._due(config.hub.model_every) and progress.step < progress.total_steps and not self.bad_steps:
+            self.uploads.model(self.trained())
+
+    def learning_rate_factor(self) -> float:
+        return learning_rate_factor(self.plan.config.schedule, self.progress.step, self.progress.total_steps)
 
     def check_stop(self) -> None:
-        """If any process has been asked to stop, all save this step and raise."""
+        """If any process has been asked to stop, all of them save this step and raise `Stopped`."""
         self.writer.check()
-        if distributed.numbers(len(self.signals) + self.reporter.unread).any():
+        if distributed.numbers(len(self.signals) + self.reporter.wants_stop).any():
             self.save_if_new()
             raise Stopped(self.saved_step)
 
     def _due(self, every: int) -> bool:
         return self.progress.step == self.progress.total_steps or (every > 0 and self.progress.step % every == 0)
 
-    def _push_is_due(self) -> bool:
-        hub, progress = self.plan.config.hub, self.progress  # The final model goes up once it is in export/.
-        return hub.push and self._due(hub.model_every) and progress.step < progress.total_steps and not self.bad_steps
-
-    def _save_is_due(self) -> bool:
+    def save_is_due(self) -> bool:
         cfg, hub, progress = self.plan.config.checkpoint, self.plan.config.hub, self.progress
         if progress.step in (progress.total_steps, *progress.cpt_steps):
             return True
         if self.bad_steps:  # The weights may be ruined, and must not push the good ones out of the rotation.
             return False
-        late = (
+        if (
             cfg.every_minutes
             and distributed.numbers(self.clock.seconds - self._saved_at >= 60 * cfg.every_minutes).any()
+        ):
+            return True
+        return (
+            self._due(cfg.every)
+            or (hub.push and self._due(hub.checkpoint_every))
+            or progress.step == progress.best_step
         )
-        wanted = self._due(cfg.every) or (hub.push and self._due(hub.checkpoint_every))
-        return bool(late) or wanted or progress.step == progress.best_step
 
     def save(self) -> None:
         self.progress.seconds = self._saved_at = self.clock.seconds
-        self.progress.records = self.reporter.sync()  # A checkpoint is never ahead of them, even after a power cut.
+        self.progress.records = self.reporter.sync()  # So that a power cut cannot leave the checkpoint ahead of them.
         upload = functools.partial(self.uploads.checkpoint, self.progress.step)
         due = self._due(self.plan.config.hub.checkpoint_every)
         self.writer.save(named(self.state), self.progress, then=upload if due else None)
@@ -196,33 +141,36 @@ class Loop:
             self.save()
 
     def _step(self, batches: Iterator[Batch]) -> None:
-        plan, config, progress, started = self.plan, self.plan.config, self.progress, time.perf_counter()
+        plan, config, progress = self.plan, self.plan.config, self.progress
+        started = time.perf_counter()
         try:
             batch = next(batches)
-        except UserError:  # A bad token deep in a large file: keep the steps made so far.
-            if jax.process_count() == 1:  # The others are in the step already.
+        except UserError:  # A bad token deep in a large file should not cost the steps made so far.
+            if jax.process_count() == 1:  # Other processes would be in the step already.
                 self.save_if_new()
             raise
-        factor = rate_factor(config.schedule, progress.step, progress.total_steps) * self.damping(progress.step)
-        was_decaying, phase = self._decaying, phase_of(config.schedule, progress.step, progress.total_steps)
+        factor = self.learning_rate_factor()
+        phase = phase_of(config.schedule, progress.step, progress.total_steps)
+        was_decaying = self._decaying
         self.state, arrays = self.step_fn.result()(self.state, batch, factor)
         arrays = jax.device_get(arrays)
-        tokens_by_expert, metrics = arrays.pop("load", {}), {name: float(x) for name, x in arrays.items()}
         seconds = time.perf_counter() - started
+        load = expert_load(arrays.pop("load", {}))
+        metrics = {name: float(x) for name, x in arrays.items()}
+
+        sequences = plan.rows_per_step * progress.bag_size
         progress.step += 1
-        rows = plan.rows_per_step * progress.bag_size
-        progress.rows += rows
-        progress.tokens += rows * config.train.seq_len
+        progress.rows += sequences
+        progress.tokens += sequences * config.train.seq_len
         progress.validation = None
         if config.train.max_minutes:
             self._fit_length(60 * config.train.max_minutes)
         if config.checkpoint.cpt and self._decaying and not was_decaying:
             progress.cpt_steps = (*progress.cpt_steps, progress.step)
-        self._watch(metrics)
+        self._count_bad_steps(metrics)
 
-        load = observing.expert_load(tokens_by_expert)
         record = {"step": progress.step, "loss": metrics["loss"], **metrics, "phase": phase}
-        record |= observing.step_figures(plan, progress, len(self.corpus.train), factor, seconds, load)
+        record |= step_figures(plan, progress, len(self.corpus.train), factor, seconds, load)
         self.reporter.progress(record, seconds, progress.total_steps)
         if (progress.step - 1) % config.log.every == 0 or progress.step == progress.total_steps:
             self.reporter.record(record)
@@ -243,13 +191,12 @@ class Loop:
     def _fit_length(self, budget: float) -> None:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
-        rows = observing.validation_rows(plan.config, self.corpus.held_out)
-        last_validation = rows / plan.rows_per_step / 3  # In steps, which also go backward.
+        last_validation = self._validation_size / plan.rows_per_step / 3  # In steps. A forward pass is a third of one.
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
         progress.total_steps = max(progress.step, min(int(distributed.numbers(fitted).min()), limit))
 
-    def _watch(self, metrics: dict[str, float]) -> None:
+    def _count_bad_steps(self, metrics: dict[str, float]) -> None:
         """The step has already left the weights alone if its gradient was not finite."""
         if math.isfinite(metrics["grad_norm"]):
             self.bad_steps = 0
@@ -262,7 +209,7 @@ class Loop:
 
     def trained(self) -> TrainedModel:
         config = self.plan.config
-        model = dataclasses.replace(self.plan.model, remat=False)
+        model = replace(self.plan.model, remat=False)
         tokenizer, step = self.corpus.tokenizer, self.progress.step
         seq_len, masking = config.train.seq_len, config.data.doc_masking
         return TrainedModel(
@@ -270,24 +217,90 @@ class Loop:
         )
 
     def for_one_process(self) -> TrainedModel:
-        """With weights that the first process can use alone. All processes call this."""
+        """Returns the model with weights that rank 0 can use alone. All processes must call this."""
         model = self.trained()
-        return (
-            dataclasses.replace(model, params=distributed.gathered(model.params)) if jax.process_count() > 1 else model
-        )
+        return replace(model, params=distributed.gathered(model.params)) if jax.process_count() > 1 else model
+
+    @property
+    def _validation_size(self) -> int:
+        held_out = self.corpus.held_out
+        tokens = self.plan.config.eval.max_tokens or held_out.num_tokens
+        return min(len(held_out), math.ceil(tokens / held_out.seq_len))
+
+    def _score(self, count: int) -> tuple[Evaluation | None, dict[str, float]]:
+        """Runs the objective on `count` held-out sequences, spread evenly. Also returns the loss terms' sums."""
+        plan, model, held_out = self.plan, self.trained(), self.corpus.held_out
+        terms: dict[str, float] = {}
+
+        def cross_entropy(batch: Batch) -> float:
+            sums = jax.device_get(_validation_sums(plan.objective, model.model, model.params, batch))
+            for name in sums.keys() - {"loss"}:
+                terms[name] = terms.get(name, 0) + float(sums[name])
+            return float(sums["loss"])
+
+        chosen = [i * len(held_out) // count for i in range(count)]
+        with jax.set_mesh(plan.mesh):
+            return score(model, held_out, chosen, plan.shape[1], cross_entropy), terms
 
     def validate(self) -> None:
-        progress, rows = self.progress, self.corpus.held_out
-        count = observing.validation_rows(self.plan.config, rows)
-        if (result := observing.validation(self.plan, self.trained(), rows, count)) is None:
+        progress = self.progress
+        result, terms = self._score(self._validation_size)
+        if result is None:
             return
-        progress.validation = dataclasses.asdict(result)
+        progress.validation = asdict(result)
         if result.loss < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_step, progress.best_loss = progress.step, result.loss
-        self.reporter.record({"step": progress.step} | {f"val_{name}": x for name, x in progress.validation.items()})
+        values = progress.validation | {name: terms[name] / result.tokens for name in sorted(terms)}
+        self.reporter.record({"step": progress.step} | {f"val_{name}": x for name, x in values.items()})
 
     def sample(self) -> None:
-        config = self.plan.config
-        if config.sample.max_tokens and self.corpus.tokenizer:
-            text = distributed.from_first(functools.partial(observing.sample, config, self.for_one_process()))
-            self.reporter.record({"step": self.progress.step, "prompt": config.sample.prompt, "sample": text})
+        cfg = self.plan.config.sample
+        if not (cfg.max_tokens and self.corpus.tokenizer):
+            return
+        model = self.for_one_process()
+        model = replace(model, model=replace(model.model, kernels=()))  # The training kernels do not help decoding.
+        settings: dict = {"max_tokens": cfg.max_tokens, "temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": 1}
+        text = distributed.from_first(lambda: generate(model, cfg.prompt, seed=self.plan.config.train.seed, **settings))
+        self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _validation_sums(objective: Objective, model: Model, params: Params, batch: Batch) -> Metrics:
+    _, _, metrics = objective(model, params, batch)
+    return {name: x for name, x in metrics.items() if name == "loss" or name.startswith(TERM_PREFIX)}
+
+
+def feed(plan: Plan, dataset: ConcatDataset, progress: checkpoint.Progress) -> Generator[Batch, None, None]:
+    """Yields batches endlessly, from the position and with the bags of `progress`.
+
+    Each process reads only the sequences that its own devices hold.
+    While the caller trains on one batch, a thread expands the next to bags and copies it to the devices. It takes a
+    thread because on a GPU the call of a step returns only once most of its kernels have been launched. An error in
+    preparing a batch is raised when that batch is asked for, and not before.
+    """
+    sharding, count = batch_sharding(plan.mesh), plan.shape[1]
+    held = [range(count)[index[1]] for index in sharding.addressable_devices_indices_map(plan.shape).values() if index]
+    share = slice(min(some.start for some in held), max(some.stop for some in held))
+
+    def place(ours: np.ndarray) -> jax.Array:
+        def part(index: tuple[slice, ...] | None) -> np.ndarray:
+            some = range(count)[index[1] if index else slice(None)]
+            return ours[:, some.start - share.start : some.stop - share.start]
+
+        return jax.make_array_from_callback((len(ours), count, *ours.shape[2:]), sharding, part)
+
+    config = plan.config
+    batches = training_batches(
+        dataset, config.data, plan.shape, progress.bag_size, progress.rows, share, config.diloco.share
+    )
+    with contextlib.closing(batches), ThreadPoolExecutor(1) as thread:
+
+        def prepare() -> Batch:
+            return jax.tree.map(place, next(batches).as_bags(plan.config.tst.bag_size))
+
+        upcoming = None
+        while True:
+            batch = upcoming.result() if upcoming else prepare()
+            if plan.config.data.prefetch:
+                upcoming = thread.submit(prepare)
+            yield batch

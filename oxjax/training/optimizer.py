@@ -1,8 +1,6 @@
 """The optimiser: clipping, then Muon or AdamW for each weight according to its role.
 
-Warm-up, stable, decay (arXiv 2405.18392): one factor for the peak rates of both optimisers.
-
-Muon: momentum, orthogonalised by a Newton-Schulz iteration (Keller Jordan, 2024).
+Muon is momentum, orthogonalised by a Newton-Schulz iteration (Keller Jordan, 2024).
 
     M ← μ M + G        X = G + μ M  (Nesterov)        X ← X / ‖X‖
     repeat:  A = X Xᵀ;   X ← (a + b A + c A²) X
@@ -13,7 +11,6 @@ The last two axes of a weight are one matrix `[out, in]`; any axes before them a
 
 import collections
 import itertools
-import math
 from typing import Any
 
 import jax
@@ -23,15 +20,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kernels_pallas.precision import matmul
-from oxjax.config.schema import OptimConfig, ScheduleConfig
+from oxjax.config.schema import OptimConfig
 from oxjax.model.params import Role, Weight
 from oxjax.model.sharding import constrain, ways
 
 A, B, C = 3.4445, -4.7750, 2.0315
+DECAYED = (Role.MATRIX, Role.EMBEDDING, Role.ROUTER)
+SKINNY = 8  # The aspect ratio from which `optim.skinny_to_adamw` applies.
 
 
 def muon(cfg: OptimConfig, dtype: DTypeLike) -> optax.GradientTransformation:
-    """`dtype` is the type of the iteration's matrix products."""
+    """Matrices of one shape are stacked, and share one iteration, whose matmuls are in `dtype`."""
 
     def orthogonalise(updates: Any, _: Any) -> Any:
         leaves, tree = jax.tree.flatten(updates)
@@ -91,43 +90,6 @@ def _newton_schulz(x: Float[Array, "N O I"], steps: int, dtype: DTypeLike) -> Fl
     return x
 
 
-SHAPES = {
-    "1-sqrt": lambda p: 1 - math.sqrt(p),
-    "linear": lambda p: 1 - p,
-    "cosine": lambda p: (1 + math.cos(math.pi * p)) / 2,
-}
-
-
-def decay_start(cfg: ScheduleConfig, total_steps: int) -> int:
-    return total_steps if cfg.name == "constant" else math.floor(round(cfg.stable_until * total_steps, 6))
-
-
-def warmup_steps(cfg: ScheduleConfig, total_steps: int) -> int:
-    return cfg.warmup_steps if cfg.warmup_fraction is None else math.ceil(cfg.warmup_fraction * total_steps)
-
-
-def phase_of(cfg: ScheduleConfig, step: int, total_steps: int) -> str:
-    if step < warmup_steps(cfg, total_steps):
-        return "warm-up"
-    return "decay" if step >= decay_start(cfg, total_steps) else "stable"
-
-
-def rate_factor(cfg: ScheduleConfig, step: int, total_steps: int) -> float:
-    """`step` counts from 0. The train step takes the result as an input, so one compiled step fits any schedule."""
-    warmup = warmup_steps(cfg, total_steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    start = decay_start(cfg, total_steps)
-    if step <= start:
-        return 1.0
-    progress = (step - start) / (total_steps - start)
-    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * SHAPES[cfg.decay_shape](progress)
-
-
-DECAYED = (Role.MATRIX, Role.EMBEDDING, Role.ROUTER)
-SKINNY = 8
-
-
 def optimizer_of(cfg: OptimConfig, weight: Weight) -> str:
     if weight.role is Role.SELECTION_BIAS:
         return "none"
@@ -138,7 +100,7 @@ def optimizer_of(cfg: OptimConfig, weight: Weight) -> str:
 
 
 def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLike) -> optax.GradientTransformation:
-    """Gives updates at the peak rates, for the train step to scale by the schedule. `dtype` is the compute type."""
+    """Its updates are at the peak learning rates, and the step scales them by the schedule. `dtype` is for matmuls."""
 
     def clip(grads: Any, _: Any) -> Any:
         if cfg.grad_clip is None:

@@ -1,11 +1,8 @@
-"""The checkpoints that a run could continue from, here and on the Hub.
-
-Whether a run folder may be used, and whether a config and its data continue the run that is in it.
-"""
+"""Finds the checkpoints that a run could resume from, and checks that a config and its data continue that run."""
 
 import logging
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import jax
 
@@ -22,12 +19,17 @@ from oxjax.storage.checkpoint import Progress
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore
 from oxjax.tokenizer import FILE_NAMES
+from oxjax.training.objectives import NextTokenLoss
+from oxjax.training.origin import with_architecture
+from oxjax.training.plan import with_global_batch
 
 AFRESH = "give another --workdir, or delete that folder, to start afresh"
+HUB_RETRY_SECONDS = 30
+log = logging.getLogger(__name__)
 
 
 def require_unused(run: RunFolder) -> None:
-    """Without a checkpoint a run starts over, which must not cost anyone their files."""
+    """A run with no checkpoint starts over, so this refuses a folder in which that would overwrite other files."""
     if is_export(run.path) or is_export(run.export):
         raise UserError(f"{run.path} holds a model, but no checkpoint to resume from: {AFRESH}")
     ours = is_run(run.path)
@@ -38,21 +40,21 @@ def require_unused(run: RunFolder) -> None:
 
 
 def require_agreement(config: Config, run: RunFolder) -> None:
-    """Processes with different settings would wait for each other for ever, and so would different folders."""
+    """Checks that all processes have the same config and see the same folder, since they would otherwise deadlock."""
     if jax.process_count() == 1:
         return
     settings = distributed.from_each(lambda: asdict(config))
     if differing := [name for name in settings[0] if any(other[name] != settings[0][name] for other in settings)]:
         raise UserError(f"the processes differ in {', '.join(differing)}: give them all the same command and files")
-    sign = run.path / distributed.from_first(lambda: f".{uuid.uuid4().hex}.tmp")
-    distributed.from_first(sign.touch)
-    seen = distributed.from_each(sign.exists)
-    distributed.from_first(sign.unlink)
+    marker = run.path / distributed.from_first(lambda: f".{uuid.uuid4().hex}.tmp")
+    distributed.from_first(marker.touch)
+    seen = distributed.from_each(marker.exists)
+    distributed.from_first(marker.unlink)
     if not all(seen):
         raise UserError(f"process {seen.index(False)} does not see {run.path}: give a --workdir that all hosts share")
 
 
-def with_saved_settings(config: Config, saved: Config, hub: str | None) -> Config:
+def resumed_config(config: Config, saved: Config, progress: Progress, hub: str | None) -> Config:
     """Takes from the run's saved config what the user has not set, so that defaults and presets may change."""
     kept = kept_on_resume(config, saved, same_machine=hub is None)
     try:
@@ -62,13 +64,17 @@ def with_saved_settings(config: Config, saved: Config, hub: str | None) -> Confi
     kept.pop("model.vocab_size", None)  # Every run fills this in.
     if kept:
         log.info("The run keeps its own %s", ", ".join(f"{name}={value!r}" for name, value in kept.items()))
-    return config
+    # The first start settled the architecture and the global batch, so neither the origin nor its devices are needed.
+    if not config.init.path:
+        config = replace(config, init=saved.init)
+    config = with_architecture(config, saved.model, saved.tokenizer.path is None)
+    return with_global_batch(config, progress.row_shards)
 
 
 def require_same_run(
     run: RunFolder, config: Config, corpus: Corpus, progress: Progress, hub: str | None
 ) -> dict[str, tuple]:
-    """Gives the settings that have changed and may. `hub` names the repository that `run` has come from."""
+    """Returns the settings that have changed and may. `hub` names the repository that `run` has come from."""
     changes = differences(run.config(), config)
 
     def refuse(what: str, *starts: str) -> UserError:
@@ -87,12 +93,18 @@ def require_same_run(
     return {name: change for name, change in changes.items() if name != "workdir"}
 
 
-HUB_PATIENCE = 30  # Seconds.
-log = logging.getLogger(__name__)
+def require_same_terms(run: str, objective: NextTokenLoss, progress: Progress) -> None:
+    """Loss terms are code, which a run does not save. Resuming without them would change its objective unnoticed."""
+    ours, theirs = sorted(term.name for term in objective.terms), sorted(progress.loss_terms)
+    if ours != theirs:
+        raise UserError(
+            f"{run} holds a run with loss_terms {theirs}, not {ours}: pass the same ones to oxjax.train, or start "
+            "a new run from it with init.path"
+        )
 
 
 def candidates(config: Config, run: RunFolder, resume: str) -> list[tuple[int, bool]]:
-    """Each one's step and whether it is on the Hub, in the order in which to try them."""
+    """Returns each checkpoint's step and whether it is on the Hub, in the order in which to try them."""
     local = [(step, False) for step in reversed(saved_steps(run.checkpoints))]
     if local and resume == "never":
         raise UserError(f"{run.path} already holds a run, at step {local[0][0]}: {AFRESH}")
@@ -117,7 +129,7 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
     if not repo or not (resume == "remote" or (resume == "auto" and hub.resume)):
         return None
     try:
-        return hub_sync.latest(HubStore(repo, retry_timeout=HUB_PATIENCE, timeout=HUB_PATIENCE))
+        return hub_sync.latest(HubStore(repo, retry_timeout=HUB_RETRY_SECONDS, timeout=HUB_RETRY_SECONDS))
     except (Missing, Unreachable) as error:
         if resume == "remote":
             raise

@@ -1,6 +1,7 @@
-"""Token Superposition Training (arXiv 2605.06546): a phase of bags, a switch, and then ordinary training.
+"""What depends on the step number: the learning rate, the phases of token superposition, and a time limit.
 
-Time on the wall: how much a run has used, and how many steps fit in what is left.
+The learning rate warms up, stays stable and decays (WSD, arXiv 2405.18392). One factor scales both optimisers' peaks.
+Token Superposition Training (arXiv 2605.06546) reads bags of tokens at first, and then switches to single tokens.
 """
 
 import math
@@ -9,15 +10,47 @@ from typing import NamedTuple
 
 import optax
 
-from oxjax.config.schema import TSTConfig
+from oxjax.config.schema import ScheduleConfig, TSTConfig
 from oxjax.model.params import Weight
-from oxjax.storage.checkpoint import Progress
+from oxjax.storage.checkpoint import UNKNOWN_LENGTH, Progress
 from oxjax.training.step import TrainState
 
-UNKNOWN_LENGTH = 10**9  # Steps, for a run that only the clock ends, until its pace is known.
+DECAY_SHAPES = {
+    "1-sqrt": lambda p: 1 - math.sqrt(p),
+    "linear": lambda p: 1 - p,
+    "cosine": lambda p: (1 + math.cos(math.pi * p)) / 2,
+}
+
+
+def decay_start(cfg: ScheduleConfig, total_steps: int) -> int:
+    return total_steps if cfg.name == "constant" else math.floor(round(cfg.stable_until * total_steps, 6))
+
+
+def warmup_steps(cfg: ScheduleConfig, total_steps: int) -> int:
+    return cfg.warmup_steps if cfg.warmup_fraction is None else math.ceil(cfg.warmup_fraction * total_steps)
+
+
+def phase_of(cfg: ScheduleConfig, step: int, total_steps: int) -> str:
+    if step < warmup_steps(cfg, total_steps):
+        return "warm-up"
+    return "decay" if step >= decay_start(cfg, total_steps) else "stable"
+
+
+def learning_rate_factor(cfg: ScheduleConfig, step: int, total_steps: int) -> float:
+    """`step` counts from 0. The train step takes the result as an input, so one compiled step fits any schedule."""
+    warmup = warmup_steps(cfg, total_steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    start = decay_start(cfg, total_steps)
+    if step <= start:
+        return 1.0
+    progress = (step - start) / (total_steps - start)
+    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * DECAY_SHAPES[cfg.decay_shape](progress)
 
 
 class Clock:
+    """Measures the wall time of a run over all its starts."""
+
     def __init__(self) -> None:
         self._origin = time.monotonic()
         self._first: tuple[int, float] | None = None
@@ -30,12 +63,13 @@ class Clock:
         return time.monotonic() - self._origin
 
     def last_step(self, step: int, budget: float, reserve: float) -> int | None:
-        """That ends `reserve` steps' time before `budget` seconds, at the mean pace since the first call.
+        """Returns the last step that ends `reserve` steps before `budget` seconds are up, or None if it is too early.
 
-        The pace so includes validations and checkpoints, but not the start.
+        The pace is the mean since the first call, so it includes validations and checkpoints, but not the start.
         """
         now = self.seconds
-        first_step, then = self._first = self._first or (step, now)
+        self._first = self._first or (step, now)
+        first_step, then = self._first
         if step == first_step:
             return None if now < budget else step
         steps_left = (budget - now) * (step - first_step) / (now - then) - reserve
@@ -48,7 +82,7 @@ class Phase(NamedTuple):
 
 
 def phases(cfg: TSTConfig, progress: Progress) -> list[Phase]:
-    """What is left of the run. One that has read single tokens never returns to bags, however far it is extended."""
+    """Returns the remaining phases. A run that has read single tokens never returns to bags, even if extended."""
     switch = round(cfg.phase_fraction * progress.total_steps)
     in_bags = cfg.bag_size > 1 and progress.step < switch and (progress.step == 0 or progress.bag_size > 1)
     bags = [Phase(switch, cfg.bag_size)] if in_bags else []
@@ -57,8 +91,8 @@ def phases(cfg: TSTConfig, progress: Progress) -> list[Phase]:
 
 def leave_bags(cfg: TSTConfig, weights: dict[str, Weight], state: TrainState, bag_size: int) -> TrainState:
     if cfg.alog_shift_at_switch:  # A position stood for a bag, and now for a token: keep the decay for each token.
-        shifted = {name: w - math.log(bag_size) for name, w in state.params.items() if weights[name].log_decay_rate}
-        state = state._replace(params=state.params | shifted)
+        shifted = {name: w - math.log(bag_size) for name, w in state.trainable.items() if weights[name].log_decay_rate}
+        state = state._replace(trainable=state.trainable | shifted)
     if cfg.reset_opt_at_switch:
         state = state._replace(optimizer=optax.tree.zeros_like(state.optimizer))
     return state

@@ -11,7 +11,7 @@ from oxjax.config.schema import why_unused
 from oxjax.config_loader import Source
 from oxjax.data.corpus import vocab_size_of
 from oxjax.data.dataset import make_batch
-from oxjax.training.optimizer import rate_factor
+from oxjax.training.optimizer import learning_rate_factor
 from oxjax.training.plan import lay_out
 from tests.helpers import random_params
 
@@ -84,7 +84,7 @@ def second_update(config):
 
 
 def rates(config):
-    return [rate_factor(config.schedule, step, 20) for step in range(20)]
+    return [learning_rate_factor(config.schedule, step, 20) for step in range(20)]
 
 
 def setting_for(name):

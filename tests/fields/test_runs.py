@@ -9,7 +9,7 @@ import oxjax
 from oxjax.data.corpus import prepare_corpus
 from oxjax.files import saved_steps
 from oxjax.formats.hub_sync import Uploads
-from oxjax.reporting import records as metrics
+from oxjax.training import loop
 from tests.helpers import prose, records, tiny
 from tests.runs.helpers import SMALLEST, train
 
@@ -39,13 +39,13 @@ PAIRS = {
 @pytest.fixture(scope="module")
 def runs(text_file, tmp_path_factory):
     """Each one's folder, its config, and the steps at which it scored held-out rows."""
-    found, score = [], metrics.score
+    found, score = [], loop.score
     for i in range(2):
         settings = {name: pair[i] for name, pair in PAIRS.items()} | {"data.paths": [text_file]}
         settings |= {"data.separator": "\n", "schedule.stable_until": 0.6, "optim.adamw_lr": 0.003}
         with pytest.MonkeyPatch.context() as patch:
             steps = []
-            patch.setattr(metrics, "score", lambda *x, steps=steps: steps.extend([x[0].step] * bool(x[2])) or score(*x))
+            patch.setattr(loop, "score", lambda *x, steps=steps: steps.extend([x[0].step] * bool(x[2])) or score(*x))
             found.append((train(tmp_path_factory.mktemp("run"), settings).workdir, tiny(SMALLEST | settings), steps))
     return found
 

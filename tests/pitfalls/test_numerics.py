@@ -18,7 +18,7 @@ from oxjax.model.layers import Scaling, frequencies
 from oxjax.model.params import initialise
 from oxjax.model.sharding import make_mesh
 from oxjax.training.plan import make_plan
-from oxjax.training.step import LossScale, TrainState, initial_state, named, shardings_of
+from oxjax.training.step import LossScale, TrainState, named, shardings_of
 from tests.helpers import assert_close, batch_of, exhaustive, random_params, segments, tiny
 from tests.kernels.mosaic_helpers import needs_mosaic, normal, with_gradients
 from tests.training.test_step import ROWS
@@ -55,7 +55,7 @@ def test_any_split_gives_the_gradients_and_metrics_of_the_mean_over_all_tokens(m
     split = {"train.batch_size": 8 // micro_batches, "train.grad_accum": micro_batches, "mesh.data": devices}
     plan = make_plan(tiny(SPLIT | split), 20)
     params, (want, grads) = random_params(plan.model.weights), over_all_tokens()
-    state = TrainState(params, jax.jit(plan.optimizer.init)(params), LossScale.start())
+    state = TrainState(params, {}, jax.jit(plan.optimizer.init)(params), LossScale.start())
     state = jax.device_put(state, shardings_of(plan.state))
     state, metrics = plan.compile_step()(state, batch_of(ROWS, plan.shape, 1), 1.0)
     assert plan.shape[0] == micro_batches
@@ -90,7 +90,7 @@ def test_every_kind_of_weight_leaves_its_initial_value_in_bfloat16():
     settings = {"train.dtype": "bfloat16", "train.seq_len": 8, "optim.name": "adamw", "optim.adamw_lr": 1e-4}
     plan = make_plan(tiny(EVERY_KIND | settings | {"optim.adamw_wd": 0, "optim.adamw_eps": 1e-20}), 20)
     start = {name: np.asarray(x) for name, x in initialise(plan.model.weights, 0, plan.mesh).items()}
-    state, step = initial_state(plan.model.weights, plan.optimizer, plan.mesh, 0), plan.compile_step()
+    state, step = plan.initial_state(), plan.compile_step()
     moved = dict.fromkeys(start, False)  # After either step, since a selection bias may step there and back.
     for seed in range(2):  # While a query of attention residuals is zero, its norm has no gradient.
         state, _ = step(state, batch_of(np.random.default_rng(seed).integers(20, size=(4, 9)), plan.shape, None), 1.0)

@@ -200,7 +200,7 @@ def test_steps_that_are_not_finite_are_counted_and_push_out_no_checkpoint(run, m
 
     def ruin(self, batches):
         if self.progress.step == 16:
-            self.state = self.state._replace(params=jax.tree.map(lambda w: w * math.nan, self.state.params))
+            self.state = self.state._replace(trainable=jax.tree.map(lambda w: w * math.nan, self.state.params))
         step(self, batches)
 
     monkeypatch.setattr(Loop, "_step", ruin)

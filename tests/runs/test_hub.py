@@ -11,7 +11,7 @@ from oxjax import hub as hub_store
 from oxjax.files import saved_steps
 from oxjax.formats import hub_sync
 from oxjax.main import main
-from oxjax.training import resume as candidates
+from oxjax.training import resume
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
 from tests.runs.helpers import FLAGS, at_step, train
 from tests.runs.test_crashes import contents, flip_bit
@@ -108,7 +108,7 @@ def test_training_waits_for_no_upload(hub, calm, tmp_path, monkeypatch, capsys):
 
 
 def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypatch, capsys):
-    for module, name in ((hub_sync, "PATIENCE"), (hub_sync, "PATIENCE_AT_START"), (candidates, "HUB_PATIENCE")):
+    for module, name in ((hub_sync, "PATIENCE"), (hub_sync, "PATIENCE_AT_START"), (resume, "HUB_RETRY_SECONDS")):
         monkeypatch.setattr(module, name, 0.2)
     hub.fail(503, times=10_000)
     with pytest.raises(oxjax.UserError, match="give --resume never"):

@@ -11,7 +11,7 @@ from oxjax.config.schema import OptimConfig, ScheduleConfig
 from oxjax.files import presets
 from oxjax.model.decoder import Model
 from oxjax.model.params import Role, Weight, ones
-from oxjax.training.optimizer import _newton_schulz, make_optimizer, optimizer_of, rate_factor
+from oxjax.training.optimizer import _newton_schulz, learning_rate_factor, make_optimizer, optimizer_of
 from tests.helpers import Vectors, assert_close
 
 
@@ -67,16 +67,16 @@ def test_optim_adamw():
 def test_train_wsd(shape):
     c = (v := Vectors("train_wsd")).config
     cfg = ScheduleConfig(decay_shape=shape, **{key: c[key] for key in ("warmup_steps", "stable_until", "min_lr_ratio")})
-    factors = [rate_factor(cfg, int(step), c["max_steps"]) for step in v["in.steps"]]
+    factors = [learning_rate_factor(cfg, int(step), c["max_steps"]) for step in v["in.steps"]]
     assert_close(np.array(factors), v[f"out.{shape}"], 2e-5)
 
 
 def test_constant_schedule_and_floor():
     constant = ScheduleConfig(name="constant", warmup_steps=2)
-    assert [rate_factor(constant, t, 4) for t in range(4)] == [0.5, 1, 1, 1]
-    assert [rate_factor(ScheduleConfig(warmup_fraction=0.04), t, 100) for t in (0, 3)] == [0.25, 1]
+    assert [learning_rate_factor(constant, t, 4) for t in range(4)] == [0.5, 1, 1, 1]
+    assert [learning_rate_factor(ScheduleConfig(warmup_fraction=0.04), t, 100) for t in (0, 3)] == [0.25, 1]
     floor = ScheduleConfig(warmup_steps=0, stable_until=0.5, decay_shape="linear", min_lr_ratio=0.5)
-    assert [rate_factor(floor, t, 4) for t in range(4)] == [1, 1, 1, 0.75]
+    assert [learning_rate_factor(floor, t, 4) for t in range(4)] == [1, 1, 1, 0.75]
 
 
 def per_matrix_muon(g, steps):

@@ -30,7 +30,7 @@ def compiled(*overrides):
 
 def start(plan, scale=None):
     params = random_params(plan.model.weights)
-    state = TrainState(params, jax.jit(plan.optimizer.init)(params), scale or LossScale.start())
+    state = TrainState(params, {}, jax.jit(plan.optimizer.init)(params), scale or LossScale.start())
     return jax.device_put(state, shardings_of(plan.state))
 
 

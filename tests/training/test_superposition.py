@@ -7,6 +7,7 @@ from oxjax.data.dataset import join_sequences, superpose
 from oxjax.model.decoder import Model
 from oxjax.model.loss import cross_entropy, equalise_slots
 from oxjax.storage.checkpoint import Progress
+from oxjax.training.objectives import NextTokenLoss
 from oxjax.training.schedule import leave_bags, phases
 from oxjax.training.step import LossScale, TrainState, gradients
 from tests.helpers import Vectors, assert_close, batch_of, random_params, tiny
@@ -41,7 +42,7 @@ def test_a_bag_enters_the_model_as_the_mean_of_its_embeddings():
 def test_single_tokens_as_bags_give_the_same_gradients():
     model = Model(tiny(vocab_size=9, num_layers=1, pattern=("gqa",)).model)
     params, batch = random_params(model.weights), batch_of([np.array([2, 3, 1, 4, 8])], (1, 1, 4), 1)
-    run = jax.jit(lambda params, batch: gradients(model, LossConfig(z_loss=0.1), params, batch))
+    run = jax.jit(lambda params, batch: gradients(model, NextTokenLoss(LossConfig(z_loss=0.1)), params, {}, batch))
     assert_close(run(params, batch.as_bags(3)), run(params, batch), 1e-5)
 
 
@@ -69,6 +70,6 @@ def test_the_switch_options(shift, reset):
     params = {"layers.0.mixer.A_log": np.float32([2]), "layers.0.mixer.D": np.float32([2])}
     cfg = TSTConfig(alog_shift_at_switch=shift, reset_opt_at_switch=reset)
     weights = Model(tiny(vocab_size=4, num_layers=1, pattern=("mamba2",)).model).weights
-    state = leave_bags(cfg, weights, TrainState(params, {"count": np.int32(7)}, LossScale.start()), 6)
+    state = leave_bags(cfg, weights, TrainState(params, {}, {"count": np.int32(7)}, LossScale.start()), 6)
     assert_close(state.params, params | {"layers.0.mixer.A_log": np.float32([2 - shift * np.log(6)])}, 1e-6)
     assert state.optimizer["count"] == (0 if reset else 7)
