@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from kernels_pallas import aot
+from kernels_pallas import aot, cases
 from kernels_pallas.cases import Case
 from kernels_pallas.dispatch import MeshAxes
 from kernels_pallas.residual_norm import residual_norm
@@ -95,6 +95,13 @@ def test_residual_norm(dtype, kept, sources, width):
 def test_the_two_phases_of_attention_residuals(operation, dtype, sizes):
     options = {"eps": 1e-2, "kept": dtype, "mixture": dtype}
     assert_kernel_equals_reference(Case(operation, dtype, {"B": 1, "T": 5} | sizes, options))
+
+
+@pytest.mark.parametrize("sources", [0, 1])
+def test_a_sound_second_phase_passes_its_trial_at_a_models_epsilon(sources):
+    options = {"eps": 1e-6, "kept": "bfloat16", "mixture": "bfloat16"}
+    case = Case("residual_norm", "bfloat16", {"B": 1, "T": 32, "S": sources, "D": 576}, options)
+    assert max(case.errors("pallas_interpret").values()) < cases.TOLERANCE["bfloat16"] / 4
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 24), exhaustive("bfloat16", 128)])
