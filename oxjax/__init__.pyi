@@ -1,4 +1,5 @@
 # The public names. Type checkers read this file, and so does __init__.py. Write each as `name as name`.
+from . import layers as layers
 from .config.schema import Config as Config
 from .config_loader import default_config as default_config
 from .config_loader import load_config as load_config

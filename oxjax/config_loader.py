@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 from oxjax import files
 from oxjax.compat import krill, oleander, oxidizr
 from oxjax.compat.translation import Translation, leaves
+from oxjax.config import plugins
 from oxjax.config.fields import Linked, build, convert, fields_of, flatten
 from oxjax.config.load import FORMAT_VERSION, NOT_A_CONFIG, as_overrides, assign, read_document, set_by_user, values_of
+from oxjax.config.model import BUILT_IN
 from oxjax.config.schema import Config, why_unused
 from oxjax.errors import UserError, suggest
 from oxjax.files import presets
@@ -45,10 +47,12 @@ def default_config(preset: str | None = None) -> "ConfigDict":
     """Returns every field at its default, or as in `preset`, for a config file to change."""
     from oxjax.config.python import as_config_dict
 
-    if not preset:
-        return as_config_dict(dataclasses.asdict(Config()), given=())
-    config = load_config(preset)
-    return as_config_dict(dataclasses.asdict(config) | {"workdir": None}, set_by_user(config))
+    config = load_config(preset) if preset else Config()
+    values: dict[str, Any] = dataclasses.asdict(config) | {"workdir": None}
+    for kind in plugins.known():  # A mixer whose file is not imported yet gets an empty section.
+        registration = plugins.REGISTERED.get(kind)
+        values["model"].setdefault(kind, dataclasses.asdict(registration.section()) if registration else {})
+    return as_config_dict(values, set_by_user(config) if preset else ())
 
 
 def default_workdir(path: Path) -> str:
@@ -120,6 +124,8 @@ class Source:
         files.require_version(path, int(version) if str(version).isdecimal() else version, FORMAT_VERSION)
 
     def load(self, overrides: Mapping[str, Any]) -> Loaded:
+        for kind in {name.split(".")[1] for name in overrides if name.startswith("model.")} - {*BUILT_IN}:
+            plugins.find(kind)  # Importing a mixer's file declares its fields.
         fields = fields_of(Config)
         overrides = as_overrides(overrides)
         translation = self._translate(overrides)

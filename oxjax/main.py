@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from oxjax import console
 from oxjax.cli import data, inference, info, publish, train
 from oxjax.cli.arguments import PREFIX, Parser, split_overrides
+from oxjax.config.plugins import load_plugin
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.version import __version__
 
@@ -26,6 +27,9 @@ def make_parser() -> Parser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (train, inference, info, data, publish):
         module.add_commands(commands)
+    for command in set(commands.choices.values()):
+        text = "Python code that registers layers of your own; may be repeated"
+        command.add_argument("--plugin", metavar="FILE_OR_MODULE", action="append", default=[], help=text)
     return parser
 
 
@@ -42,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UserError(f"{flags[0]} takes no config, so {PREFIX}{next(iter(overrides))} has no meaning")
         vars(args).update(overrides=overrides, words=words, whole_process=argv is None)
         with console.messages(as_json=vars(args).get("headless", False)):
+            for plugin in args.plugin:
+                load_plugin(plugin)
             return args.run(args) or 0
     except UserError as error:
         return _fail(str(error), 2)

@@ -119,7 +119,9 @@ def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -
         facts |= {key: facts[key] + size for key, size in sizes.items()}
     facts |= {key: getattr(record, key) for key in ("context", "vocabulary", "refusal")} | {
         "num_layers": cfg.num_layers,
-        "layer_types": [LAYER_TYPES.get(layer) or LAYER_TYPES[layer.partition("+")[0]] for layer in facts["layers"]],
+        "layer_types": [
+            LAYER_TYPES.get(f"{mixer}+{part}") or LAYER_TYPES.get(mixer, mixer) for mixer, part in cfg.blocks
+        ],
         "assumptions": record.assumptions,
         "config": {"model": dataclasses.asdict(cfg)},
     }

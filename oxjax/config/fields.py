@@ -101,6 +101,8 @@ def unused_if(name: str, *values: object) -> Unused:
 
 def fields_of(cls: Any, prefix: str = "", inherited: tuple[Any, ...] = ()) -> dict[str, Field]:
     """Returns every field of the dataclass `cls` and of its sections, by dotted name."""
+    if hasattr(cls, "with_all_sections"):
+        cls = cls.with_all_sections()
     found: dict[str, Field] = {}
     for field in dataclasses.fields(cls):
         properties = (*inherited, *field.metadata.get("properties", ()))
@@ -128,6 +130,8 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
     """Makes an instance of the dataclass `cls`. Errors from its `__post_init__` must start with a field's name."""
     if not isinstance(values, Mapping):
         raise UserError(f"{prefix.rstrip('.')}={values!r} is a section: set its fields one by one")
+    if hasattr(cls, "for_values"):  # The model's sections depend on its pattern.
+        cls, values = cls.for_values(values, prefix)  # type: ignore[attr-defined]
     kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     for name in values:
         if name not in kinds:

@@ -1,13 +1,34 @@
-"""The settings of a model: its pattern of blocks, and one section for each kind of layer."""
+"""The settings of a model: its pattern of blocks, and one section for each kind of layer.
 
+The sections of the built-in layers are here, so that a mistake in one is reported without importing JAX. Any other
+layer registers its section, and a model that uses it has a subclass of `ModelConfig` with that as one more field.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from oxjax.config.fields import DATA, Count, Natural, NonNegative, Positive, Share, Unused, setting, unused_if
+from oxjax.config import plugins
+from oxjax.config.fields import (
+    DATA,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Unused,
+    build,
+    convert,
+    setting,
+    unused_if,
+)
 from oxjax.errors import UserError, suggest
 
 MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")
 FEED_FORWARDS = ("mlp", "moe")
+BUILT_IN = (*MIXERS, *FEED_FORWARDS)
 ResidualType = Literal["float32", "bfloat16", "auto"]
 NO_ROPE = unused_if("model.gqa.rotary_dim", 0)
 UNSCALED = unused_if("model.gqa.rope_factor", 1)
@@ -164,10 +185,35 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if not self.pattern:
             raise UserError("pattern is empty: name at least one block, such as gqa+mlp")
-        blocks = [*MIXERS, *(f"{mixer}+{part}" for mixer in MIXERS for part in FEED_FORWARDS)]
         for block in self.pattern:
-            if block not in blocks:
-                raise UserError(f"pattern has the unknown block {block!r}: {suggest(block, blocks)}")
+            _check_block(block)
+
+    @classmethod
+    def with_all_sections(cls) -> type["ModelConfig"]:
+        """Returns the class that has the sections of all registered layers. `fields_of` lists its fields."""
+        return _with_sections(tuple((kind, one) for kind, one in plugins.REGISTERED.items() if kind not in BUILT_IN))
+
+    @classmethod
+    def for_values(cls, values: Mapping[str, Any], prefix: str) -> tuple[type["ModelConfig"], dict[str, Any]]:
+        """Returns the class and the values that `build` uses.
+
+        The section of a registered layer that the pattern lacks is checked and then left out, so that a run never
+        needs code that it does not use.
+        """
+        pattern = convert(tuple[str, ...], values.get("pattern", ()), f"{prefix}pattern")
+        for block in pattern:
+            _check_block(block, prefix)
+        used, kept = _extra_kinds(pattern), dict(values)
+        for kind in values.keys() & {*plugins.known()} - {*BUILT_IN, *used}:
+            section = kept.pop(kind)
+            if section and (registration := plugins.find(kind)):
+                build(registration.section, section, f"{prefix}{kind}.")
+        return _with_sections(tuple((kind, plugins.REGISTERED[kind]) for kind in used)), kept
+
+    @property
+    def extra_kinds(self) -> list[str]:
+        """The layers in the pattern that are not built in."""
+        return _extra_kinds(self.pattern)
 
     @property
     def blocks(self) -> tuple[tuple[str, str | None], ...]:
@@ -179,3 +225,52 @@ class ModelConfig:
     def kinds(self) -> set[str]:
         """The sections that some layer uses."""
         return {kind for block in self.blocks for kind in block if kind}
+
+
+def _extra_kinds(pattern: tuple[str, ...]) -> list[str]:
+    return sorted({kind for block in pattern for kind in block.split("+")} - {*BUILT_IN})
+
+
+def _check_block(block: str, prefix: str = "") -> None:
+    kinds = block.split("+")
+    for kind in kinds:
+        if kind not in BUILT_IN and plugins.find(kind) is None:
+            raise UserError(
+                f"{prefix}pattern has the unknown block {block!r}: {suggest(block, _known_blocks())} "
+                f"(if {kind!r} is a layer of someone's own, import its code first, or give --plugin FILE_OR_MODULE)"
+            )
+    are_mixers = [kind in MIXERS if kind in BUILT_IN else plugins.REGISTERED[kind].is_mixer for kind in kinds]
+    if are_mixers not in ([True], [True, False]):
+        raise UserError(
+            f"{prefix}pattern has the unknown block {block!r}: write mixer or mixer+feed-forward, as in gqa+mlp"
+        )
+
+
+def _known_blocks() -> list[str]:
+    parts = dict.fromkeys([*FEED_FORWARDS, *(kind for kind, one in plugins.REGISTERED.items() if not one.is_mixer)])
+    mixers = [kind for kind in dict.fromkeys([*MIXERS, *plugins.known()]) if kind not in parts]
+    return [*mixers, *(f"{mixer}+{part}" for mixer in mixers for part in parts)]
+
+
+@functools.cache
+def _with_sections(layers: tuple[tuple[str, plugins.Registration], ...]) -> type[ModelConfig]:
+    """A layer that is registered anew gets a new class, so no program that was traced with its old code is reused."""
+    if not layers:
+        return ModelConfig
+    sources = {kind: one.source for kind, one in layers}
+    return dataclasses.make_dataclass(
+        "ModelConfig",
+        [(kind, one.section, dataclasses.field(default=one.section())) for kind, one in layers],
+        bases=(ModelConfig,),
+        namespace={"__reduce__": lambda self: (_unpickle, (sources, dataclasses.asdict(self)))},
+        frozen=True,
+        kw_only=True,
+    )
+
+
+def _unpickle(sources: dict[str, str], values: dict[str, Any]) -> ModelConfig:
+    """Rebuilds a config in a child process, which first loads the same code as its parent did."""
+    for kind, source in sources.items():
+        if plugins.find(kind) is None and source != "__main__":
+            plugins.load_plugin(source)
+    return build(ModelConfig, values, "model.")

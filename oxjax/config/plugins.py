@@ -34,6 +34,10 @@ def find(kind: str) -> Registration | None:
     return REGISTERED.get(kind)
 
 
+def known() -> list[str]:
+    return list(dict.fromkeys([*PACKAGED, *REGISTERED]))
+
+
 def load_plugin(name: str) -> None:
     """Runs the Python file or imports the module that `--plugin` names."""
     if name.endswith(".py"):

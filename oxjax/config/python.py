@@ -1,13 +1,12 @@
 """Configs that are written in Python, as an ml_collections `ConfigDict`."""
 
-import runpy
-import traceback
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from oxjax.config.plugins import run_file
 from oxjax.errors import UserError
 
 
@@ -30,13 +29,7 @@ def as_config_dict(values: Mapping[str, Any], given: Collection[str], prefix: st
 
 def run_config_file(path: Path) -> tuple[dict[str, Any], set[str]]:
     """Returns the values of the file's `get_config()`, and the fields that it left as `default_config` gave them."""
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        values = get_config() if get_config else None
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{where}: {type(error).__name__}: {' '.join(str(error).split())}") from None
+    values = run_file(path, "get_config")
     if not isinstance(values, ConfigDict | dict):
         raise UserError(f"{path} must define get_config(), which returns a ConfigDict")
     if isinstance(values, dict):

@@ -18,6 +18,8 @@ import numpy as np
 import safetensors.numpy
 
 from oxjax import files
+from oxjax.config import plugins
+from oxjax.config.model import BUILT_IN, ModelConfig
 from oxjax.config.schema import ExportConfig, TokenizerFile
 from oxjax.errors import UserError
 from oxjax.files import as_json, json_in
@@ -72,7 +74,7 @@ class HFExporter:
         config = (hf_config or _own_class_config(model, settings)) | _common_config(model, settings, has_tokenizer)
 
         contents = {CONFIG: as_json(config), **tokenizer_files, **self._added_template()}
-        if settings.write_modeling_files and not hf_config:
+        if settings.write_modeling_files and not hf_config and not without_twin(cfg):
             contents |= modeling_files(settings)
         if settings.write_generation_config:
             contents[GENERATION_CONFIG] = as_json(_generation_config(model, json_in(self.earlier, GENERATION_CONFIG)))
@@ -107,7 +109,7 @@ class HFExporter:
 
 
 def _common_config(model: TrainedModel, settings: ExportConfig, has_tokenizer: bool) -> Fields:
-    record = {
+    record: Fields = {
         "format_version": FORMAT_VERSION,
         "model": dataclasses.asdict(model.model.cfg),
         "seq_len": model.seq_len,
@@ -117,6 +119,9 @@ def _common_config(model: TrainedModel, settings: ExportConfig, has_tokenizer: b
         "tokenizer_sha256": model.tokenizer.sha256 if model.tokenizer and has_tokenizer else None,
         "dtype": settings.dtype,
     }
+    if plugged := [kind for kind in model.model.cfg.extra_kinds if kind not in plugins.PACKAGED]:
+        # This only tells a reader what to supply. Loading never imports it.
+        record["requires"] = {kind: Path(plugins.REGISTERED[kind].source).name for kind in plugged}
     # With a padding id here, transformers would never train that token's embedding, and it is usually EOS.
     return {"dtype": settings.dtype, **_token_ids(model), "pad_token_id": None, "oxjax": record}
 
@@ -144,10 +149,14 @@ def _own_class_config(model: TrainedModel, settings: ExportConfig) -> Fields:
     """Returns the keys that transformers and its tools look for. The class itself reads the key `oxjax`."""
     cfg = model.model.cfg
     classes = {"AutoConfig": "configuration_oxjax.OxjaxConfig", "AutoModelForCausalLM": own_class_reference(settings)}
-    return {
-        "model_type": "oxjax",
-        "architectures": [settings.arch_name or OWN_CLASS],
-        **({"auto_map": classes} if settings.auto_map and settings.write_modeling_files else {}),
+    config: Fields = {"model_type": "oxjax"}
+    if not without_twin(cfg):
+        config["architectures"] = [settings.arch_name or OWN_CLASS]
+        if settings.auto_map and settings.write_modeling_files:
+            config["auto_map"] = classes
+    elif settings.arch_name:
+        log.warning("export.arch_name has no effect, since %s has no PyTorch code", without_twin(cfg)[0])
+    return config | {
         "vocab_size": cfg.vocab_size,
         "hidden_size": cfg.hidden_size,
         "num_hidden_layers": cfg.num_layers,
@@ -155,6 +164,17 @@ def _own_class_config(model: TrainedModel, settings: ExportConfig) -> Fields:
         "tie_word_embeddings": cfg.tie_embeddings,
         "initializer_range": cfg.init_std,
     }
+
+
+def _new_twins() -> list[str]:
+    """Returns the mixers of this package, beyond the built-in ones, that have a file in `pytorch/`."""
+    stems = {path.stem for path in SOURCES}
+    return [kind for kind in plugins.PACKAGED if kind not in BUILT_IN and f"{kind}_oxjax" in stems]
+
+
+def without_twin(cfg: ModelConfig) -> list[str]:
+    """Returns the layers that have no PyTorch code. Only oxjax can load a model that has one."""
+    return [kind for kind in cfg.extra_kinds if kind not in _new_twins()]
 
 
 def modeling_files(settings: ExportConfig) -> dict[str, bytes]:
@@ -165,7 +185,10 @@ def modeling_files(settings: ExportConfig) -> dict[str, bytes]:
         if settings.arch_name
         else {}
     )
-    return {path.name: path.read_bytes() for path in SOURCES} | named
+    sources = {path.name: path.read_bytes() for path in SOURCES}
+    for kind in _new_twins():  # transformers copies only the files that the modeling file imports.
+        sources["modeling_oxjax.py"] += f"\nfrom .{kind}_oxjax import Twin\n".encode()
+    return sources | named
 
 
 def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None:

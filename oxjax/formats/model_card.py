@@ -21,6 +21,7 @@ from typing import Any, Self
 import yaml
 
 from oxjax import files
+from oxjax.config import plugins
 from oxjax.config.fields import Natural, RepoId, build
 from oxjax.config.schema import Config, ExportConfig
 from oxjax.console import printable
@@ -28,6 +29,7 @@ from oxjax.errors import UserError
 from oxjax.files import HUB_ID
 from oxjax.formats.hf_architectures import own_class_reference
 from oxjax.model import costs
+from oxjax.model.registry import create
 from oxjax.model.trained import TrainedModel
 from oxjax.reporting.report import ticks
 from oxjax.storage.metrics import read_records, thinned
@@ -175,16 +177,6 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "
 
 
 FILE = "README.md"
-KINDS = {
-    "gqa": "Grouped-query attention",
-    "mla": "Multi-head latent attention",
-    "mamba1": "Mamba",
-    "mamba2": "Mamba-2",
-    "mamba3": "Mamba-3",
-    "gdn2": "Gated DeltaNet-2",
-    "mlp": "SwiGLU MLP",
-    "moe": "Mixture of experts",
-}
 Rows = dict[str, str | None]
 
 
@@ -200,7 +192,7 @@ def contents(model: TrainedModel, history: History, config: dict[str, Any], has_
     origin = "trained" if history.recipe else "exported"
     sections = [
         f"---\n{yaml.safe_dump({key: x for key, x in facts.items() if x}, sort_keys=False)}---",
-        f"# {_escaped(settings.model_name or config['architectures'][0])}",
+        f"# {_escaped(settings.model_name or config.get('architectures', ['An oxjax model'])[0])}",
         f"A language model of {costs.parameters(model.model):,} parameters, {origin} with oxjax.",
         "## Use",
         _usage(history, config, has_tokenizer),
@@ -230,8 +222,17 @@ def _seal(body: bytes) -> bytes:
 
 def _usage(history: History, config: dict[str, Any], has_tokenizer: bool) -> str:
     place, own = history.repo or "path/to/this/folder", config["model_type"] == "oxjax"
-    command = f'```sh\noxjax generate {place} --prompt "The"{"" if has_tokenizer else " --tokenizer TOKENIZER"}\n```'
-    if own and not history.settings.write_modeling_files:
+    required = config["oxjax"].get("requires", {})
+    flags = [] if has_tokenizer else ["--tokenizer TOKENIZER"]
+    flags += [f"--plugin {'FILE' if name == '__main__' else name}" for name in dict.fromkeys(required.values())]
+    command = "\n".join(["```sh", " ".join([f'oxjax generate {place} --prompt "The"', *flags]), "```"])
+    if required:
+        kinds = " and ".join(f"`{kind}`" for kind in required)
+        return (
+            f"Only oxjax can load this model. It needs the code that registers {kinds}, "
+            f"which is not in this folder. Import that before `oxjax.load_model`, or name it:\n\n{command}"
+        )
+    if own and not (history.settings.write_modeling_files and "architectures" in config):
         return command
     trust = ", trust_remote_code=True" if "auto_map" in config else ""
     lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", "", f"name = {json.dumps(place)}"]
@@ -262,11 +263,13 @@ def _architecture(model: TrainedModel, dtype: str) -> Rows:
         "Active parameters": f"{active:,} for each token" if "moe" in cfg.kinds else None,
         "Attention residuals": f"Blocks of {cfg.attn_res_block} sublayers" if cfg.attn_res_block else None,
     }
-    for kind in sorted(cfg.kinds, key=list(KINDS).index):
-        fields = dataclasses.asdict(getattr(cfg, kind))
+    mixers, feed_forwards = zip(*cfg.blocks, strict=True)
+    for kind in dict.fromkeys(filter(None, mixers + feed_forwards)):
+        fields = dataclasses.asdict(create(cfg, kind, parent=None).cfg)
         if fields.get("rope_factor") == 1:
             fields = {name: x for name, x in fields.items() if name == "rope_theta" or not name.startswith("rope_")}
-        rows[KINDS[kind]] = ", ".join(f"`{name}={x}`" for name, x in fields.items() if x is not None and x is not False)
+        shown = [f"`{name}={x}`" for name, x in fields.items() if x is not None and x is not False]
+        rows[plugins.REGISTERED[kind].title] = ", ".join(shown) or "No settings"
     return rows | {"Weights": dtype}
 
 

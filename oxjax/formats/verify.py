@@ -12,6 +12,7 @@ import numpy as np
 from oxjax.config.schema import ExportConfig
 from oxjax.errors import UserError, first_line, import_extra
 from oxjax.files import json_in
+from oxjax.formats.hf import without_twin
 from oxjax.formats.hf_architectures import own_class_reference, to_hf_config
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params
@@ -30,6 +31,8 @@ class Agreement(NamedTuple):
 
 
 def require_verifiable(model: TrainedModel, settings: ExportConfig) -> None:
+    if kinds := without_twin(model.model.cfg):
+        raise UserError(f"--verify runs the model in transformers, which has no code for the layer {kinds[0]}")
     for module in ("torch", "transformers"):
         import_extra(module, "verify", "--verify")
     if not settings.write_modeling_files and not to_hf_config(model.model.cfg, model.seq_len):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas import dispatch
 from kernels_pallas.precision import matmul
 from oxjax.config.model import ModelConfig
+from oxjax.errors import UserError
 from oxjax.model import moe  # noqa: F401  It registers itself.
 from oxjax.model.cache import Context, Cursor, Kernels
 from oxjax.model.layers import Embedding, RMSNorm
@@ -195,7 +197,13 @@ def _declarations(cfg: ModelConfig) -> tuple[dict[str, Weight], list[str]]:
 
     def trace() -> Any:
         ids = jnp.ones((1, 1), jnp.int32)
-        return Decoder(Model(cfg)).init({}, ids[..., None], ids, None)
+        try:
+            return Decoder(Model(cfg)).init({}, ids[..., None], ids, None)
+        except flax.errors.InvalidRngError:
+            raise UserError(
+                "a layer uses Flax's own parameters or random keys, as nn.Dense and nn.Dropout do: "
+                "declare its weights with oxjax.layers.Linear and oxjax.layers.param"
+            ) from None
 
     called = []
     with dispatch.recording(lambda operation, *_: called.append(dispatch.family(operation))):

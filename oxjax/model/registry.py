@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import flax.linen as nn
 from jax.typing import DTypeLike
@@ -70,12 +70,15 @@ def register(kind: str, section: type, *, title: str) -> Callable[[type[L]], typ
     `section` is a frozen dataclass with a default for every field. `title` names the layer in the model card.
     """
     caller = inspect.stack(0)[1].frame.f_globals
-    source = caller["__name__"]
+    source = caller.get("__name__", "__main__")
     if source != "__main__" and not caller.get("__package__") and "__file__" in caller:
         source = str(Path(caller["__file__"]).resolve())
 
     def decorate(module: type[L]) -> type[L]:
         _check(kind, section, module)
+        hints = get_type_hints(section, localns=caller, include_extras=True)
+        for field in dataclasses.fields(section):  # Under `from __future__ import annotations` they are strings.
+            field.type = hints[field.name]
         plugins.REGISTERED[kind] = plugins.Registration(module, section, title, issubclass(module, Mixer), source)
         return module
 

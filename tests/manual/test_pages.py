@@ -160,6 +160,10 @@ def test_the_examples_run(page, furnish, text_file, tmp_path, monkeypatch):
             (tmp_path / str(number)).mkdir()
             monkeypatch.chdir(tmp_path / str(number))
             furnish(block)
+            for other in blocks(PAGES[page]):  # A block that starts with a file's name is that file.
+                if named := re.match(r"# (\w+\.py)\n", other.text):
+                    Path(named[1]).write_text(other.text, "utf-8")
+                    monkeypatch.syspath_prepend(Path.cwd())
             for text in [block.text] if block.is_python else [line.partition(" # ")[0] for line in block.commands()]:
                 with shrinking(text_file, None if "checkpoint" in text else 6):  # A named step must still exist.
                     if block.is_python:
@@ -173,6 +177,8 @@ def check_flags(line):
         flags, overrides = split_overrides(words)
         make_parser().parse_args(flags)
         for name, value in overrides.items():
+            if name.startswith("model.retention."):  # extending.md registers it, and test_the_examples_run sets it.
+                continue
             if name not in fields_of(Config):
                 raise oxjax.UserError(f"unknown field {name}")
             convert(fields_of(Config)[name].kind, value, name)

@@ -4,6 +4,7 @@ The stream is a tuple of sources, read by attention residuals (arXiv 2603.15031)
 """
 
 import dataclasses
+import importlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,10 +21,15 @@ from .layers_oxjax import MLP, MoE, RMSNorm, filled, linear, rms
 from .recurrent_oxjax import GDN2, Mamba1, Mamba2, Mamba3
 from .scans_oxjax import ssd  # noqa: F401  transformers 5.0 copies only the files that this one imports.
 
-MIXERS: dict[str, Any] = {"gqa": GQA, "mla": MLA, "mamba1": Mamba1, "mamba2": Mamba2, "mamba3": Mamba3, "gdn2": GDN2}
+TWINS = {"gqa": GQA, "mla": MLA, "mamba1": Mamba1, "mamba2": Mamba2, "mamba3": Mamba3, "gdn2": GDN2, "moe": MoE}
 # transformers renamed it in the course of version 5.
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 Sources = tuple[Tensor, ...]
+
+
+def twin(kind: str) -> Any:
+    """Returns the class of a layer. That of any other kind is the class `Twin` in the file `<kind>_oxjax.py`."""
+    return TWINS.get(kind) or importlib.import_module(f".{kind}_oxjax", __package__).Twin
 
 
 class Read(nn.Module):
@@ -48,10 +54,10 @@ class OxjaxBlock(GradientCheckpointingLayer):
         super().__init__()
         self.sublayer, self.block = sum(map(len, earlier)), model.attn_res_block
         self.mixer_read, self.mixer_norm = Read(model, self.sublayer), RMSNorm(model.hidden_size, model.norm_eps)
-        self.mixer, self.mlp = MIXERS[mixer](model, all(block[0] != mixer for block in earlier)), None
+        self.mixer, self.mlp = twin(mixer)(model, all(block[0] != mixer for block in earlier)), None
         if feed_forward:
             self.mlp_read, self.mlp_norm = Read(model, self.sublayer + 1), RMSNorm(model.hidden_size, model.norm_eps)
-            self.mlp = MoE(model) if feed_forward == "moe" else MLP(model.hidden_size, model.mlp.width)
+            self.mlp = MLP(model.hidden_size, model.mlp.width) if feed_forward == "mlp" else twin(feed_forward)(model)
 
     def forward(self, ctx: Context, first_values: Tensor | None, *sources: Tensor, cache: State | None) -> tuple:
         """Whatever carries a gradient is an argument of its own, as checkpointing requires."""
