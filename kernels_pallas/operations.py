@@ -187,7 +187,7 @@ class Residual(Operation):
         sources = tuple(arrays[name] for name in sorted(arrays) if name.startswith("source_"))
         inputs: list[Any] = [arrays[name] for name in self.usual]
         if "total" in arrays:
-            # The norm cancels the scale of its input but for ε, so with a small ε the mass's gradient is rounding error.
+            # The norm cancels its input's scale but for ε, so with a small ε the mass's gradient is rounding error.
             mass = arrays["mass"] if options["eps"] >= 1e-3 else jax.lax.stop_gradient(arrays["mass"])
             inputs.append(Mixture(arrays["total"], mass, arrays["top"]))
         result = options["mixture"] if self.name == "residual_mix" else dtype
