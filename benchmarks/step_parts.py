@@ -55,7 +55,9 @@ def update(plan: Plan) -> Callable:
 
 
 def whole_model(plan: Plan) -> Callable:
-    rows = np.random.default_rng(0).integers(plan.config.model.vocab_size, size=(plan.rows_per_step, plan.shape[2] + 1))
+    rows = np.random.default_rng(0).integers(
+        plan.config.model.vocab_size, size=(plan.sequences_per_step, plan.shape[2] + 1)
+    )
     both_ways = jit(lambda params, batch: gradients(plan.model, plan.objective, params, {}, batch))
     return functools.partial(
         both_ways,
@@ -66,7 +68,7 @@ def whole_model(plan: Plan) -> Callable:
 
 def one_layer(plan: Plan) -> Callable:
     """The router, the experts and the shared one, on a step's tokens in one pass."""
-    cfg, shape = plan.config.model, (plan.rows_per_step, plan.shape[2])
+    cfg, shape = plan.config.model, (plan.sequences_per_step, plan.shape[2])
     layer, ctx = MoE(cfg, cfg.moe), Context.of(jax.numpy.ones(shape, int))
     x = jax.random.normal(jax.random.key(0), (*shape, cfg.hidden_size), plan.model.dtype)
     declared, tree = jax.tree.flatten(layer.init({}, x, ctx)["weights"], is_leaf=lambda w: hasattr(w, "init"))

@@ -1,4 +1,4 @@
-"""DiLoCo (arXiv 2311.08105) for workers that share nothing but a store. `worker.work` drives a training loop.
+"""DiLoCo (arXiv 2311.08105) for workers that share nothing but a store. The store holds these files:
 
 run.json                                     the newest round, written last and only by compare-and-swap
 lease.json                                   who leads

@@ -1,15 +1,11 @@
-"""One worker's side of the protocol, on NumPy arrays. Each method waits for as long as it has to.
+"""DiLoCo's protocol, on NumPy arrays: the outer step, the lease, the leader's work, and a member's.
 
-What the holder of the lease does: gather the deltas, take the outer step, and publish the next round.
+The outer optimiser is SGD with Nesterov momentum, on the mean of the workers' deltas:
 
-Who leads. The lease only saves work: what keeps two leaders apart is that each publishes by compare-and-swap, on a
-revision in which the lease is its own.
+    Δ = mean(θ − θₖ)        B ← μ B + Δ        θ ← θ − η (Δ + μ B)
 
-It holds no time. A worker measures on its own clock how long the lease has looked the same.
-
-The outer optimiser: SGD with Nesterov momentum, on the mean of the workers' deltas.
-
-Δ = mean(θ − θₖ);    B ← μ B + Δ;    θ ← θ − η (Δ + μ B)
+The lease only saves work. What keeps two leaders apart is that each publishes by compare-and-swap, on a revision of the
+store in which the lease is its own.
 """
 
 import contextlib
@@ -35,17 +31,22 @@ from oxjax.diloco.records import (
     LEASE,
     RUN,
     Arrays,
+    BlobCache,
     Claim,
-    Garbage,
+    InvalidBlob,
     Round,
-    Shelf,
     T,
-    Watched,
+    WatchedFile,
     encode,
     listed,
 )
 from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError
 from oxjax.storage.store import Store, View
+
+FOLDERS = ("rounds", "outer", "workers")
+REMINDER_SECONDS = 60
+MAX_RACES = 5  # After losing this many commits in a row, a worker pauses.
+log = logging.getLogger(__name__)
 
 
 def delta(start: Arrays, end: Arrays, dtype: str) -> Arrays:
@@ -53,51 +54,52 @@ def delta(start: Arrays, end: Arrays, dtype: str) -> Arrays:
 
 
 def norm(arrays: Arrays) -> float:
-    """In float64, where the square of any float32 is finite."""
+    """Sums in float64, where the square of any float32 is finite."""
     return math.sqrt(sum(np.square(x.astype(np.float64)).sum() for x in arrays.values()))
 
 
 def largest_norm(norms: Iterable[float], factor: float) -> float:
-    """By the lower median, or one of two could never be an outlier. A worker that did nothing sets no standard."""
+    """Takes the lower median, or else one of two deltas could never be an outlier. Norms of zero do not count."""
     return factor * statistics.median_low([x for x in norms if x > 0] or [0])
 
 
 def average(deltas: Iterable[Arrays]) -> Arrays:
-    """Holds one delta at a time."""
+    """Averages the deltas while holding only one of them in memory."""
     total: Arrays = {}
     count = 0
     for one in deltas:
-        total, count = {name: total.get(name, 0) + x.astype(np.float32) for name, x in one.items()}, count + 1
+        total = {name: total.get(name, 0) + x.astype(np.float32) for name, x in one.items()}
+        count += 1
     return {name: x / count for name, x in total.items()}
 
 
 def outer_step(
     cfg: DiLoCoConfig, weights: Arrays, momentum: Mapping[str, np.ndarray], delta: Arrays
 ) -> tuple[Arrays, Arrays]:
-    """The new θ and B. An empty momentum is zero."""
+    """Returns the new θ and B. An empty momentum counts as zero."""
     mu = cfg.outer_momentum
     momentum = {name: mu * momentum.get(name, 0) + d for name, d in delta.items()}
     direction = {name: d + mu * momentum[name] for name, d in delta.items()} if cfg.outer_nesterov else momentum
     return {name: w - cfg.outer_lr * direction[name] for name, w in weights.items()}, momentum
 
 
-log = logging.getLogger(__name__)
-
-
 class Lease:
+    """Decides who leads. It holds no time: a worker measures on its own clock how long it has been unchanged."""
+
     def __init__(self, cfg: DiLoCoConfig) -> None:
-        self._cfg, self._ours = cfg, Claim(worker=cfg.worker_id, holder=uuid.uuid4().hex)
-        self._file = Watched(LEASE, Claim)
+        self._cfg = cfg
+        self._ours = Claim(worker=cfg.worker_id, holder=uuid.uuid4().hex)
+        self._file = WatchedFile(LEASE, Claim)
         self._seen: Claim | None = None
-        self._since = 0.0  # When it was first seen so.
+        self._since = 0.0  # When `_seen` last changed.
         self._starting = True
         self.renewed_by_another = False  # Since this process began to watch.
 
     def is_ours(self, view: View) -> bool:
         return self._is_ours(self._file.read(view))
 
-    def tend(self, view: View) -> bool:
-        """Renews or takes the lease if it is time to, and tells whether it has."""
+    def renew(self, view: View) -> bool:
+        """Renews or takes the lease if it is time to, and returns whether it has."""
         cfg, claim, before = self._cfg, self._file.read(view), self._seen
         if claim != before:
             self._seen, self._since = claim, time.monotonic()
@@ -127,35 +129,37 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        """When it was last seen."""
+        """Whether the lease was this worker's when it was last read."""
         return self._is_ours(self._seen)
 
     def describe(self) -> str:
         if self._seen is None:
             return "a leader, as there is none: start a worker with diloco.is_leader"
         overdue = not self._cfg.is_leader and time.monotonic() - self._since > self._cfg.lease_ttl_s
-        return f"the leader, worker {self._seen.worker}" + ", which has gone silent: restart it" * overdue
+        leader = f"the leader, worker {self._seen.worker}"
+        return f"{leader}, which has gone silent: restart it" if overdue else leader
 
     def _is_ours(self, claim: Claim | None) -> bool:
         return claim is not None and claim.holder == self._ours.holder
 
 
-REMINDER_SECONDS = 60
-RACES = 5  # Lost in a row before a pause.
-
-
 class Waiting(Exception):
-    """Says for what."""
+    """Its message says what the worker is waiting for."""
 
 
-class Board:
+class CoordinatorState:
+    """A worker's copy of the newest round and the lease. A thread refreshes and renews them during training."""
+
     def __init__(self, store: Store, cfg: DiLoCoConfig, settings: Mapping[str, Any], cancel: threading.Event) -> None:
-        self.store, self.cfg, self.cancel, self.lease = store, cfg, cancel, Lease(cfg)
+        self.store, self.cfg, self.cancel = store, cfg, cancel
+        self.lease = Lease(cfg)
         self.total_steps: int = settings["steps"]
         self.settings = tuple((name, json.dumps(value)) for name, value in settings.items())
-        self.newest: Round | None = None  # The last sound one that was seen.
-        self.resetting = False  # So whatever the store holds need not be this run.
-        self._file, self._lock, self._looked = Watched(RUN, Round), threading.Lock(), -math.inf
+        self.newest: Round | None = None  # The last valid one that was seen.
+        self.resetting = False  # While it is set, the store may hold another run.
+        self._file = WatchedFile(RUN, Round)
+        self._lock = threading.Lock()
+        self._refreshed = -math.inf
 
     def published(self, view: View) -> Round | None:
         found = self._file.read(view)
@@ -181,19 +185,20 @@ class Board:
             return self.newest
         raise Waiting(f"{RUN} in {self.store.name} to be restored: it is missing or damaged")
 
-    def look(self) -> View:
+    def refresh(self) -> View:
         with self._lock:
-            self._looked, view = time.monotonic(), self.store.view()
+            self._refreshed = time.monotonic()
+            view = self.store.view()
             found = self.published(view)
             if not self.resetting:
                 self.newest = found or self.newest
             finished = self.cancel.is_set() or (self.newest and self.newest.step >= self.total_steps)
-            return self.store.view() if not finished and self.lease.tend(view) else view
+            return self.store.view() if not finished and self.lease.renew(view) else view
 
     def until(self, attempt: Callable[[View], T]) -> T:
-        return self.patiently(lambda: attempt(self.look()))
+        return self.retry(lambda: attempt(self.refresh()))
 
-    def patiently(self, attempt: Callable[[], T]) -> T:
+    def retry(self, attempt: Callable[[], T]) -> T:
         """Tries until it no longer has to wait, and keeps saying why it does."""
         said, said_at, races = "", 0.0, 0
         while not self.cancel.is_set():
@@ -201,7 +206,7 @@ class Board:
                 return attempt()
             except (Waiting, Changed, Missing, Unreachable) as reason:
                 races = races + 1 if isinstance(reason, Changed) else 0
-                if 0 < races < RACES:
+                if 0 < races < MAX_RACES:
                     continue
                 text = str(reason) if isinstance(reason, Waiting) else f"the store: {reason}"
             if text != said or time.monotonic() - said_at >= REMINDER_SECONDS:
@@ -211,70 +216,70 @@ class Board:
         raise Cancelled
 
     def watch(self) -> None:
-        """Until it is cancelled. A lasting failure is left for the worker to meet, at the end of its round."""
+        """Polls until it is cancelled. The worker meets any lasting failure itself, at the end of its round."""
         pause = min(self.cfg.poll_s, self.cfg.lease_beat_s / 2)
-        while not self.cancel.wait(max(0, self._looked + pause - time.monotonic())):
-            if time.monotonic() - self._looked >= pause:
-                self._looked = time.monotonic()
+        while not self.cancel.wait(max(0, self._refreshed + pause - time.monotonic())):
+            if time.monotonic() - self._refreshed >= pause:
+                self._refreshed = time.monotonic()
                 with contextlib.suppress(UserError, Cancelled):
-                    self.look()
-
-
-FOLDERS = ("rounds", "outer", "workers")
+                    self.refresh()
 
 
 class Leader:
-    def __init__(self, board: Board, shelf: Shelf) -> None:
-        self._board, self._shelf, self._cfg, self._store = board, shelf, board.cfg, board.store
-        self._quorum_at: dict[str, float] = {}  # These two are by the name of a θ.
+    """The work of the lease's holder: it gathers the deltas, takes the outer step and publishes the next round."""
+
+    def __init__(self, coordinator: CoordinatorState, blobs: BlobCache) -> None:
+        self._coordinator, self._blobs = coordinator, blobs
+        self._cfg, self._store = coordinator.cfg, coordinator.store
+        self._quorum_at: dict[str, float] = {}  # Both are keyed by the name of θ's blob.
         self._momenta: dict[str, Arrays] = {}
 
     def reset(self, view: View) -> None:
         self._store.commit({}, [RUN, *FOLDERS], message="Clear the run", parent=view)
 
     def begin(self, weights: Arrays, step: int, bag_size: int) -> None:
-        name = self._shelf.pack("rounds/0/weights", weights)
+        name = self._blobs.pack("rounds/0/weights", weights)
         self._publish(self._round(0, step, bag_size, name), [name], lambda view: RUN not in view.files)
 
-    def mend(self, view: View, now: Round) -> None:
+    def repair(self, view: View, now: Round) -> None:
         """Puts back what others need of this round, if it was lost or overwritten."""
-        if not self._board.published(view):
+        if not self._coordinator.published(view):
             log.warning("%s was missing or damaged, and is written again", RUN)
             self._store.commit({RUN: encode(now)}, message=f"Restore round {now.number}", parent=view)
-        if not self._shelf.holds(view, now.weights):
+        if not self._blobs.holds(view, now.weights):
             log.warning("The weights of round %d were missing or damaged, and are sent again", now.number)
-            self._shelf.send(now.weights)
+            self._blobs.send(now.weights)
 
     def close(self, view: View, now: Round, weights: Arrays, step: int, bag_size: int) -> None:
         """Ends the round `now`, whose θ is `weights`, or raises `Waiting`."""
         cfg, number = self._cfg, now.number + 1
         deltas = self._choose(view, now, weights)
-        mean = average(self._shelf.load(view, name, weights, DELTA_DTYPES) for name in deltas.values())
+        mean = average(self._blobs.load(view, name, weights, DELTA_DTYPES) for name in deltas.values())
         before = self._momentum(view, now, weights)
         weights, momentum = outer_step(cfg, weights, before, mean)
         if not math.isfinite(norm(weights) + norm(momentum)):
             raise UserError(f"round {now.number} would end in weights that are not finite: check the other workers")
 
-        names = [self._shelf.pack(f"rounds/{number}/weights", weights)]
+        names = [self._blobs.pack(f"rounds/{number}/weights", weights)]
         self._momenta = {now.weights: before, names[0]: momentum}
         new = self._round(number, step, bag_size, names[0], momentum=now.momentum, workers=tuple(deltas))
         if cfg.outer_momentum and number % cfg.outer_state_rounds == 0:
-            names.append(self._shelf.pack(f"outer/{number}", momentum))
+            names.append(self._blobs.pack(f"outer/{number}", momentum))
             new = dataclasses.replace(new, momentum=names[1])
         if cfg.squash_every_rounds and number % cfg.squash_every_rounds == 0:
             try:  # Now, while nobody is downloading.
                 self._store.squash()
             except Unreachable as error:
                 log.warning("The history stays for now: %s", error)
-        self._publish(new, names, lambda view: self._board.current(view, names) == now)
+        self._publish(new, names, lambda view: self._coordinator.current(view, names) == now)
         del self._momenta[now.weights]
 
     def _round(self, number: int, step: int, bag_size: int, weights: str, **more: Any) -> Round:
-        more |= {"leader": self._cfg.worker_id, "settings": self._board.settings}
+        more |= {"leader": self._cfg.worker_id, "settings": self._coordinator.settings}
         return Round(number=number, step=step, bag_size=bag_size, weights=weights, **more)
 
     def _choose(self, view: View, now: Round, like: Arrays) -> dict[int, str]:
-        """The deltas for the mean. One that is left out still counts for the quorum, or a round could never close."""
+        """Returns the deltas to average. A rejected one still counts for the quorum, or the round might never close."""
         cfg = self._cfg
         sent = {worker: names for worker in range(cfg.n_workers) if (names := listed(view, now.deltas_of(worker)))}
         absent = ", ".join(str(worker) for worker in range(cfg.n_workers) if worker not in sent)
@@ -285,24 +290,26 @@ class Leader:
             raise Waiting(f"worker {absent} in round {now.number}, for at most {cfg.quorum_grace_s:g} s")
 
         usable: dict[int, tuple[str, float]] = {}
-        faults = []
+        problems = []
         for worker, names in sent.items():
             for name in names:
                 try:
-                    size = norm(self._shelf.load(view, name, like, DELTA_DTYPES))
-                except Garbage as fault:
-                    faults.append(f"a delta of worker {worker} is left out: it {fault}")
+                    size = norm(self._blobs.load(view, name, like, DELTA_DTYPES))
+                except InvalidBlob as error:
+                    problems.append(f"a delta of worker {worker} is left out: it {error}")
                     continue
                 if usable.setdefault(worker, (name, size))[0] != name:
-                    faults.append(f"worker {worker} sent several deltas: does each worker have its own worker_id?")
+                    problems.append(f"worker {worker} sent several deltas: does each worker have its own worker_id?")
         if not usable:
-            raise UserError(f"round {now.number} has no usable delta ({faults[0]}): try diloco.delta_dtype=float32")
+            raise UserError(f"round {now.number} has no usable delta ({problems[0]}): try diloco.delta_dtype=float32")
         limit = largest_norm((size for _, size in usable.values()), cfg.outlier_factor)
         for worker, (_, size) in usable.items():
             if size > limit:
-                faults.append(f"a delta of worker {worker} is left out: its norm of {size:.3g} is above {limit:.3g}")
-        for fault_text in faults + [f"it closes without worker {absent}"] * bool(absent):
-            log.warning("Round %d: %s", now.number, fault_text)
+                problems.append(f"a delta of worker {worker} is left out: its norm of {size:.3g} is above {limit:.3g}")
+        if absent:
+            problems.append(f"it closes without worker {absent}")
+        for problem in problems:
+            log.warning("Round %d: %s", now.number, problem)
         return {worker: name for worker, (name, size) in usable.items() if size <= limit}
 
     def _momentum(self, view: View, now: Round, like: Arrays) -> Arrays:
@@ -310,10 +317,10 @@ class Leader:
             return self._momenta.get(now.weights, {})
         try:
             if now.momentum is None:
-                raise Garbage("was not stored yet")
-            momentum = self._shelf.load(view, now.momentum, like)
-        except Garbage as fault:
-            log.warning("The outer momentum starts again from zero: it %s", fault)
+                raise InvalidBlob("was not stored yet")
+            momentum = self._blobs.load(view, now.momentum, like)
+        except InvalidBlob as error:
+            log.warning("The outer momentum starts again from zero: it %s", error)
             return {}
         if (stored := int(now.momentum.split("/")[1])) < now.number:
             log.warning("The outer momentum goes back to that of round %d, the last one stored", stored)
@@ -322,22 +329,26 @@ class Leader:
     def _publish(self, new: Round, names: list[str], follows: Callable[[View], bool]) -> None:
         """The large files go first, under names of their own. The small commit that adopts them is the fence."""
         for name in names:
-            self._shelf.send(name)
+            self._blobs.send(name)
         recent = [f"rounds/{number}" for number in range(max(0, new.number - self._cfg.keep_rounds + 1), new.number)]
-        for _ in range(RACES):
+        for _ in range(MAX_RACES):
             view = self._store.view()
-            if not (self._board.lease.is_ours(view) and follows(view) and all(name in view.files for name in names)):
+            if not (
+                self._coordinator.lease.is_ours(view) and follows(view) and all(name in view.files for name in names)
+            ):
                 break
             kept = {new.weights, new.momentum, *(view.under(*recent, "workers") if new.number else ())}
             old = set(view.under(*FOLDERS)) - kept
             try:
                 return self._store.commit({RUN: encode(new)}, old, message=f"Round {new.number}", parent=view)
-            except Changed:  # By a delta or a beat, as a rule.
+            except Changed:  # Usually by a delta or a renewal of the lease.
                 continue
         raise Changed(f"{self._store.name} changed before round {new.number} could be published")
 
 
 class Member:
+    """One worker's side of the protocol. Each method waits for as long as it has to."""
+
     round: Round  # The one that this worker is in, from `join` on.
     weights: Arrays  # Its θ.
 
@@ -345,110 +356,116 @@ class Member:
         self, store: Store, cfg: DiLoCoConfig, settings: Mapping[str, Any], scratch: Path, cancel: threading.Event
     ) -> None:
         self.cfg, self.store = cfg, store
-        self.board, self._shelf = Board(store, cfg, settings, cancel), Shelf(store, scratch)
-        self._leader = Leader(self.board, self._shelf)
+        self.coordinator = CoordinatorState(store, cfg, settings, cancel)
+        self._blobs = BlobCache(store, scratch)
+        self._leader = Leader(self.coordinator, self._blobs)
 
     def join(self, weights: Arrays, step: int, bag_size: int, fresh: bool) -> None:
         """Enters the newest round. If the store is empty, a leader that is `fresh` starts the run from `weights`."""
-        board, self.weights = self.board, weights
-        board.resetting = self.cfg.reset_support and fresh
+        coordinator = self.coordinator
+        self.weights = weights
+        coordinator.resetting = self.cfg.reset_support and fresh
         if self.cfg.reset_support and not fresh:
             log.info("diloco.reset_support is not applied again, since this worker is resuming")
-        ours = self._shelf.pack("rounds/0/weights", weights) if board.resetting else ""
+        ours = self._blobs.pack("rounds/0/weights", weights) if coordinator.resetting else ""
 
         def attempt(view: View) -> None:
-            if board.resetting:
+            if coordinator.resetting:
                 self._reset(view, ours)
-            elif RUN in view.files or board.newest:
-                return self._enter(view, board.current(view))
+            elif RUN in view.files or coordinator.newest:
+                return self._enter(view, coordinator.current(view))
             elif not fresh:
                 raise UserError(
                     f"{self.store.name} holds no run, and this worker has been part of one: check the store's name, "
                     "or start a new run with another --workdir and init.path"
                 )
-            elif board.lease.is_ours(view):
+            elif coordinator.lease.is_ours(view):
                 self._leader.begin(weights, step, bag_size)
             else:
-                raise Waiting(f"the first weights from {board.lease.describe()}")
-            return attempt(board.look())
+                raise Waiting(f"the first weights from {coordinator.lease.describe()}")
+            return attempt(coordinator.refresh())
 
-        board.patiently(self.store.create)
-        threading.Thread(target=board.watch, daemon=True).start()
-        board.until(attempt)
+        coordinator.retry(self.store.create)
+        threading.Thread(target=coordinator.watch, daemon=True).start()
+        coordinator.until(attempt)
 
     def _reset(self, view: View, ours: str) -> None:
         """All workers may have been given the flag, so one that finds the new run under way joins it."""
-        board, found = self.board, self.board.published(view)
-        if RUN in view.files and board.lease.renewed_by_another and not board.lease.is_ours(view):
+        coordinator, found = self.coordinator, self.coordinator.published(view)
+        if RUN in view.files and coordinator.lease.renewed_by_another and not coordinator.lease.is_ours(view):
             log.warning("diloco.reset_support is not applied, since another leader is at work")
-        elif RUN in view.files and not (found and found.weights == ours and not board.differences(found)):
-            if not board.lease.is_ours(view):
-                raise Waiting(f"the store to be cleared by {board.lease.describe()}")
+        elif RUN in view.files and not (found and found.weights == ours and not coordinator.differences(found)):
+            if not coordinator.lease.is_ours(view):
+                raise Waiting(f"the store to be cleared by {coordinator.lease.describe()}")
             log.info("Clearing %s", self.store.name)
             self._leader.reset(view)
-        board.resetting = False
+        coordinator.resetting = False
 
     def finish_round(self, start: Arrays, end: Arrays, step: int, bag_size: int) -> None:
         """Sends the delta, and enters the next round. `start` is θ, as changed by the switch from bags if that came."""
-        board, now = self.board, self.round
-        name = self._shelf.pack(now.deltas_of(self.cfg.worker_id), delta(start, end, self.cfg.delta_dtype))
+        coordinator, now = self.coordinator, self.round
+        name = self._blobs.pack(now.deltas_of(self.cfg.worker_id), delta(start, end, self.cfg.delta_dtype))
 
         def attempt(view: View) -> None:
-            if (newest := board.current(view)).weights != now.weights:
+            if (newest := coordinator.current(view)).weights != now.weights:
                 return self._enter(view, newest)
-            if leading := board.lease.is_ours(view):
-                self._leader.mend(view, now)
-            if not self._shelf.holds(view, name):  # Even the leader's, for a successor.
-                self._shelf.send(name)
+            if leading := coordinator.lease.is_ours(view):
+                self._leader.repair(view, now)
+            if not self._blobs.holds(view, name):  # The leader sends its own too, for a successor.
+                self._blobs.send(name)
                 raise Changed("this worker's delta does not stay in it")
             if not leading:
-                raise Waiting(f"round {now.number} to be closed by {board.lease.describe()}")
+                raise Waiting(f"round {now.number} to be closed by {coordinator.lease.describe()}")
             self._leader.close(view, now, start, step, bag_size)
-            return self._enter(view := board.look(), board.current(view))
+            view = coordinator.refresh()
+            return self._enter(view, coordinator.current(view))
 
-        board.until(attempt)
+        coordinator.until(attempt)
 
     @property
     def overtaken(self) -> bool:
         """Whether the round has closed, so that finishing it would be work for nothing."""
-        return self.board.newest is not None and self.board.newest.weights != self.round.weights
+        return self.coordinator.newest is not None and self.coordinator.newest.weights != self.round.weights
 
     def catch_up(self) -> None:
-        self.board.until(lambda view: self._enter(view, self.board.current(view)))
+        self.coordinator.until(lambda view: self._enter(view, self.coordinator.current(view)))
 
     def _enter(self, view: View, new: Round) -> None:
         try:
-            self.weights, self.round = self._shelf.load(view, new.weights, self.weights), new
-        except Garbage as fault:
-            raise Waiting(f"the leader to send the file of round {new.number}'s weights again: it {fault}") from None
-        self._shelf.forget(but=[new.weights])
+            self.weights = self._blobs.load(view, new.weights, self.weights)
+        except InvalidBlob as error:
+            raise Waiting(f"the leader to send the file of round {new.number}'s weights again: it {error}") from None
+        self.round = new
+        self._blobs.forget(but=[new.weights])
 
     def save_snapshot(self, arrays: Arrays) -> None:
         folder = f"workers/{self.cfg.worker_id}"
         try:
-            self._shelf.send(self._shelf.pack(f"{folder}/{self.round.step}", arrays), replacing=[folder])
+            self._blobs.send(self._blobs.pack(f"{folder}/{self.round.step}", arrays), replacing=[folder])
         except (Missing, Unreachable) as error:
             log.warning("This round's snapshot is skipped: %s", error)
 
     def load_snapshot(self, like: Mapping[str, Any], after: int) -> Arrays | None:
-        """This worker's newest, if it is from later than the step `after`."""
+        """Returns this worker's newest snapshot, if it is from later than the step `after`."""
 
         def attempt(view: View) -> Arrays | None:
             found = (re.fullmatch(rf"workers/{self.cfg.worker_id}/(\d{{1,12}})/{FILE}", name) for name in view.files)
             for step, name in sorted(((int(match[1]), match[0]) for match in found if match), reverse=True):
                 if after < step <= self.round.step:
                     try:
-                        return self._shelf.load(view, name, like)
-                    except Garbage as fault:
-                        log.warning("The snapshot of step %d is not used: it %s", step, fault)
+                        return self._blobs.load(view, name, like)
+                    except InvalidBlob as error:
+                        log.warning("The snapshot of step %d is not used: it %s", step, error)
             return None
 
-        return self.board.until(attempt)
+        return self.coordinator.until(attempt)
 
     def leave(self, store: Store) -> None:
-        """Frees the lease, so that a successor need not wait it out. `store` is one that has little patience."""
-        self.board.cancel.set()
+        """Frees the lease, so that a successor need not wait it out. `store` should have a short retry timeout."""
+        self.coordinator.cancel.set()
+        if not self.coordinator.lease.held:
+            return
         with contextlib.suppress(UserError):
-            for _ in range(RACES if self.board.lease.held else 0):
+            for _ in range(MAX_RACES):
                 with contextlib.suppress(Changed):
-                    return self.board.lease.release(store.view())
+                    return self.coordinator.lease.release(store.view())

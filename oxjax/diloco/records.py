@@ -1,8 +1,6 @@
-"""A worker's picture of the store. A thread keeps it fresh, and the lease renewed, while the worker trains.
+"""The files in the store: two JSON records, for the newest round and the lease, and blobs of arrays.
 
-Arrays in the store, as safetensors files that are named for their checksum. Other workers' are checked first.
-
-The two JSON files of the store: the newest round, and the lease.
+A blob is a safetensors file that is named for its checksum. Those of other workers are verified before they are used.
 """
 
 import contextlib
@@ -28,8 +26,12 @@ from oxjax.storage.store import Store, View
 T = TypeVar("T")
 VERSION = 1
 RUN, LEASE = "run.json", "lease.json"
-LARGEST = 1 << 20  # Bytes.
+MAX_RECORD_BYTES = 1 << 20
 FILE = r"[0-9a-f]{64}\.safetensors"
+METADATA = {"format_version": "1"}
+HEADER_BYTES = 1024  # Allowed for each array.
+REFETCH_SECONDS = 600  # A file may have been damaged on the way here, and not in the store.
+CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int32": "I32", "int64": "I64"}
 Arrays = dict[str, np.ndarray]
 WeightsFile = Annotated[str, Rule(re.compile(rf"rounds/\d{{1,12}}/weights/{FILE}").fullmatch, "a file of weights")]
 MomentumFile = Annotated[str, Rule(re.compile(rf"outer/\d{{1,12}}/{FILE}").fullmatch, "a file of momentum")]
@@ -41,12 +43,12 @@ class Round:
 
     number: Natural
     step: Natural
-    bag_size: Count  # That θ is made for. While it is above 1, the switch to single tokens is still to come.
+    bag_size: Count  # The one that θ is made for. While it is above 1, the switch to single tokens is still to come.
     weights: WeightsFile
     momentum: MomentumFile | None = None
     leader: Natural  # The worker that published it.
-    workers: tuple[Natural, ...] = ()  # Whose deltas made it.
-    settings: tuple[tuple[Text, Text], ...]  # That all workers must share, as names and JSON values.
+    workers: tuple[Natural, ...] = ()  # Those whose deltas made it.
+    settings: tuple[tuple[Text, Text], ...]  # The names and JSON values that all workers must share.
 
     def deltas_of(self, worker: int) -> str:
         return f"rounds/{self.number}/deltas/{checksum_of(self.weights)[:16]}/{worker}"
@@ -66,20 +68,21 @@ def encode(record: Round | Claim) -> bytes:
     return json.dumps({"format_version": VERSION, **dataclasses.asdict(record)}).encode()
 
 
-class Watched(Generic[T]):
-    """One of the files, which is downloaded only when it has changed."""
+class WatchedFile(Generic[T]):
+    """A JSON record in the store, which is downloaded only when it has changed."""
 
     def __init__(self, name: str, kind: type[T]) -> None:
         self._name, self._kind = name, kind
         self._last: tuple[str, T | None] | None = None
 
     def read(self, view: View) -> T | None:
-        """None if it is missing or is garbage."""
+        """Returns None if the record is missing or invalid."""
         entry, last = view.files.get(self._name), self._last
-        if entry is None or entry.size > LARGEST:
+        if entry is None or entry.size > MAX_RECORD_BYTES:
             return None
         if last is None or last[0] != entry.version:
-            last = self._last = entry.version, self._parse(view.read(self._name), view.store.name)
+            last = entry.version, self._parse(view.read(self._name), view.store.name)
+            self._last = last
         return last[1]
 
     def _parse(self, data: bytes, store: str) -> T | None:
@@ -88,19 +91,13 @@ class Watched(Generic[T]):
             fields: dict[str, Any] = parse_json(Path(self._name), data)
             if (version := fields.pop("format_version", None)) == VERSION:
                 return build(self._kind, fields)
-        if isinstance(version, int) and version > VERSION:  # Taken for garbage, it would be overwritten.
+        if isinstance(version, int) and version > VERSION:  # If it counted as invalid, it would be overwritten.
             raise UserError(f"{self._name} in {store} was written by a newer oxjax: upgrade this one")
         return None
 
 
-METADATA = {"format_version": "1"}
-HEADER_BYTES = 1024  # Allowed for each array.
-SECOND_LOOK_SECONDS = 600  # A file may have been damaged on the way here, and not in the store.
-CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int32": "I32", "int64": "I64"}
-
-
-class Garbage(Exception):
-    """Says what is wrong with a file, in words that follow "it"."""
+class InvalidBlob(Exception):
+    """Its message says what is wrong with a blob, in words that follow "it"."""
 
 
 def checksum_of(name: str) -> str:
@@ -111,16 +108,16 @@ def listed(view: View, folder: str) -> list[str]:
     return [name for name in view.under(folder) if re.fullmatch(FILE, name.removeprefix(f"{folder}/"))]
 
 
-class Shelf:
+class BlobCache:
     """Keeps a copy in the folder `scratch` of each file that it has packed or fetched, until `forget`."""
 
     def __init__(self, store: Store, scratch: Path) -> None:
         self.store, self._scratch = store, scratch
-        self._sound: dict[str, str] = {}  # The version of each file that is known to be what its name says.
-        self._unsound: dict[tuple[str, str], float] = {}  # When a version was found not to be.
+        self._verified: dict[str, str] = {}  # The version of each file that is known to be what its name says.
+        self._corrupt: dict[tuple[str, str], float] = {}  # When a version was found not to be.
 
     def pack(self, folder: str, arrays: Arrays) -> str:
-        """The name under which `send` will store them."""
+        """Writes the arrays to the cache, and returns the name under which `send` will store them."""
         draft = self._scratch / "draft"
         try:
             self._scratch.mkdir(parents=True, exist_ok=True)
@@ -132,52 +129,53 @@ class Shelf:
         return name
 
     def holds(self, view: View, name: str) -> bool:
-        return name in view.files and view.files[name].version == self._sound.get(name)
+        return name in view.files and view.files[name].version == self._verified.get(name)
 
     def send(self, name: str, replacing: Collection[str] = ()) -> None:
         self.store.commit({name: self._copy(name)}, replacing, message=f"Add {PurePosixPath(name).parent}")
         if entry := self.store.view().files.get(name):
-            self._sound[name] = entry.version
+            self._verified[name] = entry.version
 
     def load(self, view: View, name: str, like: Mapping[str, Any], dtypes: Collection[str] = ()) -> Arrays:
-        """Finite arrays with the names, shapes and types of `like`, or of any of `dtypes`. Or else `Garbage`."""
+        """Returns finite arrays with the names, shapes and types (or any of `dtypes`) of `like`, or raises."""
         if not self._copy(name).exists():
             self._fetch(view, name, sum(x.dtype.itemsize * math.prod(x.shape) + HEADER_BYTES for x in like.values()))
         try:
             with safetensors.safe_open(self._copy(name), "np") as file:
                 if not METADATA.items() <= (file.metadata() or METADATA).items():
-                    raise Garbage("is in another version of the format")
+                    raise InvalidBlob("is in another version of the format")
                 if set(file.keys()) != like.keys():
-                    raise Garbage("holds other arrays than this model's")
+                    raise InvalidBlob("holds other arrays than this model's")
                 for key, x in like.items():
                     found, allowed = file.get_slice(key), [CODES[dtype] for dtype in (x.dtype.name, *dtypes)]
                     if tuple(found.get_shape()) != x.shape or found.get_dtype() not in allowed:
-                        raise Garbage(f"has {key} in another shape or type")
+                        raise InvalidBlob(f"has {key} in another shape or type")
                 arrays = {key: file.get_tensor(key) for key in like}
         except safetensors.SafetensorError:
-            raise Garbage("is not a safetensors file") from None
+            raise InvalidBlob("is not a safetensors file") from None
         if not all(np.isfinite(x).all() for x in arrays.values()):
-            raise Garbage("is not finite")
+            raise InvalidBlob("is not finite")
         return arrays
 
     def forget(self, but: Collection[str] = ()) -> None:
         for path in set(self._scratch.glob("*.safetensors")) - set(map(self._copy, but)):
             path.unlink()
-        self._sound, self._unsound = {name: self._sound[name] for name in but if name in self._sound}, {}
+        self._verified = {name: self._verified[name] for name in but if name in self._verified}
+        self._corrupt = {}
 
     def _copy(self, name: str) -> Path:
         return self._scratch / PurePosixPath(name).name
 
     def _fetch(self, view: View, name: str, most_bytes: int) -> None:
         if (entry := view.files.get(name)) is None:
-            raise Garbage("is missing")
+            raise InvalidBlob("is missing")
         if entry.size > most_bytes:
-            raise Garbage("is too large for this model")
-        if time.monotonic() - self._unsound.get((name, entry.version), -math.inf) > SECOND_LOOK_SECONDS:
+            raise InvalidBlob("is too large for this model")
+        if time.monotonic() - self._corrupt.get((name, entry.version), -math.inf) > REFETCH_SECONDS:
             draft = view.download(name, self._scratch / "draft")
             if sha256(draft) == checksum_of(name):
                 draft.replace(self._copy(name))
-                self._sound[name] = entry.version
+                self._verified[name] = entry.version
                 return
-            self._unsound[name, entry.version] = time.monotonic()
-        raise Garbage("fails its checksum")
+            self._corrupt[name, entry.version] = time.monotonic()
+        raise InvalidBlob("fails its checksum")

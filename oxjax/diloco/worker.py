@@ -196,7 +196,7 @@ class Worker(Loop):
         # The data of the missed steps is skipped, so that all workers stay in the same epoch and end at the same step.
         for phase in phases(config.tst, progress):
             steps = min(phase.until, step) - progress.step
-            sequences = steps * self.plan.rows_per_step * phase.bag_size
+            sequences = steps * self.plan.sequences_per_step * phase.bag_size
             progress.step += steps
             progress.rows += sequences
             progress.tokens += sequences * config.train.seq_len

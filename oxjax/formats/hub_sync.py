@@ -1,9 +1,8 @@
-"""Pushes to the Hub from a thread, so that training never waits for it. A newer upload replaces one that is waiting.
+"""Uploads a run's model and latest checkpoint to the Hub from a thread, so that training never waits for them.
 
-A run's latest checkpoint in a Hub repository: `last-checkpoint/`, which is a run folder with just that one.
+A newer upload replaces one that is still waiting. The checkpoint goes to `last-checkpoint/`, which is a run folder.
 """
 
-import contextlib
 import dataclasses
 import json
 import logging
@@ -29,6 +28,8 @@ from oxjax.storage.store import HubStore, Store, files_in
 from oxjax.tokenizer import FILE_NAMES
 
 FOLDER = "last-checkpoint"
+RETRY_SECONDS_AT_START, RETRY_SECONDS = 20, 120  # For how long a failing request is tried again.
+log = logging.getLogger(__name__)
 
 
 class Latest(NamedTuple):
@@ -54,7 +55,7 @@ def download(store: Store, target: Path) -> None:
 
 
 def upload(store: Store, run: RunFolder, step: int) -> None:
-    """In one commit, so that the repository always holds a whole checkpoint."""
+    """Uploads a checkpoint in one commit, so that the repository always holds a whole checkpoint."""
     beside = [path for path in (run.config_file, *(run.path / name for name in FILE_NAMES)) if path.is_file()]
     add: dict[str, Path | bytes] = {f"{FOLDER}/{path.name}": path for path in beside}
     count = read_progress(run.checkpoints, step).records
@@ -63,22 +64,18 @@ def upload(store: Store, run: RunFolder, step: int) -> None:
     store.commit(add, [FOLDER], message=f"Save the checkpoint of step {step}")
 
 
-PATIENCE_AT_START, PATIENCE = 20, 120  # Seconds for which a failing request is tried again.
-log = logging.getLogger(__name__)
-
-
-class Job(NamedTuple):
+class Upload(NamedTuple):
     step: int
     send: Callable[[HubStore], None]
 
 
 class Uploads:
-    """Does nothing without `hub.push`. Only the first process uploads."""
+    """The queue of uploads. It does nothing without `hub.push`, and only rank 0 uploads."""
 
     def __init__(self, cfg: HubConfig, run: RunFolder) -> None:
         self._cfg, self._run = cfg, run
         self._store = HubStore(cfg.repo) if cfg.repo and cfg.push and distributed.is_first() else None
-        self._waiting: dict[str, Job] = {}
+        self._waiting: dict[str, Upload] = {}
         self._sent: dict[str, int] = {}
         self._sending: int | None = None
         self._changed = threading.Condition()
@@ -93,25 +90,23 @@ class Uploads:
         """
         if not (store := self._store):
             return
-        self._ours = progress and dataclasses.replace(progress)
-        store.retry_timeout = store.timeout = PATIENCE_AT_START
+        self._ours = dataclasses.replace(progress) if progress else None
+        store.retry_timeout = store.timeout = RETRY_SECONDS_AT_START
         try:
             reached = self._claim(store)
             if progress and reached == progress.step == progress.total_steps:  # A finished run's is there already.
                 self._sent["checkpoint"] = reached
         except Unreachable as error:
             log.warning("Uploads will be tried again during the run: %s", error)
-        store.retry_timeout = store.timeout = PATIENCE
+        store.retry_timeout = store.timeout = RETRY_SECONDS
         self._thread.start()
 
     def model(self, model: TrainedModel) -> None:
-        """All processes call this. The copy of the weights is the only part that holds up the loop."""
+        """Uploads an export of `model`. All processes must call this, and it blocks only to copy the weights."""
         if not (self._cfg.push and self._cfg.repo):
             return
-        model, folder = (
-            dataclasses.replace(model, params=distributed.gathered(model.params)),
-            self._run.path / ".upload",
-        )
+        model = dataclasses.replace(model, params=distributed.gathered(model.params))
+        folder = self._run.path / ".upload"
 
         def send(store: HubStore) -> None:
             try:
@@ -119,19 +114,19 @@ class Uploads:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-        self._submit("model", Job(model.step, send))
+        self._submit("model", Upload(model.step, send))
 
     def export(self, step: int) -> None:
-        """The model that is in the run's export/."""
+        """Uploads the model that is in the run's export/."""
         message = f"Upload the model of step {step}"
-        self._submit("model", Job(step, lambda store: upload_export(store, self._run.export, message)))
+        self._submit("model", Upload(step, lambda store: upload_export(store, self._run.export, message)))
 
     def checkpoint(self, step: int) -> None:
         if self._ours:
-            self._submit("checkpoint", Job(step, lambda store: upload(store, self._run, step)))
+            self._submit("checkpoint", Upload(step, lambda store: upload(store, self._run, step)))
 
     def in_use(self) -> set[int]:
-        """The steps whose checkpoints must stay on disk for now."""
+        """Returns the steps whose checkpoints must stay on disk for now."""
         with self._changed:
             waiting = self._waiting.get("checkpoint")
             return {step for step in (self._sending, waiting and waiting.step) if step}
@@ -158,10 +153,12 @@ class Uploads:
             self._changed.notify()
 
     def _claim(self, store: HubStore) -> int:
-        """Makes sure that the repository exists and holds no other run. Gives the step that it has reached."""
-        found, ours = None, self._ours
-        with contextlib.suppress(Missing):
+        """Makes sure that the repository exists and holds no other run. Returns the step that it has reached."""
+        ours = self._ours
+        try:
             found = latest(store) if ours else None
+        except Missing:
+            found = None
         if found and ours and (found.step == 0 or found.run_id not in (ours.run_id, None)):
             raise UserError(
                 f"{store.name} holds another run's checkpoint: continue that with --resume remote, give another "
@@ -172,7 +169,7 @@ class Uploads:
             self._open = True
         return found.step if found else 0
 
-    def _submit(self, kind: str, job: Job) -> None:
+    def _submit(self, kind: str, job: Upload) -> None:
         if self._store:
             with self._changed:
                 self._waiting[kind] = job
@@ -191,7 +188,7 @@ class Uploads:
             if kind != "checkpoint" or self._sent.get(kind) != job.step:
                 self._try(kind, job)
 
-    def _try(self, kind: str, job: Job) -> None:
+    def _try(self, kind: str, job: Upload) -> None:
         assert self._store
         try:
             if (step := self._claim(self._store)) > job.step:
@@ -203,10 +200,10 @@ class Uploads:
             with self._changed:
                 again = isinstance(error, Unreachable) and not self._closing
                 cause = error if isinstance(error, UserError) else first_line(error)
-                advice = ". The same command will try again" * (isinstance(error, Unreachable) and not again)
+                advice = ". The same command will try again" if isinstance(error, Unreachable) and not again else ""
                 log.warning("The %s of step %d is not uploaded: %s%s", kind, job.step, cause, advice)
                 if again:
-                    self._changed.wait_for(lambda: self._closing, PATIENCE_AT_START)
+                    self._changed.wait_for(lambda: self._closing, RETRY_SECONDS_AT_START)
                     self._waiting.setdefault(kind, job)
         else:
             self._sent[kind] = job.step

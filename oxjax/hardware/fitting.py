@@ -58,7 +58,7 @@ class Layout:
         return self.mesh.devices.flat[0]
 
     @property
-    def rows_per_step(self) -> int:
+    def sequences_per_step(self) -> int:
         return self.shape[0] * self.shape[1]
 
     @property
@@ -86,7 +86,7 @@ class Layout:
     def resized(self, micro_batch_size: int) -> Self:
         """Returns the same step with another split into micro-batches."""
         sequences = micro_batch_size * ways("batch", self.mesh)
-        return dataclasses.replace(self, shape=(self.rows_per_step // sequences, sequences, self.shape[2]))
+        return dataclasses.replace(self, shape=(self.sequences_per_step // sequences, sequences, self.shape[2]))
 
     def fitted(self, below: int | None = None, correction: float = 1.0) -> Self:
         """Shrinks the micro-batch until the estimate, times `correction`, fits, or only one sequence is left."""

@@ -39,7 +39,7 @@ def step_figures(
     plan: Layout, progress: Progress, epoch_sequences: int, factor: float, seconds: float, load: Load
 ) -> Record:
     """Returns the learning rates, position and speed of the step that `progress` has just counted."""
-    config, sequences = plan.config, plan.rows_per_step * progress.bag_size
+    config, sequences = plan.config, plan.sequences_per_step * progress.bag_size
     record: Record = {"learning_rate": factor * config.optim.adamw_rate}
     if config.optim.name == "muon":
         record["muon_learning_rate"] = factor * config.optim.muon_rate

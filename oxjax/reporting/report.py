@@ -1,22 +1,17 @@
-"""One or more runs as one HTML file, which has no script and loads nothing.
+"""The report: one or more runs as one HTML file, which has no script and loads nothing.
 
-What a report shows of one run, which is no more for a million steps than for a thousand.
-
-The geometry of a chart. Places are percentages, so that the page can stretch the lines and not the labels.
+Each run is first reduced to a digest, which is no larger for a million steps than for a thousand.
 """
 
-import bisect
 import contextlib
 import json
-import math
 import os
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -25,101 +20,42 @@ from oxjax.config.fields import flatten
 from oxjax.config.load import FORMAT_VERSION
 from oxjax.console import printable
 from oxjax.errors import UserError
+from oxjax.reporting.chart import Axis, Chart, Line, short
 from oxjax.storage import metrics
 from oxjax.storage.metrics import Record, Stretch, is_number, read_records, thinned
 from oxjax.version import __version__
 
-PROBES = 40  # Columns that show their values under the pointer.
-
-
-def ticks(low: float, high: float, finest: float = 0.01) -> list[float]:
-    """Two or more round numbers that reach from `low` to `high`, and span at least about `finest`."""
-    least = max(high - low, finest, abs(high) / 1000) / 6
-    gap = next(gap for m in (1, 2, 5, 10) if (gap := m * 10 ** math.floor(math.log10(least))) >= least)
-    first = math.floor(low / gap)
-    return [gap * i for i in range(first, max(math.ceil(high / gap), first + 1) + 1)]
-
-
-def short(x: float) -> str:
-    """Four digits at most, as in 3e-4, 2.718 and 1.5M."""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(x) < 1000 * size:
-            return f"{x / size:.4g}{suffix}"
-    return re.sub(r"\.?0*e(-?)\+?0?", r"e\1", f"{x:.3e}") if 0 < abs(x) < 0.001 or abs(x) > 1000 else f"{x:.4g}"
-
-
-@dataclass(frozen=True)
-class Axis:
-    low: float
-    high: float
-    marks: Sequence[float]
-    log: bool = False
-
-    @classmethod
-    def of_steps(cls, first: int, last: int) -> Self:
-        last = max(last, first + 1)
-        return cls(first, last, [step for step in ticks(first, last, 6) if first <= step <= last])
-
-    @classmethod
-    def of_values(cls, low: float, high: float, from_zero: bool) -> Self:
-        """Logarithmic where a spike would otherwise flatten all the rest."""
-        if not from_zero and low > 0 and high > 30 * low:
-            marks = [10.0**power for power in ticks(math.log10(low), math.log10(high), 6)]
-            return cls(marks[0], marks[-1], marks, log=True)
-        marks = ticks(min(low, 0) if from_zero else low, high, abs(high) / 20 or 1)
-        return cls(marks[0], marks[-1], marks)
-
-    def __call__(self, value: float) -> float:
-        low, high, value = (math.log(x) if self.log else x for x in (self.low, self.high, value))
-        return round(100 * (value - low) / (high - low), 2)
-
-
-class Line(NamedTuple):
-    run: int
-    label: str
-    points: list[Stretch]
-    dashed: bool
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    note: str
-    lines: list[Line]
-    x: Axis
-    y: Axis
-
-    def path(self, line: Line) -> str:
-        return " ".join(f"{self.x(p.step):g},{self.y(p.mean):g}" for p in line.points)
-
-    def band(self, line: Line) -> str:
-        """From the least to the greatest value of each stretch, so that thinning hides no spike."""
-        if all(p.low == p.high for p in line.points):
-            return ""
-        edge = [(p.step, p.high) for p in line.points] + [(p.step, p.low) for p in reversed(line.points)]
-        return " ".join(f"{self.x(step):g},{self.y(value):g}" for step, value in edge)
-
-    def probes(self) -> list[list[tuple[Line, Stretch]]]:
-        """For each column, the nearest point of each line that has begun and not ended."""
-        width = (self.x.high - self.x.low) / PROBES
-        middles = (self.x.low + (i + 0.5) * width for i in range(PROBES))
-        return [
-            [
-                (line, _nearest(line.points, step))
-                for line in self.lines
-                if line.points[0].step - width <= step <= line.points[-1].step + width
-            ]
-            for step in middles
-        ]
-
-
-def _nearest(points: list[Stretch], step: float) -> Stretch:
-    i = bisect.bisect(points, step, key=lambda p: p.step)
-    return min(points[max(0, i - 1) : i + 1], key=lambda p: abs(p.step - step))
-
-
+FILE = "report.html"
 POINTS, SAMPLES = 300, 8  # The most that are kept.
 UNPLOTTED = frozenset({"step", "epoch", "it/s", "positions_per_second", "bag_size", "phase"})
+
+
+class Plot(NamedTuple):
+    title: str
+    keys: dict[str, str]  # The records' keys, with their labels. A second one is dashed.
+    note: str = ""
+    from_zero: bool = False
+
+
+PLOTS = (
+    Plot("Loss", {"loss": "training", "val_loss": "validation"}, "dashed: validation"),
+    Plot("Validation loss", {"val_loss": ""}),
+    Plot("Validation bits per byte", {"val_bits_per_byte": ""}),
+    Plot("Learning rate", {"learning_rate": ""}, "AdamW", from_zero=True),
+    Plot("Learning rate", {"muon_learning_rate": ""}, "Muon", from_zero=True),
+    Plot("Gradient norm", {"grad_norm": ""}, "before clipping"),
+    Plot("Tokens per second", {"tokens_per_second": ""}, from_zero=True),
+    Plot(
+        "Expert load",
+        {"expert_load_max": "busiest", "expert_load_min": "idlest"},
+        "busiest and idlest; 1 is even",
+        True,
+    ),
+    Plot("Balance loss", {"balance_loss": ""}),
+    Plot("Loss scale", {"loss_scale": ""}, "float16"),
+    Plot("Skipped steps", {"skipped_steps": ""}, "so far", from_zero=True),
+    Plot("Workers in each round", {"workers": ""}, "DiLoCo", from_zero=True),
+)
 
 
 class Phase(NamedTuple):
@@ -183,42 +119,11 @@ def digest(folder: Path, name: str) -> Digest:
 
 
 def _extend(spans: list[list[int]], start: int, end: int) -> None:
-    """Under a time limit the end of a run wavers, and the decay may begin many times. Tiny gaps are closed."""
+    """Closes tiny gaps, because under a time limit the end of a run wavers, and the decay may begin many times."""
     if spans and start - spans[-1][1] <= end // POINTS:
         spans[-1][1] = end
     else:
         spans.append([start, end])
-
-
-FILE = "report.html"
-
-
-class Plot(NamedTuple):
-    title: str
-    keys: dict[str, str]  # Of the records, with their labels. A second one is dashed.
-    note: str = ""
-    from_zero: bool = False
-
-
-PLOTS = (
-    Plot("Loss", {"loss": "training", "val_loss": "validation"}, "dashed: validation"),
-    Plot("Validation loss", {"val_loss": ""}),
-    Plot("Validation bits per byte", {"val_bits_per_byte": ""}),
-    Plot("Learning rate", {"learning_rate": ""}, "AdamW", from_zero=True),
-    Plot("Learning rate", {"muon_learning_rate": ""}, "Muon", from_zero=True),
-    Plot("Gradient norm", {"grad_norm": ""}, "before clipping"),
-    Plot("Tokens per second", {"tokens_per_second": ""}, from_zero=True),
-    Plot(
-        "Expert load",
-        {"expert_load_max": "busiest", "expert_load_min": "idlest"},
-        "busiest and idlest; 1 is even",
-        True,
-    ),
-    Plot("Balance loss", {"balance_loss": ""}),
-    Plot("Loss scale", {"loss_scale": ""}, "float16"),
-    Plot("Skipped steps", {"skipped_steps": ""}, "so far", from_zero=True),
-    Plot("Workers in each round", {"workers": ""}, "DiLoCo", from_zero=True),
-)
 
 
 def write_page(folders: Sequence[Path], path: Path) -> None:
@@ -246,7 +151,7 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The fewest last parts of the paths that tell the runs apart."""
+    """Returns the fewest last parts of the paths that tell the runs apart."""
     paths = [Path(os.path.normpath(folder.absolute())).parts for folder in folders]
     depth = next(n for n in range(1, max(map(len, paths)) + 1) if len({p[-n:] for p in paths}) == len(set(paths)))
     return [Path(*parts[-depth:]).as_posix() for parts in paths]

@@ -89,7 +89,7 @@ def banner(
     data, minutes, workers = plan.config.data, plan.config.train.max_minutes, plan.config.diloco.workers
     sequences, step, bags = progress.rows, progress.step, ""
     for until, bag_size in phases:
-        sequences += (until - step) * plan.rows_per_step * bag_size
+        sequences += (until - step) * plan.sequences_per_step * bag_size
         step = until
         if bag_size > 1:
             bags += f"; bags of {bag_size} up to step {until:,}"

@@ -31,17 +31,17 @@ UNKNOWN_LENGTH = 10**9  # The total steps of a run that only a time limit ends, 
 
 @dataclass
 class Progress:
-    """All that a run needs in order to continue, beyond its arrays."""
+    """All that a run needs in order to continue, beyond its arrays. The names of the fields are a stored format."""
 
     data_fingerprint: str
     tokenizer_sha256: str | None
     step: int = 0
     total_steps: int = 0
     lengths: dict[str, float | None] = field(default_factory=dict)  # The settings that `total_steps` follows from.
-    rows: int = 0  # Consumed, not prefetched. This is the position in the data.
+    rows: int = 0  # The sequences consumed, not counting prefetched ones. This is the position in the data.
     tokens: int = 0  # Read so far, on any data.
     bag_size: int = 1  # Of the last step. While it is above 1, the switch to single tokens is still to come.
-    row_shards: int = 1  # The devices that shared the rows at the start, by which a per-device batch is multiplied.
+    row_shards: int = 1  # The data-parallel devices at the first start, by which a per-device batch is multiplied.
     skipped_steps: int = 0
     records: int = 0  # Lines of metrics.jsonl. A resumed run makes any later ones again.
     seconds: float = 0.0  # On the clock so far, over all starts.
@@ -64,7 +64,7 @@ class Damaged(UserError):
 
 @jax.jit
 def checksum(x: jax.Array) -> jax.Array:
-    """Σ (2i + 1) bitsᵢ mod 2³², which is the same under any sharding. Any one wrong element changes it."""
+    """Computes Σ (2i + 1) bitsᵢ mod 2³², which is the same under any sharding. Any one wrong element changes it."""
     index = sum(jax.lax.broadcasted_iota(jnp.uint32, x.shape, a) * math.prod(x.shape[a + 1 :]) for a in range(x.ndim))
     return ((2 * index + 1) * jax.lax.bitcast_convert_type(x, jnp.uint32)).sum(dtype=jnp.uint32)
 
@@ -105,30 +105,32 @@ def restore(folder: Path, step: int, like: Mapping[str, jax.ShapeDtypeStruct]) -
 
     An array without a sharding stays on the host, as a NumPy array.
     """
-    ocp, path, (_, expected) = _orbax(), folder / str(step), _read_record(folder, step)
+    ocp, path = _orbax(), folder / str(step)
+    _, expected = _read_record(folder, step)
     if missing := sorted(like.keys() - expected.keys()):
         raise UserError(f"the checkpoint {path} has no {missing[0]}: it is not of the model that config.json describes")
     places = ocp.checkpoint_utils.construct_restore_args({name: x for name, x in like.items() if x.sharding})
     places |= {name: ocp.RestoreArgs(restore_type=np.ndarray) for name, x in like.items() if not x.sharding}
     arguments = ocp.args.PyTreeRestore(dict(like), places, partial_restore=True)
     # Each process reads by itself, so that one which meets damage leaves no other waiting at Orbax's barrier.
-    reader, arrays, failure = ocp.PyTreeCheckpointHandler(), {}, None
+    arrays, failure = {}, None
     try:
-        arrays = reader.restore(path.resolve() / "state", args=arguments)
+        arrays = ocp.PyTreeCheckpointHandler().restore(path.resolve() / "state", args=arguments)
     except Exception as error:  # Orbax reports damaged files with a bare Exception, among others.
         if is_out_of_memory(error) or isinstance(error, PermissionError):
             raise
         failure = f"its arrays cannot be read: {first_line(error)[:120]}"
     together = not all(x.sharding.is_fully_addressable for x in like.values() if x.sharding)
-    if failure := next(filter(None, distributed.from_each(lambda: failure) if together else [failure]), None):
-        raise Damaged(path, failure)
+    for cause in distributed.from_each(lambda: failure) if together else [failure]:
+        if cause:
+            raise Damaged(path, cause)
     if wrong := [name for name, found in checksums(arrays).items() if found != expected[name]]:
         raise Damaged(path, f"{wrong[0]} fails its checksum")
     return arrays
 
 
 class Writer:
-    """Close it, or lose the last checkpoint. Old ones are deleted only once a new one is complete."""
+    """Saves in the background, and must be closed. Old checkpoints are deleted only once a new one is complete."""
 
     def __init__(self, folder: Path, keep: int, in_use: Callable[[], Collection[int]] = tuple) -> None:
         ocp = _orbax()
@@ -181,10 +183,11 @@ class Writer:
 
     def _prune(self) -> None:
         """Keeps the named checkpoints, and the latest `keep` beside the final one."""
-        if (p := self._last) is None or not self._keep or not distributed.is_first():
+        last = self._last
+        if last is None or not self._keep or not distributed.is_first():
             return
-        steps = [step for step in saved_steps(self._folder) if step != p.total_steps]
-        for step in set(steps[: -self._keep]) - {p.step, p.best_step, *p.cpt_steps, *self._in_use()}:
+        steps = [step for step in saved_steps(self._folder) if step != last.total_steps]
+        for step in set(steps[: -self._keep]) - {last.step, last.best_step, *last.cpt_steps, *self._in_use()}:
             shutil.rmtree(self._folder / str(step), ignore_errors=True)
 
     def _failure(self, step: int, error: Exception) -> UserError:

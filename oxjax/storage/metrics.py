@@ -1,4 +1,4 @@
-"""Reading `metrics.jsonl`, and bringing a long run's values down to what a picture can show."""
+"""Reads `metrics.jsonl`, and thins a long run's values to what a chart can show."""
 
 import json
 import math
@@ -16,14 +16,16 @@ FORMAT_VERSION = 1
 
 
 class Stretch(NamedTuple):
-    step: int  # Its last.
+    """Consecutive values that are drawn as one point."""
+
+    step: int  # That of the last value.
     mean: float
     low: float
     high: float
 
 
 def load_metrics(workdir: str | os.PathLike[str]) -> list[Record]:
-    """The records of a run so far, in order: one for each logged step, validation and sample. Each has a "step"."""
+    """Returns a run's records so far, one for each logged step, validation and sample. Each has a "step"."""
     path = Path(workdir).expanduser() / FILE
     if not path.is_file():
         raise UserError(f"{workdir} has no {FILE}: give the folder of a run that has started")
@@ -31,7 +33,7 @@ def load_metrics(workdir: str | os.PathLike[str]) -> list[Record]:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """A run that is still going, or was killed, may have left half a line."""
+    """Yields the records, and skips the half line that a running or killed run may have left."""
     if not path.is_file():
         return
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
@@ -52,7 +54,7 @@ def first_records(path: Path, count: int) -> bytes:
 
 
 def is_number(x: object) -> bool:
-    """A value that was not finite is stored as null."""
+    """Returns whether `x` is a finite number. Other floats are stored as null."""
     return isinstance(x, (float, int)) and math.isfinite(x)
 
 

@@ -1,4 +1,4 @@
-"""The files of a run, by name."""
+"""A run's folder: the names of its files, its lock, and the choice among its checkpoints."""
 
 import contextlib
 import errno
@@ -46,14 +46,15 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system holds the lock, so it ends with the process, however that ends."""
+        """Keeps a second run out. The system holds the lock, so it ends with the process, however that ends."""
         import filelock
 
         if self.path.is_file():
             raise UserError(f"the workdir {self.path} is a file")
         if "\\" in self.path.resolve().as_posix():  # TensorStore would write the arrays to another folder.
             raise UserError(f"checkpoints cannot be kept in {self.path.resolve()}: give a --workdir with no backslash")
-        new, file = [path for path in (self.path, *self.path.parents) if not path.exists()], self.path / ".lock"
+        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        file = self.path / ".lock"
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(file, blocking=False, fallback_to_soft=False)
         try:
@@ -109,7 +110,7 @@ class RunFolder:
         return checkpoint.read_progress(self.checkpoints, steps[-1]) if steps else None
 
     def find(self, which: str) -> checkpoint.Progress:
-        """`which` is "latest", "best", "final", "cpt" or a step."""
+        """Returns a checkpoint's record. `which` is "latest", "best", "final", "cpt" or a step."""
         steps = saved_steps(self.checkpoints)
         if which in map(str, steps):  # Even if a later one is damaged.
             return checkpoint.read_progress(self.checkpoints, int(which))
@@ -131,7 +132,7 @@ class RunFolder:
 
 
 def load_tokenizer(folder: Path, sha256: str | None) -> Tokenizer | None:
-    """The tokenizer in a run or export folder, which must be the one that the weights were trained with."""
+    """Loads the tokenizer in a run or export folder, which must be the one that the weights were trained with."""
     if sha256 is None:
         return None
     tokenizer = Tokenizer.load(folder)

@@ -47,9 +47,9 @@ log = logging.getLogger(__name__)
 
 
 def sweep(config: Config, vocab_size: int, batch_sizes: Iterable[int]) -> dict[str, Any]:
-    """The fastest size's result, with every size's figures under "sweep"."""
+    """Returns the fastest size's result, with every size's figures under "sweep"."""
     results, too_large = [], []
-    # Rising, since the peak of memory is that of the whole process so far. All trials come before the first array.
+    # Sizes rise, since peak memory is that of the whole process so far. All autotuning precedes the first array.
     configs = {size: measuring(config, size) for size in sorted({*batch_sizes})} or {config.train.batch_size: config}
     plans = {size: make_plan(sized, vocab_size) for size, sized in configs.items()}
     for size, plan in plans.items():
@@ -136,9 +136,9 @@ def _random_batches(plan: Plan) -> Generator[Batch, None, None]:
     """Random tokens take the same way to the devices as a run's data, with the loader's default settings."""
     vocab_size = summary.plan_facts(plan)["vocab_size"]
     tokens, seq_len = TokenFile.random(vocab_size), plan.shape[2]
-    rows = TokenizedSource.of("random", [tokens] * (1 + seq_len // tokens.length), vocab_size).dataset(seq_len)
+    dataset = TokenizedSource.of("random", [tokens] * (1 + seq_len // tokens.length), vocab_size).dataset(seq_len)
     plan = replace(plan, config=replace(plan.config, data=DataConfig()))
-    return feed(plan, ConcatDataset([rows.full_sequences()]), Progress("", None))
+    return feed(plan, ConcatDataset([dataset.full_sequences()]), Progress("", None))
 
 
 def _made_an_update(metrics: dict[str, Any]) -> bool:
@@ -161,7 +161,7 @@ def data_sheet_flops(device_kind: str) -> float | None:
 
 @functools.cache
 def matmul_ceiling(dtype: str, on_cpu: bool) -> float:
-    """FLOP/s of the best of a few large square products. Of random numbers: a GPU multiplies constants faster."""
+    """Returns the best FLOP/s of a few large matmuls. They are random, since a GPU multiplies constants faster."""
 
     def speed(product: Callable[[Any], Any], x: Any) -> float:
         return 2 * len(x) ** 3 / min(timeit.repeat(lambda: jax.block_until_ready(product(x)), number=1, repeat=5))

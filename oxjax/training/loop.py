@@ -158,7 +158,7 @@ class Loop:
         load = expert_load(arrays.pop("load", {}))
         metrics = {name: float(x) for name, x in arrays.items()}
 
-        sequences = plan.rows_per_step * progress.bag_size
+        sequences = plan.sequences_per_step * progress.bag_size
         progress.step += 1
         progress.rows += sequences
         progress.tokens += sequences * config.train.seq_len
@@ -191,7 +191,9 @@ class Loop:
     def _fit_length(self, budget: float) -> None:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
-        last_validation = self._validation_size / plan.rows_per_step / 3  # In steps. A forward pass is a third of one.
+        last_validation = (
+            self._validation_size / plan.sequences_per_step / 3
+        )  # In steps. A forward pass is a third of one.
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
         progress.total_steps = max(progress.step, min(int(distributed.numbers(fitted).min()), limit))

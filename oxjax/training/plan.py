@@ -93,7 +93,9 @@ class Plan(Layout):
         bag = tst.bag_size if progress.step == 0 or progress.bag_size > 1 else 1
 
         def end(sequences_left: float) -> float:
-            return (sequences_left / self.rows_per_step + progress.step * bag) / (1 + tst.phase_fraction * (bag - 1))
+            return (sequences_left / self.sequences_per_step + progress.step * bag) / (
+                1 + tst.phase_fraction * (bag - 1)
+            )
 
         limits: list[float] = []
         if train.max_steps:

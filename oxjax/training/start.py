@@ -88,7 +88,7 @@ def _begin(given: Config, objective: NextTokenLoss, devices: list[jax.Device], r
     _check_model(config, tokenizer, devices)
     corpus = _prepare_data(config, tokenizer)
     plan = _autotune(planning.lay_out(config, corpus.vocab_size, devices, objective), "train")
-    corpus.require_step(plan.rows_per_step)
+    corpus.require_step(plan.sequences_per_step)
 
     progress = first_progress(origin, plan, corpus)
     progress.run_id = distributed.from_first(lambda: uuid.uuid4().hex)

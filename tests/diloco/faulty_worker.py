@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from oxjax.diloco import protocol
-from oxjax.diloco.records import Shelf
+from oxjax.diloco.records import BlobCache
 from oxjax.main import main
 
 
@@ -24,14 +24,14 @@ def garbage():
 
 def killed():
     """As the leader, between sending the weights of round 3 and publishing them."""
-    honest = Shelf.send
+    honest = BlobCache.send
 
     def send(self, name, *args, **kwargs):
         honest(self, name, *args, **kwargs)
         if name.startswith("rounds/3/weights/"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Shelf.send = send
+    BlobCache.send = send
 
 
 if __name__ == "__main__":

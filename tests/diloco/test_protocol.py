@@ -85,7 +85,7 @@ def team(tmp_path, caplog):
     caplog.set_level(logging.INFO, "oxjax")
     yield (team := Team(tmp_path))
     for member in team.members:
-        member.board.cancel.set()
+        member.coordinator.cancel.set()
     team.pool.shutdown()
 
 
@@ -96,7 +96,7 @@ def either_team(team, request):
         team.open = lambda cancel=None: HubStore("me/support", cancel=cancel)
     yield team
     for member in team.members:
-        member.board.cancel.set()
+        member.coordinator.cancel.set()
 
 
 @pytest.mark.reference
@@ -124,7 +124,7 @@ def test_a_successor_takes_over_with_the_stored_momentum(team, every, momentum):
     for _ in range(3):
         team.round((leader, 1))
     successor, before = team.join(1, lease_ttl_s=0.3, **settings), leader.weights["s"]
-    leader.board.cancel.set()
+    leader.coordinator.cancel.set()
     team.round((successor, 1))
     assert (successor.round.number, successor.round.leader, successor.round.workers) == (4, 1, (1,))
     assert successor.weights["s"] == pytest.approx(before - 0.7 * (1 + 0.9 * (0.9 * momentum + 1)))
@@ -133,9 +133,9 @@ def test_a_successor_takes_over_with_the_stored_momentum(team, every, momentum):
 def test_a_lease_that_is_renewed_stays_unless_it_is_forced(team):
     leader, follower = team.join(0, lease_beat_s=0.02), team.join(1, lease_beat_s=0.1, lease_ttl_s=5)
     eventually(lambda: json.loads(team.open().view().read(LEASE))["beat"] > 5)  # While it only "trains".
-    assert leader.board.lease.held and not follower.board.lease.held
-    assert team.join(2, n_workers=3, force_leader=True).board.lease.held
-    eventually(lambda: not leader.board.lease.held)
+    assert leader.coordinator.lease.held and not follower.coordinator.lease.held
+    assert team.join(2, n_workers=3, force_leader=True).coordinator.lease.held
+    eventually(lambda: not leader.coordinator.lease.held)
 
 
 def test_a_worker_that_may_not_lead_says_what_it_waits_for(team, caplog):
@@ -148,7 +148,7 @@ def test_a_worker_that_may_not_lead_says_what_it_waits_for(team, caplog):
     leader.leave(team.open())
     waiting = team.finish(follower, 1)
     eventually(lambda: "Waiting for round 0 to be closed by a leader" in caplog.text)
-    follower.board.cancel.set()
+    follower.coordinator.cancel.set()
     with pytest.raises(Cancelled):
         waiting.result(60)
 
@@ -205,7 +205,7 @@ def test_quorum_and_grace(team, caplog):
     eventually(lambda: third.overtaken)
     team.round((third, 3))  # Against the old θ, so it counts for nothing.
 
-    leader.board.cancel.set()
+    leader.coordinator.cancel.set()
     leader = team.join(0, quorum_grace_s=1000, **settings)  # Restarted, it need not wait out its own lease.
     closing = [team.finish(leader, 1), team.finish(second, 1)]
     eventually(lambda: "Waiting for worker 2 in round 1, for at most 1000 s" in caplog.text)
@@ -322,8 +322,10 @@ def test_only_a_finished_run_may_be_extended(team):
 
 def test_a_store_that_is_away_is_asked_again_at_each_poll(team, caplog, monkeypatch):
     member, pauses = team.member(0, poll_s=7), []
-    monkeypatch.setattr(member.board.cancel, "wait", lambda seconds: (pauses.append(seconds), member.store.create()))
-    assert member.board.until(lambda view: LEASE in view.files)
+    monkeypatch.setattr(
+        member.coordinator.cancel, "wait", lambda seconds: (pauses.append(seconds), member.store.create())
+    )
+    assert member.coordinator.until(lambda view: LEASE in view.files)
     assert pauses == [7] and "Waiting for the store: " in caplog.text
 
 

@@ -102,7 +102,7 @@ def test_a_worker_that_is_stopped_again_and_again_ends_the_same(tmp_path, whole)
                 finish = Member.finish_round
 
                 def held(member, start, end, at, bag_size, finish=finish, step=step):
-                    return member.board.cancel.wait() if at == step else finish(member, start, end, at, bag_size)
+                    return member.coordinator.cancel.wait() if at == step else finish(member, start, end, at, bag_size)
 
                 patch.setattr(Member, "finish_round", held)
             train(tmp_path)

@@ -14,7 +14,8 @@ import pytest
 import yaml
 
 import oxjax
-from oxjax.formats import hf, model_card
+from oxjax.formats import hf
+from oxjax.reporting.chart import standalone_svg
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed
 from tests.helpers import assert_close, prose, records, tiny
@@ -66,9 +67,13 @@ def test_the_card_and_the_metadata_tell_of_this_step_and_of_no_path(run, trained
 
 @pytest.mark.parametrize("losses", [[3.0], [2.0, 2.0], [0.0, 1e-9], [11.0, 0.3], [1e30, 4.0], [1e30]])
 def test_any_curve_stays_inside_its_picture(losses):
-    points = ElementTree.fromstring(model_card.draw(tuple(enumerate(losses, 1)), ())).find("{*}polyline").get("points")
+    points = (
+        ElementTree.fromstring(standalone_svg("loss", {"training": tuple(enumerate(losses, 1))}))
+        .find("{*}polyline")
+        .get("points")
+    )
     x, y = np.array([point.split(",") for point in points.split()], float).T
-    assert ((x >= model_card.LEFT) & (x <= model_card.RIGHT) & (y >= model_card.TOP) & (y <= model_card.BOTTOM)).all()
+    assert ((x >= 0) & (x <= 100) & (y >= 0) & (y <= 100)).all()
 
 
 def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):

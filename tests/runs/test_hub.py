@@ -108,7 +108,11 @@ def test_training_waits_for_no_upload(hub, calm, tmp_path, monkeypatch, capsys):
 
 
 def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypatch, capsys):
-    for module, name in ((hub_sync, "PATIENCE"), (hub_sync, "PATIENCE_AT_START"), (resume, "HUB_RETRY_SECONDS")):
+    for module, name in (
+        (hub_sync, "RETRY_SECONDS"),
+        (hub_sync, "RETRY_SECONDS_AT_START"),
+        (resume, "HUB_RETRY_SECONDS"),
+    ):
         monkeypatch.setattr(module, name, 0.2)
     hub.fail(503, times=10_000)
     with pytest.raises(oxjax.UserError, match="give --resume never"):
@@ -118,8 +122,8 @@ def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypa
     assert "The model of step 20 is not uploaded" in capsys.readouterr().err
 
     hub.faults.clear()
-    monkeypatch.setattr(hub_sync, "PATIENCE", 60)
-    monkeypatch.setattr(hub_sync, "PATIENCE_AT_START", 60)
+    monkeypatch.setattr(hub_sync, "RETRY_SECONDS", 60)
+    monkeypatch.setattr(hub_sync, "RETRY_SECONDS_AT_START", 60)
     assert train(tmp_path, PUSH | {"hub.private": False}).steps_taken == 0
     assert steps_in(hub.files("me/model")) == {20}
     assert not hub.repos["me/model"].private

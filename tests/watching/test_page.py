@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from oxjax.main import main
-from oxjax.reporting.report import Axis, digest
+from oxjax.reporting.chart import Axis
+from oxjax.reporting.report import digest
 from tests.helpers import oxjax_cli
 from tests.watching.helpers import MARKUP, Page, made_up
 
