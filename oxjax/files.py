@@ -1,8 +1,11 @@
 """Files and their names: atomic writes, versioned JSON, and telling runs, exports, presets and Hub ids apart."""
 
 import contextlib
+import functools
 import glob
 import hashlib
+import io
+import itertools
 import json
 import os
 import re
@@ -11,7 +14,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from oxjax.errors import UserError
 
@@ -88,14 +91,32 @@ def _clear(scratch: Path, path: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def decode_text(data: bytes) -> str:
-    """Decodes a small file. Valid UTF-8 is read as that, and chardet names any other encoding."""
-    if b"\0" not in data:  # UTF-16 with only ASCII characters is valid UTF-8 too.
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
+def detect_encoding(file: BinaryIO) -> str | None:
+    """Returns "utf-8-sig" for UTF-8, chardet's answer for other text, and None if chardet finds no text.
+
+    chardet weighs only the start of what it is given. So it gets the file's first kilobyte and the next 63 that are
+    not ASCII, wherever they lie, which also keeps memory flat.
+    """
+    head = file.read(1024)
+    others = itertools.filterfalse(bytes.isascii, iter(functools.partial(file.read, 1024), b""))
+    sample = head + b"".join(itertools.islice(others, 63))
+    # chardet is not asked about UTF-8: one damaged byte would make it garble the whole file. UTF-16 can be valid UTF-8
+    # too, but is full of NULs.
+    text = sample.decode("utf-8", "ignore")
+    valid_bytes = len(text.encode())
+    if len(sample) - valid_bytes <= valid_bytes - len(text) and head.count(0) <= 1 + len(head) // 50:
+        return "utf-8-sig"
     import chardet
 
-    return data.decode(chardet.detect(data)["encoding"] or "utf-8", "replace")
+    ranking = chardet.detect_all(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    # A few accents fit several Latin code pages about equally well, and Windows-1252 is by far the most common.
+    close = [guess["encoding"] for guess in ranking if guess["confidence"] >= 0.6 * ranking[0]["confidence"]]
+    encoding = "Windows-1252" if "windows-1252" in (str(name).lower() for name in close) else ranking[0]["encoding"]
+    return None if encoding == "ascii" else encoding  # Here that answer means NULs.
+
+
+def decode_text(data: bytes) -> str:
+    return data.decode(detect_encoding(io.BytesIO(data)) or "utf-8", "replace")
 
 
 def as_json(fields: dict[str, Any]) -> bytes:

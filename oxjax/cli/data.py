@@ -107,17 +107,17 @@ def train_tokenizer(args: argparse.Namespace) -> None:
     if folder.is_file() or folder.suffix in (".model", ".json") or is_tokenizer_name(name):
         raise UserError(f"a tokenizer is saved as a folder, and {name} cannot be one: name it with --output")
     store = _tokenizer_store(args, loaded)
-    from oxjax.data import sources, vocabulary
+    from oxjax.data import corpus, sources
     from oxjax.tokenizer import FILE_NAMES, Tokenizer
 
     found = sources.training_sources(config.data)
-    tokenizer = vocabulary.trained_tokenizer(config, found, sources.validation_source(config.data, found))
+    tokenizer = corpus.trained_tokenizer(config, found, sources.validation_source(config.data, found))
     if tokenizer is None:
         raise UserError("the data holds token ids, and a tokenizer is trained on text")
     taken = any((folder / file).exists() for file in FILE_NAMES)
     if taken and not args.force and Tokenizer.load(folder).sha256 != tokenizer.sha256:
         raise UserError(f"{folder} holds another tokenizer: choose another --output, or give --force to replace it")
-    vocabulary.with_template(tokenizer, config.tokenizer.chat_template).save(folder)
+    tokenizer.with_template(config.tokenizer.chat_template).save(folder)
     log.info("Saved a tokenizer of %s tokens", f"{tokenizer.vocab_size:,}")
     if store:
         store.create(private=not args.public)
@@ -172,10 +172,10 @@ def inspect_dataset(args: argparse.Namespace) -> None:
     from oxjax.tools import inspect
 
     corpus = prepare_corpus(loaded.config)
-    facts = inspect.facts(corpus)
+    facts = inspect.statistics(corpus)
     if args.json:
         return print(json.dumps(facts))
-    print(printable("\n".join(inspect.in_words(facts))))
+    print(printable("\n".join(inspect.describe(facts))))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for source in corpus.sources:
         rows = source.dataset(corpus.train.seq_len)

@@ -1,1 +1,1 @@
-"""From files to batches: sources, tokenizing into shards, and the order in which rows are read."""
+"""From files to batches: sources and readers, preprocessing into shards, datasets and the data loader."""

@@ -1,47 +1,38 @@
-"""Hugging Face data sets, through `datasets`: a Hub id, a folder in a repository's layout, or one that it saved.
+"""Readers that stream records from plain text, JSON, CSV, Parquet, Arrow and Hugging Face datasets."""
 
-Parquet and Arrow, through pyarrow.
-
-Tables as spreadsheets save them. The header is the first line that names the column, and it gives the delimiter.
-
-JSON Lines, and JSON: an array of records, an object around such an array, or one value after another.
-
-Plain text of any size: one document, or many with a separator between them.
-
-From a file's bytes to its text in one pass, whatever its compression, encoding and line ends.
-
-What a reader yields, and which column of a record holds its text.
-"""
-
-import bz2
-import codecs
 import contextlib
 import csv
 import functools
-import gzip
 import io
 import itertools
 import json
 import logging
-import lzma
 import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
+from xopen import xopen
 
 from oxjax.errors import UserError, first_line, import_extra, suggest
-from oxjax.files import HUB_ID
+from oxjax.files import HUB_ID, detect_encoding
 
-LIMIT = 1 << 25  # Characters in a record. A longer document streams, which only plain text can.
-TOO_LONG = f"the record is longer than the limit of {LIMIT:,} characters"
-IDS = "input_ids"
-COLUMNS = ("text", "content", IDS)
+BLOCK = 1 << 20  # Characters that are read at a time.
+MAX_RECORD = 1 << 25  # Characters. Only plain text can have a longer document, which is then streamed.
+TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
+COLUMNS = ("text", "content", "input_ids")
+USUAL_SEPARATOR = "<|endoftext|>"
+MARGIN = 1 << 12  # Characters that are held back at the end of a block, where a separator may have begun.
+JSON = json.JSONDecoder(strict=False)  # A raw tab in a string is unambiguous.
+JSON_GAP = re.compile(r"[\s,\ufeff\x1a]*")  # Concatenated files may have a byte-order mark on any line.
+MAX_WITHOUT_COLUMN = 1000  # After so many JSON records without the column, the file is taken to have none.
+MAX_TITLE_LINES = 30  # Above the header of a CSV file.
+TABLE_BATCH = 256
+PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1\0", b"\xff\xff\xff\xff"  # The first bytes of each format.
 log = logging.getLogger(__name__)
 
 
@@ -51,7 +42,7 @@ class Broken(NamedTuple):
 
 class Record(NamedTuple):
     position: int  # Its first line, or its row, from 1.
-    value: str | Iterator[str] | np.ndarray | Broken | None  # Text, text beyond LIMIT in parts, or token ids.
+    value: str | Iterator[str] | np.ndarray | Broken | None  # Text, a stream of text beyond MAX_RECORD, or token ids.
 
 
 class NoColumnError(UserError):
@@ -61,18 +52,23 @@ class NoColumnError(UserError):
         super().__init__(f"{where} has no column {choices} (it has {found}): name the right one with --column")
 
 
-def find_column(names: Iterable[str], wanted: str | None) -> str | None:
-    """An exact match comes before one that differs in case or in the spaces around it."""
-    names = list(names)
+@functools.lru_cache(maxsize=1024)
+def log_once(message: str, level: int = logging.INFO) -> None:
+    """Logs a note only once, although a file is read again after a tokenizer has been trained on it."""
+    log.log(level, "%s", message)
+
+
+def _find_column(names: Iterable[str], wanted: str | None) -> str | None:
+    """Prefers an exact match to one that differs in case or in the spaces around it."""
     for choice in [wanted] if wanted else COLUMNS:
         if alike := [name for name in names if name.strip().casefold() == choice.casefold()]:
             return choice if choice in alike else alike[0]
     return None
 
 
-def value_of(cell: object, mask: object = None) -> str | np.ndarray | Broken | None:
-    """`mask` is the `attention_mask` beside token ids, by which their padding is left out."""
-    if cell is None or isinstance(cell, str):
+def _value_of(cell: object, attention_mask: object = None) -> str | np.ndarray | Broken | None:
+    """Converts a cell to text, or to token ids without their padding."""
+    if cell is None or isinstance(cell, str | Broken):
         return cell
     if isinstance(cell, bytes):
         return cell.decode("utf-8", "surrogateescape")
@@ -80,306 +76,242 @@ def value_of(cell: object, mask: object = None) -> str | np.ndarray | Broken | N
         cell = np.array(cell, None if cell else int)
     if not isinstance(cell, np.ndarray) or cell.dtype.kind not in "iu":
         return Broken(f"the value is neither text nor a list of token ids, but of type {type(cell).__name__}")
-    if mask is None:
+    if attention_mask is None:
         return cell
-    fits = isinstance(mask, list | np.ndarray) and len(mask) == len(cell)
-    return cell[np.asarray(mask, object) != 0] if fits else Broken("attention_mask does not match the token ids")
-
-
-@functools.lru_cache(maxsize=1024)
-def note_once(message: str, level: int = logging.INFO) -> None:
-    """A file is read again after a tokenizer has been trained on it."""
-    log.log(level, "%s", message)
-
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-BLOCK = 1 << 20  # Bytes.
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-OPENERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
-    rb"BZh\d1AY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # First, since it starts with UTF-16's.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Five bytes mean nothing in Windows-1252. Browsers read them as Latin-1 does.
-WINDOWS_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+    if not isinstance(attention_mask, list | np.ndarray) or len(attention_mask) != len(cell):
+        return Broken("attention_mask does not match the token ids")
+    return cell[np.asarray(attention_mask, object) != 0]
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
-        opener = next((opener for magic, opener in OPENERS.items() if re.match(magic, file.peek(8))), None)
+    with path.open("rb") as stored:
+        # Without a name xopen goes by the contents, which a browser may have decompressed. pzstd's files need theirs.
+        stored.raw.name = path.name if path.suffix in (".zst", ".zstd") else ""  # type: ignore[attr-defined]
+        file = xopen(stored, "rb", threads=0)
         try:
-            with opener(file) if opener else contextlib.nullcontext(file) as contents:
-                yield contents
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            if not opener or getattr(error, "errno", None):
+            yield file
+        except Exception as error:  # Each decompressor has errors of its own.
+            if file is stored or isinstance(error, UserError | UnicodeError):
                 raise
             raise UserError(f"{path} cannot be decompressed, so it is truncated or damaged: {error}") from None
+        finally:
+            file.close()
 
 
-def encoding_of(head: bytes) -> str | None:
-    """By a file's first bytes. "utf-8" may yet turn out to be Windows-1252, and None is no text."""
-    if marked := next((name for mark, name in MARKS.items() if head.startswith(mark)), None):
-        return marked
-    if b"\0" not in head or len(re.findall(rb"[\0-\x08\x0e-\x1a]", head)) <= 1 + len(head) / 200:  # A stray NUL.
-        return None if head.startswith(b"%PDF-") else "utf-8"
-    for name, low, high in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
-        if len(high) >= 8 and high.count(0) > 0.8 * len(high) and len(re.findall(rb"[\t-~]", low)) > 0.8 * len(low):
-            return name
-    return None
-
-
-def blocks(path: Path) -> Iterator[str]:
-    """With \\n for line ends. Bytes that are not valid become lone surrogates, which spoil only their own record."""
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Translates line ends to \\n. Invalid bytes become lone surrogates, which spoil only their own record."""
     with open_bytes(path) as file:
-        head, newlines = file.read(BLOCK), io.IncrementalNewlineDecoder(None, translate=True)
-        encoding = encoding_of(head[:4096]) or "utf-8"
-        raw = itertools.chain([head.removeprefix(codecs.BOM_UTF8)], iter(lambda: file.read(BLOCK), b""))
-        texts = _eight_bit(path, raw) if encoding == "utf-8" else codecs.iterdecode(raw, encoding, "surrogatepass")
+        encoding = detect_encoding(file) or "utf-8-sig"
+        if encoding != "utf-8-sig":
+            log_once(f"{path} is not UTF-8, and is read as {encoding}", logging.WARNING)
+        file.seek(0)
         try:
-            yield from filter(None, map(newlines.decode, texts))
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not valid {encoding.upper()}: it is truncated or damaged") from None
-        if last := newlines.decode("", final=True):
-            yield last
-
-
-def _eight_bit(path: Path, raw: Iterable[bytes]) -> Iterator[str]:
-    """The first block that is not ASCII decides between UTF-8 and Windows-1252.
-
-    Western text in one byte a character has few bytes above 127, and they hardly ever form UTF-8 by chance.
-    """
-    texts, line, size, high, stray = codecs.iterdecode(raw, "utf-8", "surrogateescape"), 1, 0, 0, 0
-    for text in texts:
-        size += len(text)
-        if not text.isascii():
-            first, data = not high, text.encode("utf-8", "surrogateescape")
-            high += len(data) - len(data.decode("ascii", "ignore"))
-            stray += len(data) - len(text.encode("utf-8", "ignore"))
-            if first and stray < 0.98 * high:
+            with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
                 yield text
-                yield from texts
-                return
-            at = line + text.count("\n", 0, re.search(r"[^\0-\x7f]", text).start())  # type: ignore[union-attr]
-            if stray < 0.98 * high or high > max(1, 0.25 * size):
-                raise UserError(f"{path}, line {at}: not valid UTF-8, nor plainly Windows-1252: save the file as UTF-8")
-            if first:
-                note_once(f"{path} is not UTF-8 (line {at}), and is read as Windows-1252")
-            text = codecs.charmap_decode(data, "strict", WINDOWS_1252)[0]
-        line += text.count("\n")
-        yield text
+        except UnicodeError:
+            raise UserError(f"{path} is not valid {encoding}: it is truncated or damaged") from None
 
 
-def lines(texts: Iterable[str]) -> Iterator[str | None]:
-    """Without their ends. None stands for a line beyond LIMIT, and comes before the rest of it is read."""
-    start: list[str] = []
-    size = 0
-    for text in texts:
-        first, *others = text.split("\n")
-        if size <= LIMIT:
-            start.append(first)
-            if (size := size + len(first)) > LIMIT:
-                start.clear()
-                yield None
-        if others:
-            if size <= LIMIT:
-                yield "".join(start)
-            start = [others.pop()]
-            size = len(start[0])
-            yield from others
-    if 0 < size <= LIMIT:
-        yield "".join(start)
-
-
-BLANK_LINES, USUAL_SEPARATOR = "blank-lines", "<|endoftext|>"
-MARGIN = 1 << 12  # Characters held back at the end of a block, where a separator may have begun.
-Part = tuple[tuple[int, int], str]  # The number and first line of a document, and some of its text.
+def _blocks(file: TextIO) -> Iterator[str]:
+    return iter(functools.partial(file.read, BLOCK), "")
 
 
 def read_text(path: Path, separator: str | None) -> Iterator[Record]:
-    parts = _split(path, separator) if separator else _whole(path)
-    for (_, line), group in itertools.groupby(parts, lambda part: part[0]):
-        texts, start, size = (text for _, text in group), [], 0
-        for text in texts:
-            start.append(text)
-            if (size := size + len(text)) > LIMIT:
-                yield Record(line, itertools.chain(start, texts))
-                break
-        else:
-            if size or not separator:
-                yield Record(line, "".join(start))
+    with open_text(path) as file:
+        parts = _split(path, file, separator) if separator else _unsplit(path, file)
+        for (_, line), group in itertools.groupby(parts, lambda part: part[:2]):
+            texts = (part[2] for part in group)
+            start, size = [], 0
+            for text in texts:
+                start.append(text)
+                size += len(text)
+                if size > MAX_RECORD:
+                    yield Record(line, itertools.chain(start, texts))
+                    break
+            else:
+                if size or not separator:
+                    yield Record(line, "".join(start))
 
 
-def _whole(path: Path) -> Iterator[Part]:
-    for i, text in enumerate(blocks(path)):
-        if not i and f"\n{USUAL_SEPARATOR}\n" in text:
+def _unsplit(path: Path, file: TextIO) -> Iterator[tuple[int, int, str]]:
+    for i, text in enumerate(_blocks(file)):
+        if i == 0 and f"\n{USUAL_SEPARATOR}\n" in text:
             advice = f"give --separator '{USUAL_SEPARATOR}' if it ends a document"
-            note_once(f"{path} is read as one document, but has lines of {USUAL_SEPARATOR}: {advice}", logging.WARNING)
-        yield (0, 1), text
+            log_once(f"{path} is read as one document, but has lines of {USUAL_SEPARATOR}: {advice}", logging.WARNING)
+        yield 0, 1, text
 
 
-def _split(path: Path, separator: str) -> Iterator[Part]:
-    """A separator takes the line end after it. One that has a line to itself also takes the line end before it."""
-    blank, mark = separator == BLANK_LINES, re.escape(separator)
-    pattern = re.compile(r"\n(?:[ \t]*\n)+" if blank else rf"\n{mark}[ \t]*(?:\n|\Z)|{mark}\n?")
-    rest, line, document, by_line = "", 1, (0, 1), blank
-    for i, block in enumerate(itertools.chain(blocks(path), [""])):
-        rest += block
-        start = len(rest) - len(rest.lstrip("\n")) if blank and not i else 0
-        done, stop = 0, len(rest) - (MARGIN + len(separator) if block else 0)
-        for match in pattern.finditer(rest, start):
+def _split(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, int, str]]:
+    """Yields parts of the text, each with the number and the first line of its document.
+
+    A separator takes the line end after it. One that has a line to itself also takes the line end before it.
+    """
+    paragraphs = own_line = separator == "blank-lines"
+    mark = re.escape(separator)
+    pattern = re.compile(r"\n(?:[ \t]*\n)+" if paragraphs else rf"\n{mark}[ \t]*(?:\n|\Z)|{mark}\n?")
+    text, document = "", 0
+    line = document_line = 1
+    for i, block in enumerate(itertools.chain(_blocks(file), [""])):
+        text += block
+        start = len(text) - len(text.lstrip("\n")) if paragraphs and i == 0 else 0
+        stop = len(text) - MARGIN - len(separator) if block else len(text)
+        counted = 0
+        for match in pattern.finditer(text, start):
             if match.end() > stop:
                 stop = min(stop, match.start())
                 break
-            yield document, rest[start : match.start()]
-            line += rest.count("\n", done, match.end())
-            start = done = match.end()
-            document, by_line = (document[0] + 1, line), match[0].startswith("\n")
+            yield document, document_line, text[start : match.start()]
+            line += text.count("\n", counted, match.end())
+            start = counted = match.end()
+            document, document_line = document + 1, line
+            own_line = match[0].startswith("\n")
         stop = max(start, stop)
-        yield document, re.sub(r"\n\s*\Z", "", rest[start:]) if by_line and not block else rest[start:stop]
-        line += rest.count("\n", done, stop)
-        rest = rest[stop:]
-    if not document[0] and not blank:
-        note_once(f"{path} has no {separator!r}, and is read as one document", logging.WARNING)
-
-
-DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string is unambiguous.
-PADDING = " \t\ufeff\x1a"  # Files that were joined may have a byte-order mark on any line.
-GAP = re.compile(rf"[\s,{PADDING}]*")
-PATIENCE = 1000  # Records without the column, after which the file is taken to have none.
+        yield (
+            document,
+            document_line,
+            re.sub(r"\n\s*\Z", "", text[start:]) if own_line and not block else text[start:stop],
+        )
+        line += text.count("\n", counted, stop)
+        text = text[stop:]
+    if document == 0 and not paragraphs:
+        log_once(f"{path} has no {separator!r}, and is read as one document", logging.WARNING)
 
 
 def read_json(path: Path, column: str | None) -> Iterator[Record]:
-    texts = blocks(path)
-    head = next(texts, "")
-    spread = re.match(r"\s*(\[(?!\s*\d)|\{[ \t]*\n)", head)
-    values = (_values if spread else _lines)(path, itertools.chain([head], texts))
-    name = None
-    names: dict[str, None] = {}  # The keys met while none was the column, in order.
-    for count, (line, value) in enumerate(_unwrapped(values, column)):
-        if isinstance(value, dict):
-            key = name if name in value else find_column(value, name or column)
-            if not (name := name or key):
-                names |= dict.fromkeys(value)
-                if names and count >= PATIENCE:
+    """Reads JSON Lines, an array of records, an object around such an array, or one indented value after another."""
+    with open_text(path) as file:
+        is_multiline = re.match(r"\s*(\[(?!\s*\d)|\{[ \t]*\n)", file.read(4096))
+        file.seek(0)
+        values = _json_values(path, file) if is_multiline else _json_lines(file)
+        name = None
+        other_keys: dict[str, None] = {}
+        for count, (line, value) in enumerate(_unwrap(values, column)):
+            if not isinstance(value, dict):
+                yield Record(line, _value_of(value))
+                continue
+            key = name if name in value else _find_column(value, name or column)
+            name = name or key
+            if name is None:
+                other_keys |= dict.fromkeys(value)
+                if other_keys and count >= MAX_WITHOUT_COLUMN:
                     break
-            yield Record(line, value_of(value[key], value.get("attention_mask")) if key else None)
-        else:
-            yield Record(line, value if isinstance(value, Broken) else value_of(value))
-    if names and not name:
-        raise NoColumnError(path, names, column)
+            yield Record(line, _value_of(value[key], value.get("attention_mask")) if key else None)
+    if other_keys and name is None:
+        raise NoColumnError(path, other_keys, column)
 
 
-def _unwrapped(values: Iterator[tuple[int, Any]], column: str | None) -> Iterator[tuple[int, Any]]:
-    """A file's only value may be an object such as {"version": 1, "data": [...]}."""
+def _unwrap(values: Iterator[tuple[int, Any]], column: str | None) -> Iterator[tuple[int, Any]]:
+    """Finds the records in a file whose only value is an object such as {"version": 1, "data": [...]}."""
     start = list(itertools.islice(values, 1))
-    if start and isinstance(first := start[0][1], dict) and not find_column(first, column):
-        lists = [x for x in first.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    if start and isinstance(wrapper := start[0][1], dict) and not _find_column(wrapper, column):
+        lists = [x for x in wrapper.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
         start += itertools.islice(values, 1)
         if len(start) == len(lists) == 1:
             start = [(start[0][0], value) for value in lists[0]]
     return itertools.chain(start, values)
 
 
-def _lines(_: Path, texts: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines(texts), 1):
+def _lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
+    """Yields numbered lines. None stands for one beyond MAX_RECORD, which is never held whole."""
+    for number, line in enumerate(iter(functools.partial(file.readline, MAX_RECORD + 1), ""), 1):
+        yield number, None if len(line) > MAX_RECORD and not line.endswith("\n") else line
+        while line and not line.endswith("\n"):
+            line = file.readline(BLOCK)
+
+
+def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in _lines(file):
         if line is None:
             yield number, Broken(TOO_LONG)
-        elif line := line.strip(PADDING):
+        elif line := line.strip(" \t\n\ufeff\x1a"):
             try:
-                value = DECODER.decode(line)
+                yield number, JSON.decode(line)
             except (ValueError, RecursionError) as error:
-                value = Broken(_complaint(error))
-            yield number, value
+                yield number, Broken(_json_error(error))
 
 
-def _values(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """The items of arrays, and any values outside them. Nothing after a fault can be found, so none is skipped."""
-    text, at, line, inside, ended = "", 0, 1, False, False
+def _json_values(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:
+    """Yields the items of arrays, and any values outside them. An error is final, as no later record can be found."""
+    text, position, line = "", 0, 1
+    in_array = at_end = False
     while True:
-        start = end = GAP.match(text, at).end()  # type: ignore[union-attr]
-        if text[start : start + 1] == ("]" if inside else "["):
-            inside, end = not inside, start + 1
-        elif start == len(text) and ended:
-            if inside:
+        start = JSON_GAP.match(text, position).end()  # type: ignore[union-attr]
+        line += text.count("\n", position, start)
+        position = start
+        if text.startswith("]" if in_array else "[", start):
+            in_array = not in_array
+            position += 1
+        elif start == len(text) and at_end:
+            if in_array:
                 raise UserError(f"{path}, line {line}: the JSON array is not closed, so the file is truncated")
             return
         else:
             try:
-                value, end = DECODER.raw_decode(text, start)
+                value, position = JSON.raw_decode(text, start)
             except (ValueError, RecursionError) as error:
-                if ended or len(text) - start > LIMIT:
+                if at_end or len(text) - start > MAX_RECORD:
                     fault = getattr(error, "pos", start)
-                    cut_off = not ended and (fault > len(text) - 10 or "Unterminated" in str(error))
-                    where = line + text.count("\n", at, start if cut_off else fault)
-                    raise UserError(f"{path}, line {where}: {TOO_LONG if cut_off else _complaint(error)}") from None
-                more = list(itertools.islice(texts, 1 + (len(text) - start) // (1 << 20)))  # Doubles a long record.
-                text, at, ended = "".join([text[at:], *more]), 0, not more
-                continue
-            yield line + text.count("\n", at, start), value
-        line, at = line + text.count("\n", at, end), end
+                    if not at_end and (fault > len(text) - 10 or "Unterminated" in str(error)):
+                        raise UserError(f"{path}, line {line}: {TOO_LONG}") from None
+                    line += text.count("\n", start, fault)
+                    raise UserError(f"{path}, line {line}: {_json_error(error)}") from None
+                more = file.read(BLOCK + len(text) - start)  # Doubling keeps a long record from taking quadratic time.
+                text, position, at_end = text[start:] + more, 0, not more
+            else:
+                yield line, value
+                line += text.count("\n", start, position)
 
 
-def _complaint(error: Exception) -> str:
+def _json_error(error: Exception) -> str:
     return f"not valid JSON ({getattr(error, 'msg', 'too deep or too large').removesuffix(' at')})"
 
 
-TITLE_LINES = 30  # The most that may stand above the header.
-
-
 def read_csv(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
-    csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
-    texts = _csv_lines(path)
-    above, delimiter, header, name = _header(path, texts, column, delimiter)
-    if name.strip().lower() == IDS:
+    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
+    lines = _csv_lines(path)
+    header_line, delimiter, header, name = _csv_header(path, lines, column, delimiter)
+    if name.strip().lower() == "input_ids":
         raise UserError(f"{path} has token ids in a table of text: save them as JSON Lines or Parquet")
-    spaced, index = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]), header.index(name)
-    bare = [cell.lstrip() for cell in header]
-    rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    index = header.index(name)
+    repeated_header = (header, [cell.lstrip() for cell in header])  # Concatenated files have one each.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
-        line = above + rows.line_num + 1
+        line = header_line + rows.line_num + 1
         try:
-            row = next(rows, None)
+            row = next(rows)
+        except StopIteration:
+            return
         except csv.Error as error:
-            if above + rows.line_num > line and "end of data" in str(error):  # It has taken all the later rows.
+            last_line = header_line + rows.line_num
+            if last_line > line and "end of data" in str(error):  # The open quote has taken all the later rows.
                 raise UserError(f"{path}, line {line}: the quotes do not match by the end of the file") from None
-            cause = f"the quotes do not match by line {above + rows.line_num}" if "expected" in str(error) else error
+            cause = f"the quotes do not match by line {last_line}" if "expected" in str(error) else error
             yield Record(line, Broken(TOO_LONG if "limit" in str(error) else f"not valid CSV ({cause})"))
             continue
-        if row is None:
-            return
         if any(cell.strip() for cell in row[len(header) :]):
             yield Record(line, Broken(f"{len(row)} fields under a header of {len(header)}, so one lacks its quotes"))
-        elif row and row not in (header, bare):  # Files that were joined repeat their header.
+        elif row and row not in repeated_header:
             yield Record(line, row[index] if index < len(row) else None)
 
 
 def _csv_lines(path: Path) -> Iterator[str]:
-    for number, line in enumerate(lines(blocks(path)), 1):
-        if line is None:
-            raise UserError(f"{path}, line {number}: {TOO_LONG}")
-        yield line.removeprefix("\ufeff").removesuffix("\x1a") + "\n"
+    with open_text(path) as file:
+        for number, line in _lines(file):
+            if line is None:
+                raise UserError(f"{path}, line {number}: {TOO_LONG}")
+            yield line.removeprefix("\ufeff").rstrip("\n").removesuffix("\x1a") + "\n"
 
 
-def _header(path: Path, texts: Iterator[str], column: str | None, usual: str) -> tuple[int, str, list[str], str]:
+def _csv_header(path: Path, lines: Iterator[str], column: str | None, usual: str) -> tuple[int, str, list[str], str]:
+    """Finds the first line that names the column. Its delimiter is certain, while `csv.Sniffer` misjudges prose."""
     widest: list[str] = []
-    for number, line in enumerate(itertools.islice(texts, TITLE_LINES + 1), 1):
-        readings = {
-            delimiter: next(csv.reader([line.rstrip("\n")], delimiter=delimiter)) for delimiter in usual + ",;\t|"
-        }
+    for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
+        readings = {x: next(csv.reader([line.rstrip("\n")], delimiter=x)) for x in usual + ",;\t|"}
         for delimiter, cells in sorted(readings.items(), key=lambda reading: -len(reading[1])):
-            if name := find_column(cells, column):
+            if name := _find_column(cells, column):
                 while not cells[-1].strip():
                     cells.pop()
                 return number, delimiter, cells, name
@@ -388,54 +320,53 @@ def _header(path: Path, texts: Iterator[str], column: str | None, usual: str) ->
     raise NoColumnError(path, widest, column)
 
 
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1\0", b"\xff\xff\xff\xff"  # How each begins.
-ROWS = 256  # Taken at a time.
-
-
 def read_table(path: Path, column: str | None) -> Iterator[Record]:
-    arrow = import_extra("pyarrow", "datasets", f"reading {path}")
+    """Reads Parquet or Arrow."""
+    arrow, parquet = (import_extra(name, "datasets", f"reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open_bytes(path))
-        if not hasattr(file, "raw"):  # Compressed as a whole, while both formats have their index at the end.
+        if not isinstance(getattr(file, "raw", None), io.FileIO):  # It is compressed, and the index is at its end.
             compressed, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(compressed, file)
             file.seek(0)
         head = file.read(8)
         file.seek(0)
         try:
-            if head.startswith((ARROW_FILE, ARROW_STREAM)):
-                stream = head.startswith(ARROW_STREAM)
-                reader = arrow.ipc.open_stream(file) if stream else arrow.ipc.open_file(file)
-                names = columns(path, reader.schema.names, column)
-                batches = reader if stream else map(reader.get_batch, range(reader.num_record_batches))
-                batches = (batch.validate(full=True) or batch for batch in batches)  # Arrow trusts a file's offsets.
+            if head.startswith(ARROW_STREAM):
+                batches = arrow.ipc.open_stream(file)
+                names = _table_columns(path, batches.schema.names, column)
+            elif head.startswith(ARROW_FILE):
+                reader = arrow.ipc.open_file(file)
+                names = _table_columns(path, reader.schema.names, column)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                parquet = import_extra("pyarrow.parquet", "datasets", f"reading {path}")
-                reader = parquet.ParquetFile(
-                    file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-                )
-                names = columns(path, reader.schema_arrow.names, column)
-                batches = reader.iter_batches(ROWS, columns=names, use_threads=False)
-            yield from records(batches, names)
+                reader = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
+                names = _table_columns(path, reader.schema_arrow.names, column)
+                batches = reader.iter_batches(TABLE_BATCH, columns=names, use_threads=False)
+            yield from _table_records(batches, names, validate=not head.startswith(PARQUET))
         except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is truncated, damaged, or not Parquet or Arrow: {first_line(error)}") from None
 
 
-def columns(where: object, names: Sequence[str], wanted: str | None) -> list[str]:
-    """That of the text or ids, and then the mask, if any."""
-    if not (name := find_column(names, wanted)):
+def _table_columns(where: object, names: Sequence[str], wanted: str | None) -> list[str]:
+    """Returns the column of text or ids, followed by `attention_mask` if there is one."""
+    name = _find_column(names, wanted)
+    if name is None:
         raise NoColumnError(where, names, wanted)
-    if segments := next((x for x in names if x.lower().startswith("seg") and name == "input_ids"), None):
-        message = f"{where}: the column {segments} is not read, and documents end at the end-of-text token"
-        note_once(message, logging.WARNING)
+    segments = [x for x in names if x.lower().startswith("seg")]
+    if segments and name == "input_ids":
+        log_once(f"{where}: the column {segments[0]} is not read, and documents end at the EOS token", logging.WARNING)
     return [name, *{"attention_mask"}.intersection(names)]
 
 
-def records(batches: Iterable[Any], names: Sequence[str]) -> Iterator[Record]:
-    parts = (batch.slice(start, ROWS) for batch in batches for start in range(0, len(batch), ROWS))
-    rows = (zip(*(_cells(part.column(name)) for name in names), strict=True) for part in parts)
-    for number, row in enumerate(itertools.chain.from_iterable(rows), 1):
-        yield Record(number, value_of(*row))
+def _table_records(batches: Iterable[Any], names: Sequence[str], validate: bool = False) -> Iterator[Record]:
+    number = itertools.count(1)
+    for batch in batches:
+        if validate:  # Arrow would otherwise trust the offsets in a file.
+            batch.validate(full=True)
+        for start in range(0, len(batch), TABLE_BATCH):
+            columns = [_cells(batch.column(name).slice(start, TABLE_BATCH)) for name in names]
+            yield from (Record(next(number), _value_of(*row)) for row in zip(*columns, strict=True))
 
 
 def _cells(column: Any) -> list[Any]:
@@ -447,48 +378,41 @@ def _cells(column: Any) -> list[Any]:
         return column.cast("large_binary").to_pylist()
 
 
-def is_saved(folder: Path) -> bool:
-    saved = ("dataset_dict.json",), ("state.json", "dataset_info.json")
-    return any(all((folder / name).is_file() for name in names) for names in saved)
-
-
-def has_card(folder: Path) -> bool:
-    """Whether its README.md says which files make up which split."""
-    if not (card := folder / "README.md").is_file():
-        return False
-    front_matter = re.match(r"(?s)---\n.*?\n---", card.read_text("utf-8-sig", "replace"))
-    return bool(front_matter and re.search(r"(?m)^(configs|dataset_info):", front_matter[0]))
+def is_saved_dataset(folder: Path) -> bool:
+    """Tells whether `save_to_disk` wrote the folder."""
+    markers = ("dataset_dict.json",), ("state.json", "dataset_info.json")
+    return any(all((folder / name).is_file() for name in names) for names in markers)
 
 
 def read_dataset(source: Path | str, split: str, column: str | None, streaming: bool) -> Iterator[Record]:
-    """`source` is a folder, or a Hub id."""
-    what = f"the data set {source}" if isinstance(source, Path) else f"{source} is not on disk, and as a Hub id it"
+    """Reads a Hugging Face dataset from a folder or a Hub id."""
+    what = f"the dataset {source}" if isinstance(source, Path) else f"{source} is not on disk, and as a Hub id it"
     datasets = import_extra("datasets", "datasets", what)
     if streaming and re.search(r"[\[+]", split):
         raise UserError(f"data.split={split!r} cannot be streamed: give a split's name, and data.max_documents")
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     try:
-        rows = _open(datasets, source, split, streaming)
-        names = columns(source, rows.column_names or list(next(iter(rows), ())), column)
-        yield from records(rows.select_columns(names).with_format("arrow").iter(ROWS), names)
+        rows = _load_dataset(datasets, source, split, streaming)
+        names = _table_columns(source, rows.column_names or list(next(iter(rows), ())), column)
+        yield from _table_records(rows.select_columns(names).with_format("arrow").iter(TABLE_BATCH), names)
     except UserError:
         raise
-    except Exception as error:  # Of `datasets`, the Hub, or the reader of some format.
+    except Exception as error:  # It may come from `datasets`, the Hub or the reader of any format.
         raise UserError(f"{what} cannot be read: {first_line(error.__cause__ or error)}") from None
 
 
-def _open(datasets: Any, source: Path | str, split: str, streaming: bool) -> Any:
+def _load_dataset(datasets: Any, source: Path | str, split: str, streaming: bool) -> Any:
     if isinstance(source, str):
         parts = HUB_ID.fullmatch(source).groupdict()  # type: ignore[union-attr]
         return datasets.load_dataset(**parts, split=split, streaming=streaming)
-    if not is_saved(source):
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it would report reading a local folder.
+    if not is_saved_dataset(source):
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would otherwise report the read to the Hub.
         return datasets.load_dataset(str(source.absolute()), split=split, streaming=streaming)
     saved = datasets.load_from_disk(str(source))
     splits = saved if isinstance(saved, dict) else {"train": saved}
     for name in re.findall(r"(?:^|\+)\s*([^\[+\s]+)", split):
         if name not in splits:
-            raise UserError(f"the data set {source} has no split {name!r}: {suggest(name, splits)}")
+            raise UserError(f"the dataset {source} has no split {name!r}: {suggest(name, splits)}")
     spans = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(x) for name, x in splits.items()})
     return datasets.concatenate_datasets([splits[x.splitname].select(range(x.from_, x.to)) for x in spans])

@@ -1,7 +1,4 @@
-"""The stored form of preprocessed data: a folder of token files, their manifest and their tokenizer.
-
-Files of little-endian token ids, read in place, and several of them as one stream.
-"""
+"""Stored tokens: files of little-endian ids that are read in place, and folders of shards with their manifest."""
 
 import bisect
 import functools
@@ -23,10 +20,16 @@ from oxjax import files
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
 
-PROBES, PROBE_TOKENS = 256, 1 << 14  # A stream larger than this is sampled.
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+KIND = "oxjax tokens"  # The manifest's mark, since other programs write a manifest.json too.
+VALIDATION = "validation"  # The folder of the validation shards.
+PROGRESS = ".progress"  # The folder of the recipe, and of a record for each finished shard.
+PROBES, PROBE_TOKENS = 256, 1 << 14  # Opening a stream checks at most so many stretches of this length.
 HEADER_BYTES = 1024  # Of llm.c's shards, which begin with a magic number, a version and their length.
 LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 NAMING = ".bin is uint32, .u16.bin is uint16"
+VOCAB_ADVICE = "give the --tokenizer that made it, or set model.vocab_size"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,8 @@ class TokenFile:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        if not (size := path.stat().st_size):
+        size = path.stat().st_size
+        if size == 0:
             raise UserError(f"{path} is empty")
         with path.open("rb") as file:
             magic, version, length = struct.unpack("<3I", file.read(12).ljust(12, b"\0"))
@@ -60,11 +64,14 @@ class TokenFile:
 
     @classmethod
     def random(cls, vocab_size: int) -> Self:
-        """A million uniform ids, the same each time."""
+        """Returns a million uniform ids, the same each time."""
         path = files.cache_dir("tokens") / f"random-{vocab_size}.bin"
         if not path.exists():
             files.write_bytes(path, np.random.RandomState(0).randint(vocab_size, size=10**6).astype("<u4").tobytes())
         return cls.open(path)
+
+    def token_files(self) -> list[Self]:
+        return [self]
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         size = (min(stop, self.length) - start) * self.dtype.itemsize
@@ -72,17 +79,19 @@ class TokenFile:
         if len(data) < size:
             raise UserError(f"{self.path} has become shorter since it was opened")
         ids = np.frombuffer(data, self.dtype)
-        if ids.item(at := ids.argmax()) >= vocab_size:
+        at = ids.argmax()
+        if ids.item(at) >= vocab_size:
             width = ", or name the file .u16.bin if it is uint16" if ids[at] >= 1 << 20 else ""
             raise UserError(
                 f"{self.path} has the token id {ids[at]} at position {start + at:,}, beyond the vocabulary of "
-                f"{vocab_size}: give the --tokenizer that made it, or set model.vocab_size{width}"
+                f"{vocab_size}: {VOCAB_ADVICE}{width}"
             )
         return ids
 
     def probe(self, vocab_size: int, probes: int) -> str:
-        """Checks evenly spaced stretches, and gives a digest of them by which the file is known again."""
-        digest, count = hashlib.sha256(str(self.length).encode()), min(probes, -(-self.length // PROBE_TOKENS))
+        """Checks evenly spaced stretches, and returns a digest of them by which the file is recognised."""
+        digest = hashlib.sha256(str(self.length).encode())
+        count = min(probes, -(-self.length // PROBE_TOKENS))
         for start in np.linspace(0, max(0, self.length - PROBE_TOKENS), count).astype(np.int64).tolist():
             ids = self.read(start, start + PROBE_TOKENS, vocab_size)
             # The upper half of a uint32 id is at most 4 in any vocabulary so far.
@@ -93,10 +102,11 @@ class TokenFile:
 
 
 class _Reader:
-    """Not a memory map, whose pages would add to the process's size as a run goes on."""
+    """Reads with system calls, because the pages of a memory map would add to the process's size as a run goes on."""
 
     def __init__(self, file: TokenFile) -> None:
-        self._file, self._lock = file.path.open("rb", buffering=0), threading.Lock()
+        self._file = file.path.open("rb", buffering=0)
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -111,10 +121,11 @@ _reader = functools.lru_cache(maxsize=128)(_Reader)  # Each holds a file descrip
 
 
 class TokenStream:
-    """Token files end to end. Every read is checked against the vocabulary, since an accelerator would not complain."""
+    """Joins token files. Every read is checked against the vocabulary, since an accelerator would not complain."""
 
     def __init__(self, token_files: Sequence[TokenFile], vocab_size: int) -> None:
-        self._files, self._vocab_size = [file for file in token_files if file.length], vocab_size
+        self._files = [file for file in token_files if file.length]
+        self._vocab_size = vocab_size
         self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
         digests = (f.sha256 or f.probe(vocab_size, -(-PROBES * f.length // len(self))) for f in self._files)
         self.fingerprint = hashlib.sha256("".join(digests).encode()).hexdigest()
@@ -134,26 +145,15 @@ class TokenStream:
         return (self.read(start, min(start + size, stop)) for start in range(0, stop, size))
 
 
-FORMAT_VERSION = 1
-MANIFEST, VALIDATION = "manifest.json", "validation"
-PROGRESS = ".progress"  # Holds the recipe, and a record of each finished shard.
-KIND = "oxjax tokens"  # Other programs write a manifest.json too.
-Counts = dict[str, dict[str, int]]  # Of documents and of tokens: "read", "kept", and each reason to drop one.
-
-
 def is_prepared(folder: Path) -> bool:
-    """Whether oxjax has put shards there, or has begun to."""
+    """Tells whether oxjax has put shards there, or has begun to."""
     if (folder / PROGRESS).is_dir():
         return True
     return (folder / MANIFEST).is_file() and f'"{KIND}"'.encode() in (folder / MANIFEST).read_bytes()
 
 
-def shard_name(index: int, dtype: str) -> str:
-    return f"{index:05}{'.u16' if dtype == 'uint16' else ''}.bin"
-
-
-def is_whole(folder: Path, shard: dict[str, Any], dtype: str, verify: bool) -> bool:
-    """By its size, and with `verify` by its checksum."""
+def is_intact(folder: Path, shard: dict[str, Any], dtype: str, verify: bool) -> bool:
+    """Checks a shard's size, and with `verify` its checksum."""
     path = folder / shard["name"]
     fits = path.is_file() and path.stat().st_size == shard["tokens"] * np.dtype(dtype).itemsize
     return fits and (not verify or files.sha256(path) == shard["sha256"])
@@ -185,7 +185,7 @@ class Shards:
 
     def damaged(self, verify: bool) -> list[str]:
         shards, dtype = self.manifest["shards"], self.manifest["dtype"]
-        return [shard["name"] for shard in shards if not is_whole(self.path, shard, dtype, verify)]
+        return [shard["name"] for shard in shards if not is_intact(self.path, shard, dtype, verify)]
 
     def token_files(self) -> list[TokenFile]:
         dtype = np.dtype(self.manifest["dtype"]).newbyteorder("<")
@@ -194,7 +194,7 @@ class Shards:
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.path) if self.manifest["tokenizer_sha256"] else None
 
-    def require_fit(self, tokenizer: Tokenizer | None, verify: bool) -> None:
+    def check(self, tokenizer: Tokenizer | None, verify: bool) -> None:
         if tokenizer and self.manifest["tokenizer_sha256"] not in (None, tokenizer.sha256):
             raise UserError(
                 f"the shards in {self.path} were made with another tokenizer: preprocess the text again with this "

@@ -1,9 +1,11 @@
 """The same documents in every format give the same shards, and a fault in a file is named."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import re
 
@@ -12,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oxjax import UserError
+from oxjax import UserError, tokenizer
 from oxjax.data import preprocess, readers
 from tests.data.samples import EOS, corpus_of, counts_of, json_lines, read, shards_in, stories, write
 
@@ -55,7 +57,11 @@ FILES = {
     "content.ndjson": "\n" + json_lines(DOCS, "content").replace("\n", "\n\n"),
     "gaps.jsonl": '{"id": 0}\n{"Text": null}\n{"Text": " "}\n' + json_lines(DOCS, "Text").rstrip(),
     "lines.json.gz": gzip.compress(json_lines(DOCS).encode()),
-    "a.jsonl.zst": readers.zstd.compress(json_lines(DOCS).encode()),
+    "a.jsonl.zst": pa.compress(json_lines(DOCS).encode(), "zstd", asbytes=True),
+    "a.jsonl.bz2": bz2.compress(json_lines(DOCS).encode()),
+    "a.csv.xz": lzma.compress(table_text().encode()),
+    "unpacked.jsonl.gz": json_lines(DOCS),
+    "unmarked.jsonl": gzip.compress(json_lines(DOCS).encode()),
     "mes données.JSONL": windows(json_lines(DOCS), "utf-16"),
     "array.json": json.dumps(RECORDS),
     "pretty.json": windows(json.dumps(RECORDS, indent=2, ensure_ascii=False), "utf-8-sig"),
@@ -131,6 +137,28 @@ def test_the_first_odd_byte_may_come_late(name):
     assert read(write("a.txt", windows(clean, name))) == [clean]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Wczoraj poszliśmy do księgarni, żeby kupić książkę o historii Łodzi.\n"),
+        ("cp1251", "Вчера мы ходили в книжный магазин, чтобы купить словарь.\n"),
+        ("shift_jis", "昨日は本屋へ行って、新しい辞書を買いました。\n"),
+    ],
+    ids=["Polish", "Russian", "Japanese"],
+)
+def test_other_encodings_are_found_wherever_they_begin_and_are_named(encoding, text, caplog):
+    text = "0123456789\n" * 30_000 + text * 100
+    assert read(write(f"{encoding}.txt", text.encode(encoding))) == [text]
+    assert f"{encoding}.txt is not UTF-8, and is read as " in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ['<meta charset="koi8-r"> é', "~{<:Ky2;S{#,NpJ)l6HK!#~}", "a\n" * 200_000 + "é"], ids=len
+)
+def test_valid_utf_8_is_never_read_as_anything_else(text):
+    assert read(write("a.txt", text)) == [text]
+
+
 def test_a_stray_nul_is_text():
     assert read(write("a.txt", "one\0two")) == ["one\0two"]
 
@@ -152,7 +180,7 @@ BROKEN = {  # What the message says; and what is left if broken records are skip
     "open.csv": ('text\na\n"b\nc\n', "line 3: the quotes do not match by the end", None),
     "number.parquet": (parquet(pa.table({"text": [1.5]})), "row 1: the value is neither", None),
     "cut.parquet": (parquet()[:-9], " is truncated, damaged, or not Parquet", None),
-    "cut.json": ('[\n{"text": "a"},\n', "line 2: the JSON array is not closed", None),
+    "cut.json": ('[\n{"text": "a"},\n', "line 3: the JSON array is not closed", None),
     "bad.json": ('[\n{"text": "a"},\n{"text":\n b}]', "line 4: not valid JSON", None),
     "cut.txt.gz": (gzip.compress("\n".join(DOCS).encode())[:-30], " cannot be decompressed", None),
     "story.jsonl": (
@@ -164,8 +192,7 @@ BROKEN = {  # What the message says; and what is left if broken records are skip
     "blank.txt": (b"\xef\xbb\xbf \r\n", " is empty", None),
     "picture.txt": (b"\x89PNG\0\0", " is not text", None),
     "mixed.txt": ("café\nnaïve\n".encode() + b"\xff", "line 3: not valid UTF-8", None),
-    "joined.txt": (("a" * 700 + "é").encode("cp1252") + ("a" * 700 + "é").encode(), "nor plainly Windows-1252", None),
-    "russian.txt": ("Привет, мир".encode("cp1251"), "line 1: not valid UTF-8", None),
+    "joined.txt": (("a" * 700 + "é").encode("cp1252") + ("a" * 700 + "é").encode(), "line 1: not valid UTF-8", None),
 }
 
 
@@ -184,21 +211,23 @@ def test_a_fault_is_named_and_skipped_only_on_request(name):
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in (readers, preprocess, readers, readers, readers):
-        monkeypatch.setattr(module, "LIMIT", 2000)
+    for module in (readers, preprocess):
+        monkeypatch.setattr(module, "MAX_RECORD", 2000)
 
 
 @pytest.mark.parametrize("start", ['a.jsonl {"text": "', 'a.json [{"text": "', "a.csv text\n"])
 def test_an_endless_record_is_refused_before_its_end(low_limit, start):
     name, head = start.split(" ", 1)
-    path = write(f"{name}.gz", gzip.compress(head.encode() + random.Random(0).randbytes(99_000).hex().encode())[:-99])
+    record = random.Random(0).randbytes(999_000).hex().replace("a", "é")
+    path = write(f"{name}.gz", gzip.compress((head + record).encode())[:-99])
     with pytest.raises(UserError, match=r"line [12]: the record is longer than the limit"):  # And not "truncated".
         read(path)
 
 
 def test_plain_text_beyond_the_limit_streams_across_shards(low_limit, monkeypatch):
-    monkeypatch.setattr(preprocess, "PIECE", 100)
-    monkeypatch.setattr(preprocess, "LONGEST_PIECE", 300)
+    monkeypatch.setattr(preprocess, "CHUNK", 100)
+    monkeypatch.setattr(tokenizer, "CHUNK", 100)
+    monkeypatch.setattr(tokenizer, "MAX_CHUNK", 300)
     docs = ["first", " \n" + " ".join(DOCS) + " " * 1500, "last"]
     path = write("a.txt", "\n===\n".join(docs))
     assert read(path, separator="===", prepared="out") == docs

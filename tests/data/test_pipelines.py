@@ -63,7 +63,7 @@ def patched(change):
 
 @pytest.mark.slow
 def test_a_killed_preprocessing_resumes(tmp_path):
-    command = patched("from oxjax.data import encoding; encoding.SHARD_BYTES = 20_000")
+    command = patched("from oxjax.data import preprocess; preprocess.SHARD_BYTES = 20_000")
     command += [write(tmp_path / "a.jsonl", json_lines(stories(20_000) * 2)), "--tokenizer=bytes"]
     command += ["--config.data.deduplicate", "-o"]
     subprocess.run([*command, tmp_path / "whole"], check=True, cwd=ROOT)

@@ -10,7 +10,7 @@ import pytest
 
 from oxjax import UserError
 from oxjax.data import preprocess
-from oxjax.data.readers import note_once
+from oxjax.data.readers import log_once
 from oxjax.tokenizer import Tokenizer
 from tests.data.samples import corpus_of, counts_of, json_lines, read, shards_in, stories, texts_of, write
 from tests.helpers import prose, shared
@@ -168,9 +168,9 @@ def test_a_finished_folder_gets_its_tokenizer_again(many, cli):
 
 def test_settings_that_the_data_overrules_are_named(cli):
     path = write("overruled.jsonl", json_lines([[1, 2], [3]], "input_ids"))
-    note_once.cache_clear()
+    log_once.cache_clear()
     notes = cli("preprocess", path, "--tokenizer=bytes", "--config.data.min_chars=9", "-o", "out").err
-    assert "have no effect on rows of token ids" in notes
+    assert "have no effect on token ids" in notes
     assert "shards' tokenizer of 257 tokens is used" in cli("preprocess", "out", "--config.tokenizer.kind=byte_bpe").err
 
 

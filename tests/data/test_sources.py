@@ -53,8 +53,8 @@ def test_cached_text_is_not_read_again_unless_it_changes(monkeypatch):
     [
         ("no*.txt", {}, "matches nothing"),
         ("absent/a.jsonl", {}, "does not exist"),
-        ("a.txt", {"split": "train[:5]"}, "is no Hugging Face data set"),
-        ("a.txt", {"val_split": "train"}, "needs a Hugging Face data set"),
+        ("a.txt", {"split": "train[:5]"}, "is no Hugging Face dataset"),
+        ("a.txt", {"val_split": "train"}, "needs a Hugging Face dataset"),
         ("a.txt", {"val_paths": ["./a.txt"]}, "in both the training and the validation data"),
         ("a.txt", {"weights": [1, 2]}, "one value for each of the 1 paths"),
         ("a.txt", {"min_chars": 9}, "no document is left of a.txt.*min_chars: 1 "),

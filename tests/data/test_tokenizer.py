@@ -99,7 +99,8 @@ def test_special_tokens_and_the_chat_template_reach_transformers(kind, cli, text
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte_bpe", *FOREIGN])
 def test_a_long_document_gives_the_ids_of_its_whole_text(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(preprocess, "PIECE", 10)
+    monkeypatch.setattr(preprocess, "CHUNK", 10)
+    monkeypatch.setattr("oxjax.tokenizer.CHUNK", 10)
     (tokenizer := make(kind)).save(tmp_path / "out")
     text = "".join(awkward_texts(300, ["the cat", " ", "  ", "\n", ".", "12", "漢字"]))
     found = ids_of(corpus_of(write("a.txt", text), tokenizer="out").sources[0])
