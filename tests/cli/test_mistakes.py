@@ -16,7 +16,7 @@ CASES = {
     "--data=empty.txt": "empty.txt is empty",
     "--data=empty.bin": "empty.bin is empty",
     "--data=short.txt": "too little text: ",
-    "--data=good.bin --config.mesh.data=4 --config.train.batch_per_device --batch-size=8": "takes 32 rows of 32",
+    "--data=good.bin --config.mesh.data=4 --config.train.batch_per_device --batch-size=8": "takes 32 sequences of 32",
     "--data=repetitive.txt": "too little text: ",
     "--data=beyond.bin": "beyond.bin has the token id 512 at position 999, beyond the vocabulary of 512",
     "--data=good.bin --data=short.txt": "give --tokenizer",
