@@ -1,4 +1,4 @@
-"""Loss, perplexity and bits per byte. Sums are kept over all rows, so the batch size changes nothing."""
+"""Loss, perplexity and bits per byte. They are summed over all tokens, so the batch size changes nothing."""
 
 import functools
 import logging
@@ -30,7 +30,7 @@ class Evaluation:
     loss: float  # Nats for each predicted token.
     perplexity: float
     bits_per_byte: float | None  # None without a tokenizer.
-    tokens: int  # Predicted: all but the first of each document.
+    tokens: int  # The number of predicted tokens: all but the first of each document.
 
 
 def evaluate(
@@ -43,14 +43,14 @@ def evaluate(
     column: str | None = None,
     separator: str | None = None,
 ) -> Evaluation:
-    """Scores every token of `data`, in rows of `seq_len` (that of training, or up to 2,048 for an imported model).
+    """Scores every token of `data`, in sequences of `seq_len`: that of training, or up to 2,048 if imported.
 
     Nothing is filtered. `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
     """
     require_model(model)
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
     if seq_len is None and model.foreign:  # Perplexity depends on it, and the user has not chosen it anywhere.
-        log.info("Scoring in rows of %s tokens (--seq-len)", f"{model.seq_len:,}")
+        log.info("Scoring in sequences of %s tokens (--seq-len)", f"{model.seq_len:,}")
     seq_len = convert(Count | None, seq_len, "seq_len") or model.seq_len
     batch_size = convert(Count, batch_size, "batch_size")
     if not paths:
@@ -58,32 +58,34 @@ def evaluate(
     model.warn_beyond_context(seq_len)
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
     cfg = build(DataConfig, reading | {"separator": separator, "doc_masking": model.doc_masking})
-    vocab_size = len(model.model.head(model.params))
-    rows = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, vocab_size).dataset(seq_len)
+    dataset = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, model.vocab_size).dataset(seq_len)
     nats_of = functools.partial(_nats, model.model, LossConfig(), model.params)
-    if (result := score(model, rows, range(len(rows)), min(batch_size, len(rows)) or 1, nats_of)) is None:
+    result = score(model, dataset, range(len(dataset)), min(batch_size, len(dataset)) or 1, nats_of)
+    if result is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 
 
 def score(
-    model: TrainedModel, rows: Dataset, chosen: Sequence[int], batch_size: int, nats_of: Callable[[Batch], float]
+    model: TrainedModel, dataset: Dataset, chosen: Sequence[int], batch_size: int, nats_of: Callable[[Batch], float]
 ) -> Evaluation | None:
-    sums, tokens, size = [], 0, 0
+    """Scores the `chosen` examples, or returns None if they predict no token. `nats_of` sums a batch's loss."""
+    sums = []
+    tokens = text_bytes = 0
     for start in range(0, len(chosen), batch_size):
-        some = [rows[i] for i in chosen[start : start + batch_size]]
-        batch = make_batch(some, (batch_size, rows.seq_len))
-        sums.append(float(nats_of(batch)))  # One at a time, as collectives need.
+        examples = [dataset[i] for i in chosen[start : start + batch_size]]
+        batch = make_batch(examples, (batch_size, dataset.seq_len))
+        sums.append(float(nats_of(batch)))  # Waiting here keeps collectives of two batches from overlapping.
         targets = batch.targets[batch.loss_mask > 0]
         tokens += len(targets)
-        size += int(model.tokenizer.byte_counts[targets].sum()) if model.tokenizer else 0
+        if model.tokenizer:
+            text_bytes += int(model.tokenizer.byte_counts[targets].sum())
     if not tokens:
         return None
     nats = math.fsum(sums)
+    bits_per_byte = nats / math.log(2) / text_bytes if text_bytes else None
     with np.errstate(over="ignore"):
-        return Evaluation(
-            nats / tokens, float(np.exp(nats / tokens)), nats / math.log(2) / size if size else None, tokens
-        )
+        return Evaluation(nats / tokens, float(np.exp(nats / tokens)), bits_per_byte, tokens)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

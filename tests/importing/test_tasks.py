@@ -54,7 +54,7 @@ def test_the_command(tmp_path, capsys):
     assert set(scores["results"]) == set(names)
     assert scores["perplexity"] > 100 and scores["results"]["last_word"]["perplexity,none"] > 100  # Random weights.
     assert "truncated from the left to 64 tokens" in printed.err
-    assert "rows of 64 tokens" in printed.err
+    assert "sequences of 64 tokens" in printed.err
 
     few = json.loads(run(capsys, *command, "last_word", "--limit=3", "--num-fewshot=1", "--json").out)
     assert (few["n-shot"], few["n-samples"]["last_word"]["effective"]) == ({"last_word": 1}, 3)
