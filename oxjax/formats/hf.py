@@ -101,11 +101,10 @@ class HFExporter:
     def _added_template(self) -> dict[str, bytes]:
         """Keeps a chat template that the user put in the earlier export, directly or through transformers."""
         path = self.earlier / TEMPLATE_FILE
-        if path.is_file() and path.read_text("utf-8", "replace") != json_in(self.earlier, SETTINGS_FILE).get(
-            "chat_template"
-        ):
-            return {TEMPLATE_FILE: path.read_bytes()}
-        return {}
+        if not path.is_file():
+            return {}
+        ours = json_in(self.earlier, SETTINGS_FILE).get("chat_template")
+        return {} if path.read_text("utf-8", "replace") == ours else {TEMPLATE_FILE: path.read_bytes()}
 
 
 def _common_config(model: TrainedModel, settings: ExportConfig, has_tokenizer: bool) -> Fields:
@@ -180,15 +179,12 @@ def without_twin(cfg: ModelConfig) -> list[str]:
 def modeling_files(settings: ExportConfig) -> dict[str, bytes]:
     """Returns the PyTorch source. `arch_name` is safe to put in it, since the schema allows only an identifier."""
     imports = "".join(f"from .{path.stem} import *\n" for path in SOURCES)
-    named = (
-        {SUBCLASS_FILE: SUBCLASS.format(imports=imports, name=settings.arch_name).encode()}
-        if settings.arch_name
-        else {}
-    )
     sources = {path.name: path.read_bytes() for path in SOURCES}
     for kind in _new_twins():  # transformers copies only the files that the modeling file imports.
         sources["modeling_oxjax.py"] += f"\nfrom .{kind}_oxjax import Twin\n".encode()
-    return sources | named
+    if settings.arch_name:
+        sources[SUBCLASS_FILE] = SUBCLASS.format(imports=imports, name=settings.arch_name).encode()
+    return sources
 
 
 def _write_weights(params: Params, folder: Path, settings: ExportConfig) -> None:

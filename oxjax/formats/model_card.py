@@ -1,11 +1,7 @@
-"""The model card. Names that users chose are escaped, so that they stay text in Markdown and in YAML.
+"""The model card, and the history that it tells: a model's training recipe, its results and its export's settings.
 
-The loss curve of a model card, as SVG.
-
-Where a model comes from, as its export tells it: the recipe, the results and the export's own settings.
-
-It is read from the run, or else from the `training_meta.json` of an earlier export. Of a local path only the last part
-is kept.
+The history is read from the run, or else from the `training_meta.json` of an earlier export. Only the last part of a
+local path is kept. Names that users chose are escaped, so that they stay text in Markdown and in YAML.
 """
 
 import dataclasses
@@ -37,16 +33,17 @@ from oxjax.storage.run_folder import RunFolder
 from oxjax.version import __version__
 
 FORMAT_VERSION = 1
-META = "training_meta.json"
-POINTS = 200  # The most that a curve has.
+FILE, CURVE_FILE, META = "README.md", "loss.svg", "training_meta.json"
+MAX_POINTS = 200  # A loss curve is thinned to this many.
 RECIPE = ("data", "tokenizer", "init", "train", "optim", "schedule", "tst", "loss")
 Curve = tuple[tuple[Natural, float], ...]
+Rows = dict[str, str | None]  # A table of the card. Rows with no value are left out.
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
-    """The last that were logged, which need not be at the model's own step."""
+    """The last metrics that were logged, which need not be from the model's own step."""
 
     step: Natural = 0
     loss: float | None = None
@@ -72,7 +69,8 @@ class History:
 
     def stored(self, step: int) -> dict[str, Any]:
         fields = asdict(self)
-        fields["recipe"] = self.recipe and {name: fields["recipe"][name] for name in RECIPE}
+        if self.recipe:
+            fields["recipe"] = {name: fields["recipe"][name] for name in RECIPE}
         extra = json.loads(fields["settings"].pop("meta_extra"))
         return {"format_version": FORMAT_VERSION, "oxjax_version": __version__, "step": step, "extra": extra, **fields}
 
@@ -131,17 +129,10 @@ def _results(metrics: Path, step: int) -> Results:
     for prefix, others in (("", ["tokens"]), ("val_", ["val_perplexity", "val_bits_per_byte"])):
         if found := [record for record in records if record.get(f"{prefix}loss") is not None]:
             steps, losses = ([record[key] for record in found] for key in ("step", f"{prefix}loss"))
-            curve = tuple((point.step, round(point.mean, 5)) for point in thinned(steps, losses, POINTS))
+            curve = tuple((point.step, round(point.mean, 5)) for point in thinned(steps, losses, MAX_POINTS))
             fields |= {name: found[-1].get(name) for name in (f"{prefix}loss", *others)}
             fields |= {f"{prefix}step": found[-1]["step"], f"{prefix}curve": curve}
     return Results(**fields)
-
-
-CURVE_FILE = "loss.svg"
-
-
-FILE = "README.md"
-Rows = dict[str, str | None]
 
 
 def contents(model: TrainedModel, history: History, config: dict[str, Any], has_tokenizer: bool) -> dict[str, bytes]:
@@ -165,23 +156,24 @@ def contents(model: TrainedModel, history: History, config: dict[str, Any], has_
     ]
     if history.recipe:
         sections += ["## Training", _table(_training(history.recipe, results, model.step))]
-        sections += [f"`{META}` has the whole recipe."] * settings.write_training_meta
+        if settings.write_training_meta:
+            sections.append(f"`{META}` has the whole recipe.")
     drawn = {}
     if results.curve or results.val_curve:
         sections += ["## Results", _table(_scores(results)), f"![The loss by step]({CURVE_FILE})"]
-        drawn = {
-            CURVE_FILE: standalone_svg("loss", {"training": results.curve, "validation": results.val_curve}).encode()
-        }
+        curves = {"training": results.curve, "validation": results.val_curve}
+        drawn[CURVE_FILE] = standalone_svg("loss", curves).encode()
     body = "\n\n".join([*sections, ""]).encode(errors="backslashreplace")
-    return {FILE: body + _seal(body), **drawn}
+    return {FILE: body + _footer(body), **drawn}
 
 
 def is_edited(card: bytes) -> bool:
-    text, length = card.replace(b"\r\n", b"\n"), len(_seal(b""))
-    return text[-length:] != _seal(text[:-length])
+    """A card ends with a hash of its text, which an edit breaks."""
+    text, length = card.replace(b"\r\n", b"\n"), len(_footer(b""))
+    return text[-length:] != _footer(text[:-length])
 
 
-def _seal(body: bytes) -> bytes:
+def _footer(body: bytes) -> bytes:
     digest = hashlib.sha256(body).hexdigest()[:12]
     return f"<!-- oxjax writes this card anew with each export, until it is edited. {digest} -->\n".encode()
 
@@ -214,8 +206,11 @@ def _usage(history: History, config: dict[str, Any], has_tokenizer: bool) -> str
             'ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=40)',
             "print(tokenizer.decode(ids[0], skip_special_tokens=True))",
         ]
-    notes = ["The model's code is in this folder, and needs only PyTorch and transformers 5."] * own
-    notes += ["The tokenizer that made its token ids is not included."] * (not has_tokenizer)
+    notes = []
+    if own:
+        notes.append("The model's code is in this folder, and needs only PyTorch and transformers 5.")
+    if not has_tokenizer:
+        notes.append("The tokenizer that made its token ids is not included.")
     return "\n\n".join(["\n".join(["```python", *lines, "```"]), *notes, "Or in JAX:", command])
 
 
@@ -223,9 +218,9 @@ def _architecture(model: TrainedModel, dtype: str) -> Rows:
     cfg, active = model.model.cfg, costs.active_parameters(model.model)
     rows: Rows = {
         "Layers": f"{cfg.num_layers}, in the pattern `{' '.join(cfg.pattern)}`",
-        "Width": f"{cfg.hidden_size:,}",
-        "Vocabulary": f"{cfg.vocab_size:,}" + ", with the embedding as the head" * cfg.tie_embeddings,
-        "Context": f"{model.context or model.seq_len:,} tokens",
+        "Hidden size": f"{cfg.hidden_size:,}",
+        "Vocabulary": f"{cfg.vocab_size:,}, with tied embeddings" if cfg.tie_embeddings else f"{cfg.vocab_size:,}",
+        "Context length": f"{model.context or model.seq_len:,} tokens",
         "Active parameters": f"{active:,} for each token" if "moe" in cfg.kinds else None,
         "Attention residuals": f"Blocks of {cfg.attn_res_block} sublayers" if cfg.attn_res_block else None,
     }
@@ -243,15 +238,16 @@ def _training(recipe: Config, results: Results, step: int) -> Rows:
     data, train, optim, tst = recipe.data, recipe.train, recipe.optim, recipe.tst
     shares = [f" ({weight / sum(data.weights):.0%})" for weight in data.weights] or [""] * len(data.paths)
     sources = ", ".join(_escaped(path) + share for path, share in zip(data.paths, shares, strict=True))
+    bags = f"Bags of {tst.bag_size} for {tst.phase_fraction:.0%} of the steps"
     muon = f"Muon (`{optim.muon_variant}`) at {optim.muon_rate:g} and " if optim.name == "muon" else ""
     logged = f" by step {results.step:,}" if results.step != step else ""
     return {
         "Data": sources or "The source of Python's standard library",
         "Started from": recipe.init.path and _escaped(recipe.init.path),
-        "Steps": f"{step:,}, of {train.batch_size * train.grad_accum:,} rows of {train.seq_len:,} tokens",
+        "Steps": f"{step:,}, of {train.batch_size * train.grad_accum:,} sequences of {train.seq_len:,} tokens",
         "Tokens": f"{results.tokens:,}{logged}" if results.tokens else None,
         "Optimiser": f"{muon}AdamW at {optim.adamw_rate:g}, on the `{recipe.schedule.name}` schedule",
-        "Token superposition": f"Bags of {tst.bag_size} for {tst.phase_fraction:.0%} of the steps" * (tst.bag_size > 1),
+        "Token superposition": bags if tst.bag_size > 1 else None,
     }
 
 
