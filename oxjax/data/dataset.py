@@ -25,11 +25,12 @@ class Example(NamedTuple):
     @classmethod
     def from_tokens(cls, tokens: np.ndarray, delimiter: int | None = None) -> Self:
         """Derives the document boundaries from a delimiter, which is the last token of each document."""
-        starts = np.zeros(len(tokens), np.int32)
+        if delimiter is None:
+            return cls(tokens, np.ones(len(tokens), np.int32))
+        starts = np.empty(len(tokens), np.int32)
         starts[0] = 1
-        if delimiter is not None:
-            starts[1:] = tokens[:-1] == delimiter
-        return cls(tokens, np.add.accumulate(starts, out=starts))
+        starts[1:] = tokens[:-1] == delimiter
+        return cls(tokens, np.add.accumulate(starts, dtype=np.int32))
 
 
 class Dataset(Protocol):

@@ -216,7 +216,10 @@ def _unwrap(values: Iterator[tuple[int, Any]], column: str | None) -> Iterator[t
 def _lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """Yields numbered lines. None stands for one beyond MAX_RECORD, which is never held whole."""
     for number, line in enumerate(iter(functools.partial(file.readline, MAX_RECORD + 1), ""), 1):
-        yield number, None if len(line) > MAX_RECORD and not line.endswith("\n") else line
+        if len(line) <= MAX_RECORD or line.endswith("\n"):
+            yield number, line
+            continue
+        yield number, None
         while line and not line.endswith("\n"):
             line = file.readline(BLOCK)
 
