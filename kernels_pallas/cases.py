@@ -25,13 +25,13 @@ TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Its fields are plain JSON."""
+    """An operation with its sizes and options. The fields are plain JSON."""
 
     operation: str
     dtype: str
     sizes: dict[str, int]
     options: dict[str, Any] = field(default_factory=dict)
-    documents: int = 3  # In a row, on average.
+    documents: int = 3  # In a sequence, on average.
 
     def __str__(self) -> str:
         return " ".join([self.operation, *(f"{axis}={size}" for axis, size in self.sizes.items())])
@@ -64,7 +64,7 @@ class Case:
         return {name: argument.axes for name, argument in self._op.arguments(self.sizes, self.options).items()}
 
     def draw(self, key: Array) -> tuple[Array, dict[str, Array]]:
-        """The segment ids (or the positions, or the sizes of the groups), and the differentiable arguments."""
+        """Draws the segment ids (or the positions, or the sizes of the groups), and the differentiable arguments."""
         arguments = self._op.arguments(self.sizes, self.options)
         key, *keys = jax.random.split(key, len(arguments) + 1)
         arrays = {}
@@ -103,11 +103,11 @@ class Case:
         return self._checked(f"BT{head}" if first else f"B{head}")[: x.ndim]
 
     def _checked(self, axes: str) -> tuple[slice, ...]:
-        """The last rows and heads, and those heads' groups."""
+        """Selects the last sequences and heads, and those heads' groups."""
         heads = self.sizes.get("H", 1)
         in_group = heads // self.sizes.get("G", heads)
         groups = max(1, self._op.checked_heads // in_group)
-        kept = {"B": self._op.checked_rows, "G": groups, "H": min(self._op.checked_heads, groups * in_group)}
+        kept = {"B": self._op.checked_batch, "G": groups, "H": min(self._op.checked_heads, groups * in_group)}
         kept = kept if "B" in self.sizes else {}
         return tuple(slice(-kept.get(axis, 0), None) for axis in axes)
 
@@ -140,7 +140,7 @@ class Case:
         return [jnp.zeros_like(x).at[part].set(x[part]) for x, part in zip(cotangents, parts, strict=True)]
 
     def errors(self, implementation: str) -> dict[str, float]:
-        """Of each output and gradient in the checked part, relative to the reference in float32. NaN counts as ∞."""
+        """Returns the error of each output and gradient, relative to the float32 reference. NaN counts as ∞."""
         ids, arrays, cotangents = self.inputs
         results = self.program(implementation, ids, arrays, jax.jit(self._only_checked)(cotangents))
         found = _in_float64(jax.jit(self._checked_results)(*results))
@@ -151,12 +151,12 @@ class Case:
         return {name: float(np.inf if np.isnan(error) else error) for name, error in errors.items()}
 
     def repeats(self, implementation: str) -> bool:
-        """Whether two runs agree to the bit, in all rows. A race shows here first."""
+        """Whether two runs agree to the bit, in all sequences. A race shows here first."""
         first, second = (jax.tree.leaves(self.program(implementation, *self.inputs)) for _ in range(2))
         return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in zip(first, second, strict=True))
 
     def seconds(self, implementation: str) -> float:
-        """For the forward and the backward pass together."""
+        """Times the forward and the backward pass together."""
         return median_seconds(lambda: self.program(implementation, *self.inputs))
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from kernels_pallas.residual_norm import Mixture
-from kernels_pallas.rows import starts
+from kernels_pallas.sequences import starts
 
 Sizes = dict[str, int]
 Options = dict[str, Any]
@@ -19,7 +19,7 @@ Options = dict[str, Any]
 class Argument(NamedTuple):
     axes: str  # A digit stands for an axis of that size.
     of_noise: Callable[[Array], Array] = lambda z: z  # Which is standard normal.
-    dtype: str | None = None  # None is the compute type.
+    dtype: str | None = None  # None is the dtype of the case.
 
 
 def mild(axes: str) -> Argument:
@@ -61,7 +61,7 @@ class Operation:
     folder: str = ""  # By default, the one of its name.
     outputs: ClassVar[tuple[str, ...]] = ("output", "final_state")  # Any further ones are numbered.
     differentiable: ClassVar[bool] = True
-    checked_rows: ClassVar[int] = 2  # The references keep a state for every token, so they cannot take a whole batch.
+    checked_batch: ClassVar[int] = 2  # The references keep a state for every token, so they cannot take it all.
     checked_heads: ClassVar[int] = 8
 
     def arguments(self, sizes: Sizes, options: Options) -> dict[str, Argument]:
@@ -136,7 +136,7 @@ class GroupedMatmul(Operation):
 class ShortConv(Operation):
     """It has a bias unless the option `bias` is false."""
 
-    checked_rows = 16  # A block spreads that many sequences over its warps.
+    checked_batch = 16  # A block spreads that many sequences over its warps.
 
     def arguments(self, sizes: Sizes, options: Options) -> dict[str, Argument]:
         return {name: argument for name, argument in self.usual.items() if options.get(name, True)}
@@ -162,7 +162,7 @@ class CrossEntropy(Operation):
 
     outputs = ("logsumexp", "gradient")
     differentiable = False
-    checked_rows = 64
+    checked_batch = 64
 
     def ids(self, key: Array, sizes: Sizes, options: Options, documents: int) -> Array:
         return jax.random.randint(key, (sizes["B"], sizes["S"]), 0, options["vocab_size"])
@@ -215,7 +215,7 @@ def _positions(starts: Array) -> Array:
 
 def _starts(key: Array, sizes: Sizes, documents: int) -> Array:
     starts = jax.random.bernoulli(key, (documents - 1) / sizes["T"], (sizes["B"], sizes["T"]))
-    return starts.at[-1, sizes["T"] // 3].set(documents > 1)  # So that the checked rows have a boundary.
+    return starts.at[-1, sizes["T"] // 3].set(documents > 1)  # The checked sequences need a boundary.
 
 
 _DECAY_INPUT = Argument("BTHK", lambda z: 2 * z - 4)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.attention.packing import Packing
 from kernels_pallas.dispatch import PALLAS, UNSHARDED, Implementation, MeshAxes, operation, per_device, select
-from kernels_pallas.rows import starts
+from kernels_pallas.sequences import starts
 
 
 @operation

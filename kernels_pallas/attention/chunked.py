@@ -2,7 +2,7 @@
 
 The backward pass is FlashAttention's (arXiv 2205.14135): it recomputes a block's weights from their log-sum-exp, so
 nothing of size T × T is kept. The R heads of a group are stacked as extra query rows and share one matrix product.
-Axes: N is rows × groups, I a block's queries × R, and J its keys.
+Axes: N is batch × groups, I a block's queries × R, and J its keys.
 """
 
 import functools
@@ -16,7 +16,7 @@ from kernels_pallas.precision import additive_mask, matmul, platform
 
 BLOCK = 128
 MAX_BLOCKS = 16  # The loop is unrolled, since each block has its own shape; this bounds the time to compile it.
-KEPT = 512  # A CPU has more memory than arithmetic to spare, so it keeps the weights of a row's first queries.
+KEPT = 512  # A CPU has more memory than arithmetic to spare, so it keeps the weights of the first queries.
 
 
 def attention(

@@ -1,4 +1,4 @@
-"""cuDNN's flash attention. It takes no segment ids, so the documents reach it as a mask of T × T for each row."""
+"""cuDNN's flash attention. It takes no segment ids, so the documents reach it as a mask of T × T for each sequence."""
 
 import jax
 from jaxtyping import Array, Float, Int

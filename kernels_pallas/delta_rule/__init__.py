@@ -31,8 +31,8 @@ def delta_rule(
 
     `g` is the float32 log-decay; or, given `gate` = (A_log, dt_bias), the f from which `reference.log_decay` forms it.
     With b = w = β, one number for each head and token, this is KDA (arXiv 2510.26692). With one such g as well, it is
-    Gated DeltaNet (arXiv 2412.06464). `segment_ids` never decrease along a row, and `state` belongs to the document
-    of the row's first token. Only the chunked form has a choice of `chunk_size`.
+    Gated DeltaNet (arXiv 2412.06464). `segment_ids` never decrease along a sequence, and `state` belongs to the
+    document of its first token. Only the chunked form has a choice of `chunk_size`.
     """
     if state is None:
         state = jnp.zeros((len(k), *k.shape[2:], v.shape[-1]), jnp.float32)

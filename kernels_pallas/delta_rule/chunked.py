@@ -11,7 +11,7 @@ that parts it. With p the last token of the earlier half, exp(G_i − G_p) and e
 each folds into one side of a product.
 
 The backward pass keeps the inputs and each chunk's S, Q and (I + A)⁻¹, and recomputes the rest.
-Axes: N rows × heads, I and J tokens of a chunk, Z levels.
+Axes: N batch × heads, I and J tokens of a chunk, Z levels.
 """
 
 import functools
@@ -25,7 +25,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.delta_rule.reference import log_decay
 from kernels_pallas.precision import matmul
-from kernels_pallas.rows import in_chunks
+from kernels_pallas.sequences import in_chunks
 
 KEPT = "chunk_matrices"
 _exact = functools.partial(jnp.einsum, precision="highest")

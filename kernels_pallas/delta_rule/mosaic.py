@@ -16,7 +16,7 @@ from kernels_pallas.delta_rule.mosaic_decay import WIPE, Decay
 from kernels_pallas.delta_rule.mosaic_gates import Inputs
 from kernels_pallas.mosaic.launch import check_operands, check_shapes
 from kernels_pallas.mosaic.tiles import BLOCK, pad
-from kernels_pallas.rows import starts
+from kernels_pallas.sequences import starts
 
 MAX_HEAD_SIZE = 128  # The state stays in registers, and a chunk's values in shared memory.
 

@@ -29,7 +29,7 @@ def mamba3(
     """Returns the outputs and the final state. `b` and `c` are already rotated.
 
     `gamma` weighs a token's own write and `rho` that of the token before it; they and `log_decay` are float32.
-    `segment_ids` never decrease along a row, and `state` belongs to the document of the row's first token. `ssd`
+    `segment_ids` never decrease along a sequence, and `state` belongs to the document of its first token. `ssd`
     does the work, except in the reference and in MIMO's chunked form. `chunk_size` counts tokens × R.
     """
     if state is None:

@@ -6,7 +6,7 @@ The state that enters a chunk is Ŝ = S + ρ_1 Z_0. With E and e as in SSD's chu
     Ŝ' = e_L Ŝ + Σ_j E_Lj (γ_j + ρ_{j+1}) Z_j
 
 MIMO's inputs are R times as large as SISO's, so chunks run in turn, in the cache, and the backward pass keeps only Ŝ.
-Axes: M rows × heads, I and J the L × R ranks of a chunk's tokens.
+Axes: M batch × heads, I and J the L × R ranks of a chunk's tokens.
 """
 
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import matmul
-from kernels_pallas.rows import in_chunks
+from kernels_pallas.sequences import in_chunks
 
 
 def mamba3(

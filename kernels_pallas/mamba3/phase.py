@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-CHUNK = 32  # No sum exceeds this many half turns, so φ is as fine at the end of a long row as at its start.
+CHUNK = 32  # No sum exceeds this many half turns, so φ is as fine at a long sequence's end as at its start.
 
 
 def phase(
     step: Float[Array, "B T H M"], segment_ids: Int[Array, "B T"], start: Float[Array, "B H M"] | None = None
 ) -> Float[Array, "B T H M"]:
-    """In [−π, π] and float32. `start` belongs to the document of the row's first token."""
+    """Returns float32 angles in [−π, π]. `start` belongs to the document of the sequence's first token."""
     (batch, length), size = segment_ids.shape, min(CHUNK, step.shape[1])
     padding = (0, 0), (0, -length % size)
     turns = jnp.pad(_wrap(step / (2 * jnp.pi)).reshape(batch, length, -1), (*padding, (0, 0)))

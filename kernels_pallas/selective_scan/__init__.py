@@ -23,7 +23,7 @@ def selective_scan(
     """Returns the outputs and the final state.
 
     `dt` is the step size Δ and `a` is negative; they and the states are float32. `segment_ids` never decrease along
-    a row, and `state` belongs to the document of the row's first token. Channels are sharded as heads are. Only the
+    a sequence, and `state` belongs to the document of its first token. Channels are sharded as heads are. Only the
     chunked form has a choice of `chunk_size`.
     """
     if state is None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.rows import in_chunks, starts
+from kernels_pallas.sequences import in_chunks, starts
 
 Tokens = tuple[Array, ...]  # Time first: x, Δ, b, c, and whether each token continues a document.
 

@@ -29,7 +29,7 @@ from kernels_pallas.mosaic.tiles import (
     per_row,
     zeros,
 )
-from kernels_pallas.rows import starts
+from kernels_pallas.sequences import starts
 
 WIDTH, RUN = 16, 8  # A run's states and decays fit in registers.
 

@@ -27,7 +27,7 @@ def short_conv(
 
 
 def _shifted(x: Array, before: int, after: int) -> list[Array]:
-    """x_{t−before}, ..., x_{t+after}, with zeros beyond the row."""
+    """x_{t−before}, ..., x_{t+after}, with zeros beyond the sequence."""
     padded = unfused(jnp.pad(x, ((0, 0), (before, after), (0, 0), (0, 0))))
     return [padded[:, i : i + x.shape[1]] for i in range(before + after + 1)]
 

@@ -21,9 +21,9 @@ def ssd(
 ) -> tuple[Float[Array, "B T H P"], Float[Array, "B H P N"]]:
     """Returns the outputs and the final state.
 
-    `x` already includes the step size Δ. `segment_ids` never decrease along a row, and `state` belongs to the
-    document of the row's first token. `log_decay` and the states are float32. Only the chunked form has a choice
-    of `chunk_size`.
+    `x` already includes the step size Δ. `segment_ids` never decrease along a sequence, and `state` belongs to the
+    document of its first token. `log_decay` and the states are float32. Only the chunked form has a choice of
+    `chunk_size`.
     """
     if state is None:
         state = jnp.zeros((x.shape[0], *x.shape[2:], b.shape[-1]), jnp.float32)

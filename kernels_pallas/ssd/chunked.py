@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.precision import additive_mask, matmul
-from kernels_pallas.rows import in_chunks
+from kernels_pallas.sequences import in_chunks
 
 
 def ssd(

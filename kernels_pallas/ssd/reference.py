@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.rows import starts
+from kernels_pallas.sequences import starts
 
 
 def ssd(

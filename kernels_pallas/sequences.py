@@ -1,4 +1,4 @@
-"""What the scans ask of a row of tokens: where its documents start, and its chunks."""
+"""What the scans need of a sequence: where its documents start, and its chunks."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 
 def starts(segment_ids: Int[Array, "B T"]) -> Bool[Array, "B T"]:
-    """Whether a token is in another document than the one before it. A row's first token is not."""
+    """Returns whether each token is in another document than the one before it. The first token is not."""
     return jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0
 
 
