@@ -78,7 +78,11 @@ class Operation:
     def describe(self, args: Sequence[Any], options: Options) -> tuple[dict[str, Array], Sizes, Options]:
         """Takes a model's call apart: its arrays by their axes, the sizes that those do not show, and its options."""
         layouts = [argument.axes for name, argument in self.usual.items() if name != "state"]
-        return {axes: x for axes, x in zip(layouts, args, strict=False) if x is not None}, {}, options
+        arrays: dict[str, Array] = {}
+        for axes, x in zip(layouts, args, strict=False):
+            if x is not None:
+                arrays.setdefault(axes, x)  # The first gives the dtype. A later one of its shape may be float32.
+        return arrays, {}, options
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -61,7 +61,7 @@ def test_wrong_crashing_and_hanging_candidates_are_rejected_and_training_goes_on
         "aborts for attention failed: crashed (Abort",
         "hangs for attention failed: no result in 5 s",
         "forgets_documents for attention wrong: ",
-        "drops_a_gradient for attention wrong: d_k is off by 1,",
+        "drops_a_gradient for attention wrong: d_packed is off by",
         "pallas for attention wrong: two runs on the same inputs differ",
     ):
         assert report in line
@@ -253,7 +253,7 @@ from oxjax.training import plan
 from tests.helpers import tiny
 autotune.candidates = lambda *_: ["pallas", "cudnn", "chunked"]
 for best in ("chunked", "chunked") if me else ("cudnn", "pallas"):
-    autotune.Trials.run = lambda _, case, name, limit: autotune.Trial("passed", "", 0, 2 - (name == best))
+    autotune.Trials.run = lambda _, case, name, limit: autotune.Trial("passed" if name == best else "refused")
     print("chose", plan.make_plan(tiny({"mesh.data": 2}, pattern=("gqa",)), 20).model.implementation("attention"))
 """
 
