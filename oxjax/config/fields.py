@@ -173,6 +173,8 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         if len(items) != len(kinds):
             raise UserError(f"{name}={value!r} must have {len(kinds)} values")
         return tuple(convert(kind, item, name) for kind, item in zip(kinds, items, strict=True))
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if type(value) is kind and (kind is not float or math.isfinite(value)):
         return value  # Presets and saved configs end here, and so do not wait for pydantic's import.
     try:
@@ -189,12 +191,14 @@ def _adapter(kind: Any) -> Any:
 
 
 def _prepared(kind: Any, value: Any) -> Any:
-    """Covers the three places where a config differs from pydantic's lax mode."""
+    """Covers the places where a config differs from pydantic's lax mode."""
     if kind in (int, float, bool) and not isinstance(value, str) and isinstance(value, bool) != (kind is bool):
         raise ValueError("a switch is not a number")
-    if kind is int and isinstance(value, str) and math.isfinite(float(value)):
-        return decimal.Decimal(value)  # It reads 1e9, and unlike a float it keeps every digit.
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if kind is int and isinstance(value, str | float):
+        number = decimal.Decimal(value)  # It reads 1e9, and unlike a float it keeps every digit.
+        if abs(number.adjusted()) < 100:  # Expanding 1e-999999999 would take hours.
+            return number
+    return value.strip() if kind is bool and isinstance(value, str) else value
 
 
 def _is_optional(kind: Any) -> bool:

@@ -68,6 +68,7 @@ def test_an_item_keeps_its_own_brackets(text, tokens):
         ({"optim.muon_lr": "nan"}, "must be a finite number"),
         ({"train.seq_len": True}, "train.seq_len=True must be a whole number"),
         ({"train.seq_len": "1e999999999"}, "must be a whole number"),
+        ({"train.seq_len": "1e-999999999"}, "must be a whole number"),
         ({"train.remat": 2}, "train.remat=2 must be true or false"),
         ({"optim.name": "adam"}, "did you mean adamw"),
         ({"model.gqa.kv_heads": 3}, "^model.gqa.kv_heads=3 must divide heads=4$"),
