@@ -39,7 +39,8 @@ def test_an_error_in_the_next_batch_costs_no_step(tmp_path, monkeypatch):
     as_bags, calls = Batch.as_bags, []
 
     def fail_at_the_fourth(batch, size):
-        calls.append(1)
+        if batch.segment_ids.any():  # The step is compiled for an empty batch.
+            calls.append(1)
         if len(calls) == 4:
             raise oxjax.UserError("a bad token")
         return as_bags(batch, size)
