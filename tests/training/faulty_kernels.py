@@ -43,8 +43,13 @@ def races(q, *rest):
 FAULTY = {f.__name__: f for f in (refuses, aborts, hangs, forgets_documents, drops_a_gradient)} | {"pallas": races}
 
 
-def select(operation, implementation):
-    return (FAULTY | {"sound": sound, "chunked": sound, "reference": reference})[implementation]
+def select(operation, implementation, name=None):
+    attend = (FAULTY | {"sound": sound, "chunked": sound, "reference": reference})[implementation]
+
+    def fused(packed, v, norms, positions, segment_ids, packing, window):
+        return attend(*packing.unpack(packed, v, norms, positions), segment_ids, packing.size**-0.5, window)
+
+    return fused if name == "qkv_attention" else attend
 
 
 def install(*_):
