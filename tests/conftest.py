@@ -12,6 +12,8 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or `datasets` reports each fold
 import jax
 import pytest
 
+from oxjax.config import plugins
+from oxjax.config.model import BUILT_IN
 from oxjax.main import main
 from tests.helpers import prose
 from tests.hub_server import hub  # noqa: F401 (a fixture)
@@ -59,3 +61,11 @@ def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "story.txt"
     path.write_text(prose(6000), encoding="utf-8")
     return path
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    """A layer that one test registers would otherwise be a config section in every later one."""
+    yield
+    for kind in plugins.REGISTERED.keys() - {*BUILT_IN, *plugins.PACKAGED}:
+        del plugins.REGISTERED[kind]

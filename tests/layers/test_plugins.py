@@ -34,9 +34,6 @@ def forget():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my_model.py").write_text(SOURCE, "utf-8")
-    forget()
-    yield
-    forget()
 
 
 def load(old="", new=""):

@@ -103,7 +103,7 @@ def test_info_compiles_the_step_without_a_kernel_that_aborts_the_compiler(capsys
         "short_conv": "pallas",
         "residual_norm": "pallas",
     }
-    assert "pallas for mamba2 does not compile: crashed" in facts["kernel_note"]
+    assert "pallas for ssd does not compile: crashed" in facts["kernel_note"]
     assert facts["collectives"]["all-reduce"]["bytes"] >= 2 * facts["parameters"]  # Each gradient, in 16 bits or more.
     assert 3 * facts["weight_bytes"] < facts["memory_bytes"] < facts["usable_memory_bytes"] < 1e8
     assert facts["largest_batch_size"] > 4
