@@ -81,7 +81,7 @@ def test_the_micro_batch_shrinks_if_autotuning_rejects_the_kernels(monkeypatch):
     monkeypatch.setattr(plan, "choose", lambda *_: ({}, "all rejected"))
     chunked = make_plan(config, 50_304, devices)
     assert (expected.micro_batch_size, chunked.micro_batch_size) == (32, 16)
-    assert chunked.memory_estimate() < chunked.memory_limit < chunked.memory_estimate(32)
+    assert chunked.memory_estimate() < fitting.ESTIMATED_SHARE * chunked.memory_limit < chunked.memory_estimate(32)
 
 
 def test_a_benchmark_measures_the_size_that_it_names(monkeypatch):
