@@ -15,6 +15,7 @@ import enum
 import functools
 import json
 import math
+import numbers
 import operator
 import os
 import re
@@ -26,6 +27,7 @@ from oxjax.errors import UserError, suggest
 
 T = TypeVar("T")
 SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -173,32 +175,33 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         if len(items) != len(kinds):
             raise UserError(f"{name}={value!r} must have {len(kinds)} values")
         return tuple(convert(kind, item, name) for kind, item in zip(kinds, items, strict=True))
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if type(value) is kind and (kind is not float or math.isfinite(value)):
-        return value  # Presets and saved configs end here, and so do not wait for pydantic's import.
     try:
-        return _adapter(kind).validate_python(_prepared(kind, value))
+        return _scalar(kind, value) if kind in TYPE_NAMES else _adapter(kind).validate_python(value)
     except (ValueError, ArithmeticError):
         raise UserError(f"{name}={value!r} must be {TYPE_NAMES.get(kind, kind)}") from None
 
 
+def _scalar(kind: type, value: Any) -> Any:
+    """Reads the four plain types without pydantic, whose import would add half again to the wait for an error."""
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    word = str(value).strip().lower() if isinstance(value, str | bool) else None
+    if kind is bool and word in SWITCHES:
+        return SWITCHES[word]
+    if kind in (int, float) and isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+        # A Decimal reads 1e9, and unlike a float it keeps every digit of an integer.
+        number: Any = decimal.Decimal(value) if isinstance(value, str) else value
+        if math.isfinite(number) and (kind is float or number == int(number)):
+            return kind(number)
+    raise ValueError(value)
+
+
 @functools.cache
 def _adapter(kind: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter
+    """Any other type that a user's section declares is left to pydantic."""
+    from pydantic import TypeAdapter
 
-    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
-
-
-def _prepared(kind: Any, value: Any) -> Any:
-    """Covers the places where a config differs from pydantic's lax mode."""
-    if kind in (int, float, bool) and not isinstance(value, str) and isinstance(value, bool) != (kind is bool):
-        raise ValueError("a switch is not a number")
-    if kind is int and isinstance(value, str | float):
-        number = decimal.Decimal(value)  # It reads 1e9, and unlike a float it keeps every digit.
-        if abs(number.adjusted()) < 100:  # Expanding 1e-999999999 would take hours.
-            return number
-    return value.strip() if kind is bool and isinstance(value, str) else value
+    return TypeAdapter(kind)
 
 
 def _is_optional(kind: Any) -> bool:

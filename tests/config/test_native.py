@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from oxjax import Config, UserError, load_config
+from oxjax.config.fields import build
 from oxjax.config.load import save_config, with_absolute_paths, write_config
 from oxjax.config_loader import Source
 from oxjax.files import presets
@@ -152,7 +153,7 @@ from oxjax.main import main
 for command in {commands!r}:
     with contextlib.suppress(SystemExit):
         assert main(command) == 2
-assert "jax" not in sys.modules
+assert not {{"jax", "pydantic"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -178,3 +179,10 @@ def test_none_is_text_in_a_file_and_unsets_in_a_flag():
 def test_yamls_older_words_for_a_switch():
     Path("mine.yaml").write_text("train: {remat: yes}\ndata: {doc_masking: off}\nsample: {prompt: no}\n")
     assert_fields(load_config("mine.yaml"), {"train.remat": True, "data.doc_masking": False, "sample.prompt": "no"})
+
+
+def test_a_section_may_declare_any_type_that_pydantic_knows():
+    section = dataclasses.make_dataclass("Section", [("sizes", list[int])])
+    assert build(section, {"sizes": ["1", 2]}).sizes == [1, 2]
+    with pytest.raises(UserError, match=r"mine.sizes=\['x'\] must be list\[int\]"):
+        build(section, {"sizes": ["x"]}, "mine.")
