@@ -16,6 +16,7 @@ from oxjax.cli.arguments import HUB, add_command, add_config, add_flags, load, o
 from oxjax.cli.info import run_bench
 from oxjax.compat import oxidizr
 from oxjax.compat.krill import RESUME
+from oxjax.config import plugins
 from oxjax.config.fields import Count, Rule, convert
 from oxjax.config.schema import Config, InitConfig
 from oxjax.config_loader import Loaded, Source
@@ -136,6 +137,9 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
     lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
     if not (result.workdir / "tokenizer_config.json").exists():
         lines[-1] += " --tokenizer PATH"
+    own = [kind for kind in config.model.extra_kinds if kind not in plugins.PACKAGED]
+    for plugin in dict.fromkeys(plugins.REGISTERED[kind].source for kind in own):
+        lines[-1] += f" --plugin {shlex.quote(plugin)}"
     if not result.steps_taken:
         flag = "--steps" if source.format is oxidizr or vars(args)["--steps"] else "--max-steps"
         instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""

@@ -53,7 +53,7 @@ def test_a_plugin_trains_resumes_generates_and_exports_and_is_never_imported_una
 
     run("train", TINY, *FLAGS, "--data", text_file, "--workdir=run", "--max-steps=2")
     assert json.loads(Path("run/config.json").read_text())["model"]["retention"] == {"heads": 4, "head_dim": 8}
-    run("train", "run", "--max-steps=3")
+    assert f"--plugin {Path('my_model.py').resolve()}" in run("train", "run", "--max-steps=3")
     assert [record["step"] for record in records(Path("run"), "loss")] == [1, 2, 3]
     run("pack", "run", "--output=export")
     run("report", "run")

@@ -102,6 +102,7 @@ def test_info_compiles_the_step_without_a_kernel_that_aborts_the_compiler(capsys
         "attention": "pallas",
         "short_conv": "pallas",
         "residual_norm": "pallas",
+        "cross_entropy": "pallas",
     }
     assert "pallas for ssd does not compile: crashed" in facts["kernel_note"]
     assert facts["collectives"]["all-reduce"]["bytes"] >= 2 * facts["parameters"]  # Each gradient, in 16 bits or more.
