@@ -99,14 +99,16 @@ def optimizer_of(cfg: OptimConfig, weight: Weight) -> str:
     return "adamw" if cfg.skinny_to_adamw and long >= SKINNY * short else "muon"
 
 
-def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLike) -> optax.GradientTransformation:
+def make_optimizer(
+    cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLike
+) -> optax.GradientTransformationExtraArgs:
     """Its updates are at the peak learning rates, and the step scales them by the schedule. `dtype` is for matmuls."""
 
-    def clip(grads: Any, _: Any) -> Any:
-        if cfg.grad_clip is None:
-            return grads
-        factor = jnp.minimum(1, cfg.grad_clip / (optax.tree.norm(grads) + 1e-6))
-        return jax.tree.map(lambda g: factor * g, grads)
+    def clip(grads: Any, state: Any, params: Any = None, *, grad_scale: Any = 1.0) -> tuple[Any, Any]:
+        factor = grad_scale
+        if cfg.grad_clip is not None:
+            factor *= jnp.minimum(1, cfg.grad_clip / (grad_scale * optax.tree.norm(grads) + 1e-6))
+        return optax.tree.scale(factor, grads), state
 
     decays = {name: cfg.decay_everything or weight.role in DECAYED for name, weight in weights.items()}
     optimizers = {
@@ -115,4 +117,5 @@ def make_optimizer(cfg: OptimConfig, weights: dict[str, Weight], dtype: DTypeLik
         "none": optax.set_to_zero(),
     }
     labels = {name: optimizer_of(cfg, weight) for name, weight in weights.items()}
-    return optax.chain(optax.stateless(clip), optax.partition(optimizers, labels))
+    clipping = optax.GradientTransformationExtraArgs(optax.init_empty_state, clip)
+    return optax.chain(clipping, optax.partition(optimizers, labels))

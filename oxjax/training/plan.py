@@ -51,7 +51,7 @@ class Plan(Layout):
         return trainable_weights(self.model.weights, self.config.train.freeze)
 
     @functools.cached_property
-    def optimizer(self) -> optax.GradientTransformation:
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
         return make_optimizer(self.config.optim, self.trainable, self.model.dtype)
 
     @functools.cached_property

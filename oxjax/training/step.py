@@ -95,8 +95,11 @@ def from_named(like: TrainState, leaves: dict[str, Any]) -> TrainState:
 
 def gradients(
     model: Model, objective: Objective, trainable: Params, frozen: Params, batch: Batch, scale: Any = 1.0
-) -> tuple[Params, Metrics]:
-    """Returns the gradient of the mean loss over `batch`, whose first axis counts micro-batches, and mean metrics."""
+) -> tuple[Params, jax.Array, Metrics]:
+    """Returns summed gradients, the factor that makes them those of the mean loss, and the mean metrics.
+
+    The first axis of `batch` counts micro-batches. Clipping applies the factor, which saves a pass over the gradients.
+    """
     # The total weight is known only after the loop. Dividing by the targets meanwhile keeps float16 in range.
     targets = jnp.maximum(batch.loss_mask.sum(), 1)
     batch = batch._replace(loss_mask=equalise_slots(batch.loss_mask))
@@ -123,7 +126,7 @@ def gradients(
     weight, metrics = jax.tree.map(lambda x: x.sum(0), sums)
     weight = jnp.where(weight > 0, weight, 1)
     means = {name: x if name == "load" else x / weight for name, x in metrics.items()}
-    return optax.tree.scale(targets / weight / scale, grads), means
+    return grads, targets / weight / scale, means
 
 
 def _balance_experts(model: Model, params: Params, load: dict[int | None, jax.Array]) -> Params:
@@ -138,7 +141,11 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 
 
 def make_step(
-    model: Model, objective: Objective, optimizer: optax.GradientTransformation, mesh: Mesh, shardings: TrainState
+    model: Model,
+    objective: Objective,
+    optimizer: optax.GradientTransformationExtraArgs,
+    mesh: Mesh,
+    shardings: TrainState,
 ) -> jax.stages.Wrapped:
     """Returns the jitted step. It takes the schedule's factor for the learning rates, and donates its state."""
     scaled = jnp.dtype(model.dtype) == jnp.float16
@@ -146,11 +153,11 @@ def make_step(
     def train_step(state: TrainState, batch: Batch, factor: float) -> tuple[TrainState, Metrics]:
         scale = state.scale.loss_scale if scaled else 1.0
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            grads, metrics = gradients(model, objective, state.trainable, state.frozen, batch, scale)
-            updates, moments = optimizer.update(grads, state.optimizer, state.trainable)
+            grads, grad_scale, metrics = gradients(model, objective, state.trainable, state.frozen, batch, scale)
+            updates, moments = optimizer.update(grads, state.optimizer, state.trainable, grad_scale=grad_scale)
         params = optax.tree.add_scale(state.trainable, factor, updates)
         params = _balance_experts(model, params, metrics.get("load", {}))
-        metrics["grad_norm"] = optax.tree.norm(grads)
+        metrics["grad_norm"] = grad_scale * optax.tree.norm(grads)
         if scaled:
             metrics["loss_scale"] = scale
         finite = jnp.isfinite(metrics["grad_norm"])

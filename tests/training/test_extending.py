@@ -37,7 +37,8 @@ def mean_gradients(objective, shape, devices=1):
     plan = lay_out(tiny(SMALLEST | {"mesh.data": devices}), 20)
     with jax.set_mesh(plan.mesh):
         run = jax.jit(lambda params, batch: gradients(plan.model, objective, params, {}, batch))
-        return jax.device_get(run(random_params(plan.model.weights), make_batch(UNEVEN, shape)))
+        grads, factor, metrics = jax.device_get(run(random_params(plan.model.weights), make_batch(UNEVEN, shape)))
+    return {name: factor * g for name, g in grads.items()}, metrics
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from oxjax.config.schema import OptimConfig, ScheduleConfig
 from oxjax.files import presets
 from oxjax.model.decoder import Model
 from oxjax.model.params import Role, Weight, ones
-from oxjax.training.optimizer import _newton_schulz, learning_rate_factor, make_optimizer, optimizer_of
+from oxjax.training.optimizer import _newton_schulz, make_optimizer, optimizer_of
+from oxjax.training.schedule import learning_rate_factor
 from tests.helpers import Vectors, assert_close
 
 
