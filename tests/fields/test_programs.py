@@ -11,8 +11,8 @@ from oxjax.config.schema import why_unused
 from oxjax.config_loader import Source
 from oxjax.data.corpus import vocab_size_of
 from oxjax.data.dataset import make_batch
-from oxjax.training.schedule import learning_rate_factor
 from oxjax.training.plan import lay_out
+from oxjax.training.schedule import learning_rate_factor
 from tests.helpers import random_params
 
 pytestmark = pytest.mark.xdist_group("programs")
