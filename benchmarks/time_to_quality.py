@@ -18,7 +18,6 @@ import numpy as np
 
 import oxjax
 from benchmarks.measuring import measure, train
-from oxjax.config.schema import LossConfig
 from oxjax.data.corpus import Corpus, prepare_corpus
 from oxjax.evaluation.perplexity import score
 from oxjax.runtime import devices
@@ -44,7 +43,7 @@ def full_rows(corpus: Corpus) -> range:
 def bits_per_byte(run: Path, corpus: Corpus) -> float:
     """Of the final weights, in float32."""
     model = oxjax.load_model(run, checkpoint="final", dtype="float32")
-    return score(model, corpus.held_out, full_rows(corpus), 4, LossConfig()).bits_per_byte
+    return score(model, corpus.held_out, full_rows(corpus), 4).bits_per_byte
 
 
 def main() -> None:

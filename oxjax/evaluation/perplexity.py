@@ -59,17 +59,24 @@ def evaluate(
     reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
     cfg = build(DataConfig, reading | {"separator": separator, "doc_masking": model.doc_masking})
     dataset = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, model.vocab_size).dataset(seq_len)
-    nats_of = functools.partial(_nats, model.model, LossConfig(), model.params)
-    result = score(model, dataset, range(len(dataset)), min(batch_size, len(dataset)) or 1, nats_of)
+    result = score(model, dataset, range(len(dataset)), min(batch_size, len(dataset)) or 1)
     if result is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
 
 
 def score(
-    model: TrainedModel, dataset: Dataset, chosen: Sequence[int], batch_size: int, nats_of: Callable[[Batch], float]
+    model: TrainedModel,
+    dataset: Dataset,
+    chosen: Sequence[int],
+    batch_size: int,
+    nats_of: Callable[[Batch], float] | None = None,
 ) -> Evaluation | None:
-    """Scores the `chosen` examples, or returns None if they predict no token. `nats_of` sums a batch's loss."""
+    """Scores the `chosen` examples, or returns None if they predict no token.
+
+    `nats_of` sums a batch's loss. Validation passes one that calls the training objective.
+    """
+    nats_of = nats_of or functools.partial(_nats, model.model, model.params)
     sums = []
     tokens = text_bytes = 0
     for start in range(0, len(chosen), batch_size):
@@ -88,7 +95,7 @@ def score(
         return Evaluation(nats / tokens, float(np.exp(nats / tokens)), bits_per_byte, tokens)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _nats(model: Model, cfg: LossConfig, params: Params, batch: Batch) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _nats(model: Model, params: Params, batch: Batch) -> jax.Array:
     hidden = model(params, batch.tokens, batch.segment_ids).hidden
-    return cross_entropy(hidden, model.head(params), batch.targets, batch.loss_mask, cfg)[1]
+    return cross_entropy(hidden, model.head(params), batch.targets, batch.loss_mask, LossConfig())[1]

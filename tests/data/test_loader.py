@@ -13,6 +13,7 @@ from oxjax.data.loader import sequences_per_source, training_batches
 from oxjax.evaluation.perplexity import score
 from oxjax.model.decoder import Model
 from oxjax.model.trained import TrainedModel
+from oxjax.training.objectives import NextTokenLoss
 from oxjax.training.step import gradients
 from tests.data.samples import corpus_of, json_lines, write
 from tests.helpers import batch_of, random_params, tiny
@@ -170,6 +171,8 @@ def test_training_and_validation_score_only_the_tokens_in_the_loss_mask():
     want = pytest.approx(-float(logprobs[0, 1, 4] + logprobs[1, 0, 6]) / 2, rel=1e-5)
 
     batch = next(training_batches(ConcatDataset([MASKED]), DataConfig(prefetch=0), (1, 1, 4)))
-    assert float(jax.jit(lambda p: gradients(model, LossConfig(), p, batch)[1]["loss"])(params)) == want
-    result = score(TrainedModel(model, params, None, 4, True, 0), MASKED, [0], 1, LossConfig())
+    assert (
+        float(jax.jit(lambda p: gradients(model, NextTokenLoss(LossConfig()), p, {}, batch)[2]["loss"])(params)) == want
+    )
+    result = score(TrainedModel(model, params, None, 4, True, 0), MASKED, [0], 1)
     assert (result.loss, result.tokens) == (want, 2)

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.config.schema import LossConfig
 from oxjax.data.corpus import prepare_corpus
 from oxjax.data.dataset import make_batch
 from oxjax.data.loader import training_batches
@@ -104,7 +103,7 @@ def test_thirteen_rows_give_one_loss_and_one_count_at_any_batch_size(tmp_path):
     logprobs = np.asarray(jax.nn.log_softmax(model.model.logits(model.params, hidden)))
     nats = -np.take_along_axis(logprobs, batch.targets, -1)[batch.loss_mask > 0]
     for size in (1, 5, 13, 16):
-        result = score(model, rows, range(len(rows)), size, LossConfig())
+        result = score(model, rows, range(len(rows)), size)
         assert (len(rows), result.tokens, result.loss) == (13, len(nats), pytest.approx(nats.mean(), rel=1e-5))
 
 

@@ -40,7 +40,7 @@ def with_memory(monkeypatch, limit):
         ("h100", 1, {"train.batch_size": 64}, (64, 16)),
         ("h100", 1, {"train.batch_size": 1, "train.grad_accum": 100}, (25, 4)),
         ("h100", 8, {"train.batch_size": 4, "train.batch_per_device": True}, (32, 2)),
-        ("t4", 1, {}, (8, 64)),
+        ("t4", 1, {}, (16, 32)),
         ("t4", 1, {"train.remat": True}, (32, 16)),
         ("t4", 1, {"train.micro_batch_size": 64}, (64, 8)),
     ],
