@@ -16,7 +16,16 @@ from oxjax.compat import krill, oleander, oxidizr
 from oxjax.compat.translation import Translation, leaves
 from oxjax.config import plugins
 from oxjax.config.fields import Linked, build, convert, fields_of, flatten
-from oxjax.config.load import FORMAT_VERSION, NOT_A_CONFIG, as_overrides, assign, read_document, set_by_user, values_of
+from oxjax.config.load import (
+    FORMAT_VERSION,
+    NOT_A_CONFIG,
+    as_overrides,
+    assign,
+    preset_of,
+    read_document,
+    set_by_user,
+    values_of,
+)
 from oxjax.config.model import BUILT_IN
 from oxjax.config.schema import Config, why_unused
 from oxjax.errors import UserError, suggest
@@ -52,7 +61,7 @@ def default_config(preset: str | None = None) -> "ConfigDict":
     for kind in plugins.known():  # A mixer whose file is not imported yet gets an empty section.
         registration = plugins.REGISTERED.get(kind)
         values["model"].setdefault(kind, dataclasses.asdict(registration.section()) if registration else {})
-    return as_config_dict(values, set_by_user(config) if preset else ())
+    return as_config_dict(values, set_by_user(config) if preset else (), preset_of(config))
 
 
 def default_workdir(path: Path) -> str:
@@ -102,6 +111,7 @@ class Source:
         self.document: dict[str, Any] = {}
         self.format: ModuleType | None = None  # None is the native format.
         self.given: set[str] = set()  # The native fields that the user's own file sets.
+        self.preset = ""  # The preset that supplies the others.
         if source is None:
             return
         self.path = path = _find(source)
@@ -109,7 +119,7 @@ class Source:
         if path.suffix.lower() == ".py":
             from oxjax.config.python import run_config_file
 
-            self.document, defaulted = run_config_file(path)
+            self.document, defaulted, self.preset = run_config_file(path)
         else:
             self.document = read_document(path)
         try:
@@ -118,7 +128,9 @@ class Source:
             raise UserError(f"{path} {NOT_A_CONFIG}") from None
         if path.suffix.lower() != ".py":
             self.format = _recognise(keys)
-        if not self.format and str(source) not in presets():
+        if str(source) in presets():
+            self.preset = str(source)
+        elif not self.format:
             self.given = keys - defaulted
         version = self.document.pop("format_version", FORMAT_VERSION)
         files.require_version(path, int(version) if str(version).isdecimal() else version, FORMAT_VERSION)
@@ -143,7 +155,8 @@ class Source:
         own = self.path.name == "config.json" and files.is_run(self.path.parent) and "workdir" not in overrides
         workdir = str(self.path.parent) if own else config.workdir or default_workdir(self.path)
         defaulted = {name: x for name, x in values_of(config).items() if name not in self.given and name not in changes}
-        return Loaded(self.path, dataclasses.replace(config, workdir=workdir, defaulted=defaulted), translation)
+        config = dataclasses.replace(config, workdir=workdir, defaulted=defaulted, preset=self.preset)
+        return Loaded(self.path, config, translation)
 
     def _translate(self, overrides: Mapping[str, Any]) -> Translation:
         if not self.format:

@@ -115,6 +115,8 @@ def translate(t: Translation) -> None:
             t.set(RENAMED.get(key, key), None)
         elif not key.startswith(switched_off):
             t.copy(key, RENAMED.get(key, key), default)
+    if not tst:
+        t.set("tst.bag_size", 1, "tst.enabled")
     if not samples:
         t.set("sample.max_tokens", 0, "generation.enabled")
 

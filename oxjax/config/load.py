@@ -144,7 +144,7 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     values = dataclasses.asdict(config)
     for name, value in changes.items():
         assign(values, name, value)
-    return dataclasses.replace(build(Config, values), defaulted=vars(config)["defaulted"])
+    return dataclasses.replace(build(Config, values), defaulted=vars(config)["defaulted"], preset=preset_of(config))
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -162,6 +162,10 @@ def with_absolute_paths(config: Config) -> Config:
             elif value and value != (files.RANDOM,):
                 changes[name] = tuple(map(functools.partial(absolute, rule), value))
     return updated(config, changes)
+
+
+def preset_of(config: Config) -> str:
+    return vars(config)["preset"]
 
 
 def set_by_user(config: Config) -> set[str]:

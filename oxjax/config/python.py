@@ -18,23 +18,23 @@ class _Section(ConfigDict):
         vars(self).get("defaulted", set()).discard(key)
 
 
-def as_config_dict(values: Mapping[str, Any], given: Collection[str], prefix: str = "") -> ConfigDict:
-    """`given` names the fields that the user has already set."""
+def as_config_dict(values: Mapping[str, Any], given: Collection[str], preset: str, prefix: str = "") -> ConfigDict:
+    """`given` names the fields that the user has already set, and `preset` the source of the others."""
     section = _Section(type_safe=False)
     for key, value in values.items():
-        section[key] = as_config_dict(value, given, f"{prefix}{key}.") if isinstance(value, Mapping) else value
-    object.__setattr__(section, "defaulted", {key for key in values if prefix + key not in given})
+        section[key] = as_config_dict(value, given, preset, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+    vars(section).update(defaulted={key for key in values if prefix + key not in given}, preset=preset)
     return section
 
 
-def run_config_file(path: Path) -> tuple[dict[str, Any], set[str]]:
-    """Returns the values of the file's `get_config()`, and the fields that it left as `default_config` gave them."""
+def run_config_file(path: Path) -> tuple[dict[str, Any], set[str], str]:
+    """Returns the values of `get_config()`, the fields that it left as `default_config` gave them, and their preset."""
     values = run_file(path, "get_config")
     if not isinstance(values, ConfigDict | dict):
         raise UserError(f"{path} must define get_config(), which returns a ConfigDict")
     if isinstance(values, dict):
-        return values, set()
-    return values.to_dict(), set(_defaulted(values))
+        return values, set(), ""
+    return values.to_dict(), set(_defaulted(values)), vars(values).get("preset", "")
 
 
 def _defaulted(section: ConfigDict, prefix: str = "") -> Iterator[str]:

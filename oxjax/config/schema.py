@@ -459,9 +459,10 @@ class Config:
     # The values that came from a default or a preset and not from the user, by dotted name. A resumed run replaces them
     # with its own. Being no field, this survives `dataclasses.replace` but is neither saved nor compared.
     defaulted: InitVar[Mapping[str, Any] | None] = None
+    preset: InitVar[str] = ""  # The name of the preset that those values came from, if any. It is no field either.
 
-    def __post_init__(self, defaulted: Mapping[str, Any] | None) -> None:
-        object.__setattr__(self, "defaulted", defaulted or {})
+    def __post_init__(self, defaulted: Mapping[str, Any] | None, preset: str) -> None:
+        vars(self).update(defaulted=defaulted or {}, preset=preset)
         if self.hub.push and not self.hub.repo and not self.diloco.on_hub:
             raise UserError("hub.push needs hub.repo, the repository to upload to: give --repo OWNER/NAME")
         if self.diloco.on_hub and self.diloco.support_repo_id == self.hub.repo:

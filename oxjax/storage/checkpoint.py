@@ -53,6 +53,7 @@ class Progress:
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
     publishes: bool = True  # With `hub.push`, the final model is this run's to upload. Of DiLoCo's workers, one's is.
     loss_terms: Sequence[str] = ()  # The names of those that `train` was given.
+    preset: str | None = None  # The one that the run began with. It is "" for none, and None if it was not recorded.
     extra: dict[str, Any] = field(default_factory=dict)  # The state of a subclass of the loop, such as DiLoCo's worker.
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import jax
 
-from oxjax.config.load import set_by_user, updated, with_absolute_paths
+from oxjax.config.load import preset_of, set_by_user, updated, with_absolute_paths
 from oxjax.config.schema import LENGTHS, Config
 from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
 from oxjax.data.shards import is_prepared
@@ -94,6 +94,7 @@ def _begin(given: Config, objective: NextTokenLoss, devices: list[jax.Device], r
     progress.run_id = distributed.from_first(lambda: uuid.uuid4().hex)
     progress.row_shards = ways("batch", plan.mesh)
     progress.loss_terms = [term.name for term in objective.terms]
+    progress.preset = preset_of(given)
     progress.lengths = _lengths(plan)
     progress.total_steps = plan.total_steps(len(corpus.train), progress)
     if progress.total_steps <= progress.step:
@@ -118,6 +119,8 @@ def _resume(
 ) -> Start:
     """`hub` names the repository that `source` was downloaded from, if it was."""
     progress = checkpoint.read_progress(source.checkpoints, step)
+    if progress.preset not in (None, preset_of(given)):  # The user has chosen another preset, with all its values.
+        given = replace(given, defaulted=None)
     config = resumed_config(given, source.config(), progress, hub)
     tokenizer = load_tokenizer(source.path, progress.tokenizer_sha256)
     if step < progress.total_steps:

@@ -9,7 +9,7 @@ import pytest
 from oxjax import Config, config_loader, load_config
 from oxjax.config.load import kept_on_resume, updated
 from oxjax.main import main
-from tests.config.samples import OXIDIZR, write
+from tests.config.samples import OLEANDER, OXIDIZR, write
 from tests.helpers import TINY, prose, records
 
 
@@ -22,7 +22,7 @@ def python_config(body, preset=""):
 def release(monkeypatch):
     """Installs the preset `wee`, as some release of oxjax might have it."""
     path = Path("wee.py").absolute()
-    monkeypatch.setattr(config_loader, "presets", lambda: {"wee": path})
+    monkeypatch.setattr(config_loader, "presets", lambda: {"wee": path, "other": Path("other.py").absolute()})
     small = "config.model.update(num_layers=1, pattern=('gqa',)); config.sample.max_tokens = 0"
     return lambda body: path.write_text(TINY.read_text().replace("return config", f"{small}; {body}; return config"))
 
@@ -49,6 +49,26 @@ def test_a_run_outlives_its_preset(release, capsys):
     assert [record["step"] for record in records("runs/wee", "loss")] == [1, 2, 3]
     assert "with train.seq_len=32, not 16" in train("--seq-len", "16", status=2)
     assert "model.residual_dtype='float32', not 'auto'" in train("--config.model.residual_dtype=auto", status=2)
+
+
+@pytest.mark.slow
+def test_another_preset_does_not_continue_the_run(release, capsys):
+    release("pass")
+    Path("other.py").write_text(python_config("config.model.hidden_size = 48", "wee"))
+    Path("mine.py").write_text(python_config("pass", "other"))
+    Path("text.txt").write_text(prose(300))
+    flags = ["--workdir", "run", "--data", "text.txt", "--tokenizer", "bytes", "--max-steps", "1"]
+    assert main(["train", "wee", *flags]) == 0
+    for config in ("other", "mine.py"):
+        assert main(["train", config, *flags]) == 2
+        assert "with model.hidden_size=32, not 48" in capsys.readouterr().err
+    assert main(["train", "run"]) == 0
+
+
+def test_a_section_that_a_foreign_file_switches_off_is_not_kept():
+    saved = load_config(write(OLEANDER, {"tst": {"enabled": True, "bag_size": 4}}))
+    config = load_config(write(OLEANDER, {"tst": {"enabled": False, "bag_size": 4}}))
+    assert updated(config, kept_on_resume(config, saved, same_machine=True)).tst.bag_size == 1
 
 
 def test_a_users_file_sets_what_it_assigns_even_to_the_presets_value(release):
