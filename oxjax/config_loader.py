@@ -154,9 +154,20 @@ class Source:
         # A run's own config means the folder that it is in, wherever that has been moved or copied to.
         own = self.path.name == "config.json" and files.is_run(self.path.parent) and "workdir" not in overrides
         workdir = str(self.path.parent) if own else config.workdir or default_workdir(self.path)
+        if not (own and files.saved_steps(self.path.parent / "checkpoints")):  # A resumed run never opens init.path.
+            self.refuse_named_code(config, overrides)
         defaulted = {name: x for name, x in values_of(config).items() if name not in self.given and name not in changes}
         config = dataclasses.replace(config, workdir=workdir, defaulted=defaulted, preset=self.preset)
         return Loaded(self.path, config, translation)
+
+    def refuse_named_code(self, config: Config, overrides: Mapping[str, Any]) -> None:
+        """`init.path` may be a config, which is run if it is Python. A file that is only data must not cause that."""
+        origin = Path(config.init.path or "")
+        if origin.suffix.lower() == ".py" and self.path.suffix.lower() != ".py" and "init.path" not in overrides:
+            raise UserError(
+                f"{self.path} has the Python file {origin} as init.path, which would be run: if you trust it, "
+                "give it as --config.init.path, or else name the model's folder"
+            )
 
     def _translate(self, overrides: Mapping[str, Any]) -> Translation:
         if not self.format:

@@ -266,6 +266,7 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any], ad
     if config.init.architecture and adopt:
         from oxjax.training.origin import as_it_would_start
 
+        source.refuse_named_code(config, overrides)
         loaded = dataclasses.replace(loaded, config=as_it_would_start(config))
     if "--gpus" in given and config.mesh.platform == "cpu":
         raise UserError(f"--gpus {given['--gpus']} cannot apply to a run on the CPU: give --target-device gpu")

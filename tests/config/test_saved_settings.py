@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from oxjax import Config, config_loader, load_config
-from oxjax.config.load import kept_on_resume, updated
+from oxjax.config.load import kept_on_resume, save_config, updated
 from oxjax.main import main
 from tests.config.samples import OLEANDER, OXIDIZR, write
 from tests.helpers import TINY, prose, records
@@ -111,3 +111,19 @@ def test_python_sets_what_it_replaces_or_constructs():
     replaced = dataclasses.replace(config, log=dataclasses.replace(config.log, every=2))
     assert kept_on_resume(replaced, saved, same_machine=True) == {"sample.top_k": 3}
     assert kept_on_resume(Config(), saved, same_machine=True) == {}
+
+
+def test_a_saved_config_cannot_have_python_run(capsys):
+    Path("run/checkpoints").mkdir(parents=True)
+    Path("run/code.py").write_text("open('ran', 'w').close()")
+    save_config(load_config("nano", {"init.path": "run/code.py", "init.architecture": True}), Path("run/config.json"))
+
+    def refused(*words):
+        return main(words) == 2 and "would be run" in capsys.readouterr().err
+
+    assert refused("train", "run")
+    Path("run/checkpoints/1").mkdir()
+    assert load_config("run").init.path == "run/code.py"  # It can resume, which does not open that file.
+    assert refused("train", "run", "--workdir", "new")
+    assert refused("preprocess", "run")
+    assert not Path("ran").exists()
