@@ -4,7 +4,6 @@ import contextlib
 import functools
 import glob
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -113,10 +112,6 @@ def detect_encoding(file: BinaryIO) -> str | None:
     close = [guess["encoding"] for guess in ranking if guess["confidence"] >= 0.6 * ranking[0]["confidence"]]
     encoding = "Windows-1252" if "windows-1252" in (str(name).lower() for name in close) else ranking[0]["encoding"]
     return None if encoding == "ascii" else encoding  # Here that answer means NULs.
-
-
-def decode_text(data: bytes) -> str:
-    return data.decode(detect_encoding(io.BytesIO(data)) or "utf-8", "replace")
 
 
 def as_json(fields: dict[str, Any]) -> bytes:

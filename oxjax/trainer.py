@@ -26,8 +26,7 @@ from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
 from oxjax.reporting import report
 from oxjax.reporting.records import Callback, Dashboards, Reporter, require_extras
-from oxjax.runtime import devices as runtime
-from oxjax.runtime import distributed
+from oxjax.runtime import devices, distributed
 from oxjax.runtime.launch import STOP_SIGNALS
 from oxjax.storage.checkpoint import Progress, Writer
 from oxjax.storage.run_folder import RunFolder
@@ -73,20 +72,20 @@ def train(
     objective = NextTokenLoss(config.loss, tuple(LossTerm(*item) for item in (loss_terms or {}).items()))
     distributed.connect()
     with console.messages(as_json=headless), _advice(config), contextlib.ExitStack() as stack:
-        runtime.start()
+        devices.start()
         stack.enter_context(console.muted(not distributed.is_first()))
         distributed.avoid_cached_programs()
         if config.hub.push or config.diloco.on_hub:
             distributed.from_first(lambda: bool(require_token()))
         distributed.from_first(lambda: require_extras(config.log))
-        devices = chosen_devices(config.mesh)
+        chosen = chosen_devices(config.mesh)
         distributed.from_first(lambda: stack.enter_context(run.locked()))
         require_agreement(config, run)
-        ours = next((device for device in devices if device.process_index == jax.process_index()), None)
+        ours = next((device for device in chosen if device.process_index == jax.process_index()), None)
         stack.enter_context(jax.default_device(ours))  # JAX claims most of the memory of any GPU that it touches.
 
-        with runtime.few_collections():
-            begun = start(config, objective, devices, run, resume)
+        with devices.few_collections():
+            begun = start(config, objective, chosen, run, resume)
         progress, first_step = begun.progress, begun.progress.step
         clock.carry_on_from(progress.seconds)
         uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
@@ -135,7 +134,7 @@ def _run_loop(
         loop = kind(
             begun.plan, begun.corpus, begun.state, progress, begun.step_fn, run.path, reporter, writer, uploads, clock
         )
-        with runtime.few_collections():
+        with devices.few_collections():
             loop.compile()
         with _stop_requests() as loop.signals:
             try:
@@ -216,11 +215,11 @@ def _advice(config: Config) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        if cause := runtime.lack_of_space(error):
+        if cause := devices.lack_of_space(error):
             raise UserError(
                 f"cannot write to {getattr(error, 'filename', None) or config.workdir} ({cause}): make room and repeat "
                 "the command, which continues from the last checkpoint"
             ) from error
         if is_out_of_memory(error):
-            raise UserError(f"out of memory: {runtime.LESS_MEMORY}") from error
+            raise UserError(f"out of memory: {devices.LESS_MEMORY}") from error
         raise

@@ -46,7 +46,7 @@ COMMON = {
     "--from": Flag("init.path", "MODEL", "go on training this model, with its architecture and its tokenizer"),
 }
 READING = {
-    "--split": Flag("data.split", "NAME", "the split of a Hugging Face data set, such as train[:1000]"),
+    "--split": Flag("data.split", "NAME", "the split of a Hugging Face dataset, such as train[:1000]"),
     "--column": Flag("data.column", "NAME", "the field of each record (default: text, content or input_ids)"),
     "--separator": Flag("data.separator", "TEXT", "what separates a text file's documents: some text, or blank-lines"),
 }

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from oxjax.cli.arguments import add_command, add_config, load, overrides_of
+from oxjax.cli.arguments import add_command, add_config, add_json, load, overrides_of
 from oxjax.compat import krill
 from oxjax.config.fields import DATA, PER_START, RepoId, convert, fields_of, fields_with
 from oxjax.config.schema import Config, DataConfig
@@ -45,7 +45,7 @@ def add_commands(commands: Any) -> None:
 
     parser = add_command(commands, inspect_dataset, "CONFIG|DATA", "books/ --tokenizer bytes --rows 2")
     parser.add_argument("--rows", type=int, metavar="N", help="sequences to show the start of (default: 5)")
-    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    add_json(parser)
     add_config(parser, "CONFIG|DATA", ignored)
 
     parser = add_command(commands, decode, "TOKENIZER", "runs/nano --ids 11,12,13", "--data shards/")
@@ -178,9 +178,9 @@ def inspect_dataset(args: argparse.Namespace) -> None:
     print(printable("\n".join(inspect.describe(facts))))
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for source in corpus.sources:
-        rows = source.dataset(corpus.train.seq_len)
-        for i in range(min(len(rows), 5 if args.rows is None else args.rows)):
-            ids = rows[i].tokens.tolist()
+        dataset = source.dataset(corpus.train.seq_len)
+        for i in range(min(len(dataset), 5 if args.rows is None else args.rows)):
+            ids = dataset[i].tokens.tolist()
             shown = inspect.show_tokens(ids[:SHOWN_TOKENS], corpus.tokenizer, colour)
             print(f"\nSequence {i} of {printable(source.name)}\n{shown}{' …' if len(ids) > SHOWN_TOKENS else ''}")
 

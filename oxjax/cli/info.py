@@ -18,14 +18,13 @@ from oxjax.cli.arguments import (
     overrides_of,
     source_of,
 )
-from oxjax.compat.translation import tokenizer_on_disk
 from oxjax.config.fields import RUN_ONLY, Count, convert, fields_of, fields_with
 from oxjax.config.load import values_of, write_config
 from oxjax.config.schema import Config
 from oxjax.config_loader import Loaded, Source, default_workdir
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.files import is_hub_model, presets
+from oxjax.files import is_hub_model, is_tokenizer_name, presets
 
 LAYER_TYPES = {  # The names that the blazr server gives layers, by block or else by mixer.
     "gqa": "StandardTransformer",
@@ -73,7 +72,8 @@ def _vocab_size(loaded: Loaded) -> int:
     from oxjax.tokenizer import Tokenizer
 
     config, name = loaded.config, loaded.config.tokenizer.path
-    at_hand = name and ("tokenizer.path" in loaded.translation.overrides or tokenizer_on_disk(name))
+    named = "tokenizer.path" in loaded.translation.overrides
+    at_hand = name and (named or Path(name).expanduser().exists() or is_tokenizer_name(name))
     size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
     if name and not at_hand:
         log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)

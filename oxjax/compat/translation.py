@@ -3,13 +3,11 @@
 import difflib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING
-from pathlib import Path
 from typing import Any
 
 from oxjax.config.fields import convert, fields_of
 from oxjax.config.schema import Config
 from oxjax.errors import UserError
-from oxjax.files import is_tokenizer_name
 
 
 def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -99,8 +97,3 @@ class Translation:
         for name, values in options.items():
             shared = len(set(values.values())) == 1
             self.set(f"data.{name}", tuple(values.values())[: 1 if shared else None], *values)
-
-
-def tokenizer_on_disk(name: str) -> bool:
-    """Tells whether the tokenizer is a local file or has a built-in name."""
-    return Path(name).expanduser().exists() or is_tokenizer_name(name)

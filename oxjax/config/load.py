@@ -5,6 +5,7 @@ This module knows nothing of other trainers. `oxjax.config_loader` finds a confi
 
 import dataclasses
 import functools
+import io
 import itertools
 import re
 from collections.abc import Mapping
@@ -32,8 +33,10 @@ def get_config() -> ConfigDict:
 
 def read_document(path: Path) -> dict[str, Any]:
     """Reads a JSON or YAML file as nested dictionaries, whatever its encoding and line ends."""
-    text = files.decode_text(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
-    if text is None or "\0" in text:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    text = data.decode(files.detect_encoding(io.BytesIO(data)) or "utf-8", "replace")
+    if len(data) > MAX_BYTES or "\0" in text:
         raise UserError(f"{path} {NOT_A_CONFIG}")
     # Text copied from a web page may bring its code fence, and no-break spaces in indents and after keys.
     text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.rstrip("\x1a"))

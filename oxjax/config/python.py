@@ -23,7 +23,8 @@ def as_config_dict(values: Mapping[str, Any], given: Collection[str], preset: st
     section = _Section(type_safe=False)
     for key, value in values.items():
         section[key] = as_config_dict(value, given, preset, f"{prefix}{key}.") if isinstance(value, Mapping) else value
-    vars(section).update(defaulted={key for key in values if prefix + key not in given}, preset=preset)
+    object.__setattr__(section, "defaulted", {key for key in values if prefix + key not in given})
+    object.__setattr__(section, "preset", preset)
     return section
 
 

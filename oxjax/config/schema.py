@@ -38,8 +38,6 @@ from oxjax.config.fields import (
 from oxjax.config.model import ModelConfig
 from oxjax.errors import UserError
 
-DeltaType = Literal["float32", "bfloat16", "float16"]
-DELTA_DTYPES = get_args(DeltaType)
 DType = Literal["float32", "bfloat16", "float16"]
 TokenizerFile = Literal[
     "tokenizer.json",
@@ -129,7 +127,7 @@ class DataConfig:
     column: tuple[Text, ...] = ()
     # What separates the documents in a text file: some text, or "blank-lines". None: a file is one document.
     separator: Text | None = setting(None, SHARD_RECIPE)
-    streaming: bool = False  # Read a Hugging Face data set as it arrives, and keep no copy of it.
+    streaming: bool = False  # Read a Hugging Face dataset as it arrives, and keep no copy of it.
     max_documents: Count | None = setting(None, SHARD_RECIPE)  # Read only this many documents of each source.
     skip_broken: bool = setting(False, SHARD_RECIPE)  # Count and skip the records that cannot be read.
     parse_special: bool = setting(False, SHARD_RECIPE)  # Text that spells a special token becomes that token.
@@ -354,7 +352,7 @@ class DiLoCoConfig:
     outer_lr: Positive = setting(0.7, SHARED)  # The learning rate of the outer step.
     outer_momentum: Momentum = setting(0.9, SHARED)  # The momentum of the outer step.
     outer_nesterov: bool = setting(True, SHARED, NO_OUTER_MOMENTUM)  # Use Nesterov momentum in the outer step.
-    delta_dtype: DeltaType = "bfloat16"  # The type in which a worker sends its delta (pseudo-gradient).
+    delta_dtype: DType = "bfloat16"  # The type in which a worker sends its delta (pseudo-gradient).
     min_workers: Count = 1  # The fewest deltas with which a round may close.
     quorum_grace_s: NonNegative = setting(600.0, FULL_QUORUM)  # Seconds to wait for the rest after min_workers deltas.
     poll_s: Positive = 20.0  # Seconds between polls of the store.

@@ -168,11 +168,8 @@ def _split(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, int,
             document, document_line = document + 1, line
             own_line = match[0].startswith("\n")
         stop = max(start, stop)
-        yield (
-            document,
-            document_line,
-            re.sub(r"\n\s*\Z", "", text[start:]) if own_line and not block else text[start:stop],
-        )
+        rest = re.sub(r"\n\s*\Z", "", text[start:]) if own_line and not block else text[start:stop]
+        yield document, document_line, rest
         line += text.count("\n", counted, stop)
         text = text[stop:]
     if document == 0 and not paragraphs:

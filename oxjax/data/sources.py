@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import io
+import itertools
 import json
 import logging
 import mimetypes
@@ -149,10 +150,7 @@ def _places(item: Item) -> list[tuple[Path | str, str | None]]:
 
 
 def _find_each(paths: Sequence[str], splits: Sequence[str], columns: Sequence[str]) -> list[list[Item]]:
-    def choice(values: Sequence[str], i: int) -> str | None:
-        return values[i % len(values)] if values else None
-
-    return [_find(name, choice(splits, i), choice(columns, i)) for i, name in enumerate(paths)]
+    return list(map(_find, paths, itertools.cycle(splits or [None]), itertools.cycle(columns or [None])))
 
 
 def _find(name: str, split: str | None, column: str | None) -> list[Item]:

@@ -25,7 +25,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 
-from oxjax.config.schema import DELTA_DTYPES, DiLoCoConfig
+from oxjax.config.schema import DTYPES, DiLoCoConfig
 from oxjax.diloco.records import (
     FILE,
     LEASE,
@@ -115,7 +115,7 @@ class Lease:
             entitled = self._starting and (cfg.force_leader or (claim and claim.worker == cfg.worker_id))
             due = cfg.is_leader and (claim is None or bool(entitled) or age >= cfg.lease_ttl_s)
         if due:
-            self._ours = self._ours.renewed()
+            self._ours = dataclasses.replace(self._ours, beat=self._ours.beat + 1)
             view.store.commit({LEASE: encode(self._ours)}, message=f"Worker {cfg.worker_id} leads", parent=view)
             self._seen, self._since = self._ours, time.monotonic()
             if not self._is_ours(claim):
@@ -254,7 +254,7 @@ class Leader:
         """Ends the round `now`, whose θ is `weights`, or raises `Waiting`."""
         cfg, number = self._cfg, now.number + 1
         deltas = self._choose(view, now, weights)
-        mean = average(self._blobs.load(view, name, weights, DELTA_DTYPES) for name in deltas.values())
+        mean = average(self._blobs.load(view, name, weights, DTYPES) for name in deltas.values())
         before = self._momentum(view, now, weights)
         weights, momentum = outer_step(cfg, weights, before, mean)
         if not math.isfinite(norm(weights) + norm(momentum)):
@@ -294,7 +294,7 @@ class Leader:
         for worker, names in sent.items():
             for name in names:
                 try:
-                    size = norm(self._blobs.load(view, name, like, DELTA_DTYPES))
+                    size = norm(self._blobs.load(view, name, like, DTYPES))
                 except InvalidBlob as error:
                     problems.append(f"a delta of worker {worker} is left out: it {error}")
                     continue

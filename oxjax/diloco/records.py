@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
 import safetensors
@@ -59,9 +59,6 @@ class Claim:
     worker: Natural
     holder: Text  # Drawn afresh by each process.
     beat: Natural = 0
-
-    def renewed(self) -> Self:
-        return dataclasses.replace(self, beat=self.beat + 1)
 
 
 def encode(record: Round | Claim) -> bytes:

@@ -191,9 +191,8 @@ class Loop:
     def _fit_length(self, budget: float) -> None:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
-        last_validation = (
-            self._validation_size / plan.sequences_per_step / 3
-        )  # In steps. A forward pass is a third of one.
+        # This is in steps, and a forward pass takes a third of one.
+        last_validation = self._validation_size / plan.sequences_per_step / 3
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
         progress.total_steps = max(progress.step, min(int(distributed.numbers(fitted).min()), limit))
@@ -298,11 +297,11 @@ def feed(plan: Plan, dataset: ConcatDataset, progress: checkpoint.Progress) -> G
     with contextlib.closing(batches), ThreadPoolExecutor(1) as thread:
 
         def prepare() -> Batch:
-            return jax.tree.map(place, next(batches).as_bags(plan.config.tst.bag_size))
+            return jax.tree.map(place, next(batches).as_bags(config.tst.bag_size))
 
         upcoming = None
         while True:
             batch = upcoming.result() if upcoming else prepare()
-            if plan.config.data.prefetch:
+            if config.data.prefetch:
                 upcoming = thread.submit(prepare)
             yield batch

@@ -18,7 +18,7 @@ from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.tensors import folder_of
 from oxjax.training.plan import Plan
 
-GENTLE_RATE = 1e-3  # A higher learning rate on a pretrained model gets a warning.
+MAX_FINE_TUNING_LR = 1e-3  # A higher learning rate on a pretrained model gets a warning.
 log = logging.getLogger(__name__)
 
 
@@ -81,10 +81,10 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> Progres
     if changes:
         log.warning("%s was trained with %s", where, words)
     optim = plan.config.optim
-    rate = max(optim.adamw_rate, optim.muon_rate) if optim.name == "muon" else optim.adamw_rate
-    if theirs.foreign and rate > GENTLE_RATE:
+    lr = max(optim.adamw_rate, optim.muon_rate) if optim.name == "muon" else optim.adamw_rate
+    if theirs.foreign and lr > MAX_FINE_TUNING_LR:
         advice = "--config.optim.name=adamw --config.optim.adamw_lr=1e-4"
-        log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", rate, advice)
+        log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", lr, advice)
     fresh.inherited = theirs.conventions(plan.config.train.seq_len)
     if (old := origin.progress) is None:
         return fresh

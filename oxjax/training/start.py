@@ -29,9 +29,9 @@ from oxjax.model.decoder import Model
 from oxjax.model.params import trainable_weights
 from oxjax.model.sharding import ways
 from oxjax.reporting.summary import banner, table
-from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.runtime.autotune import Purpose
+from oxjax.runtime.devices import LESS_MEMORY, memory_size
 from oxjax.storage import checkpoint
 from oxjax.storage.checkpoint import Damaged, Progress
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
@@ -101,9 +101,9 @@ def _begin(given: Config, objective: NextTokenLoss, devices: list[jax.Device], r
         raise UserError(f"init.path {config.init.path} is already at step {progress.step}: give a larger --max-steps")
     where = f"{run.path}, starting from {config.init.path} at step {progress.step:,}" if origin else str(run.path)
     _announce(plan, corpus, progress, where)
-    if plan.device.platform == "cpu" and plan.memory_estimate() > runtime.memory_size():
-        sizes = size_in_words(plan.memory_estimate()), size_in_words(runtime.memory_size())
-        log.warning("The run may need %s, and this machine has %s. If it is killed, %s", *sizes, runtime.LESS_MEMORY)
+    if plan.device.platform == "cpu" and plan.memory_estimate() > memory_size():
+        sizes = size_in_words(plan.memory_estimate()), size_in_words(memory_size())
+        log.warning("The run may need %s, and this machine has %s. If it is killed, %s", *sizes, LESS_MEMORY)
 
     distributed.from_first(lambda: run.rewind(run, 0))
     step_fn = planning.start_compiling(plan)
@@ -166,9 +166,8 @@ def _expected_vocab_size(config: Config, inherited: Tokenizer | None) -> int | N
         return config.model.vocab_size
     if cfg.path and (not cfg.create or Path(cfg.path).expanduser().exists()):
         return distributed.from_first(lambda: Tokenizer.load(str(cfg.path)).vocab_size)
-    if not inherited and distributed.from_first(
-        lambda: any(is_prepared(Path(p).expanduser()) for p in config.data.paths)
-    ):
+    paths = [Path(path).expanduser() for path in config.data.paths]
+    if not inherited and distributed.from_first(lambda: any(map(is_prepared, paths))):
         return None
     return vocab_size_of(config, inherited)
 
