@@ -35,7 +35,8 @@ def cross_entropy(
 ) -> tuple[Float[Array, " N"], Float[Array, "N V"]]:
     rows, columns = logits.shape
     check_shapes({"N": rows, "G": targets.shape[1]}, weights=(weights, "NG"), targets=(targets, "NG"))
-    padded = pad(logits, 1, to=strips.WIDEST if columns < STRIP else 8)  # A thread's 16 bytes must be aligned.
+    # A lone strip has no other to overlap, so it must lie within the row. And a thread's 16 bytes must be aligned.
+    padded = pad(logits, 1, to=strips.WIDEST if vocab_size <= STRIP else 8)
     # The barrier keeps XLA from wrapping the kernel in a fusion with the slice that a loop takes of the weights.
     weight = lax.optimization_barrier(weights.sum(1, keepdims=True))
     lse, gradient = _softmax(padded, weight, vocab_size, z_loss, interpret)

@@ -113,8 +113,13 @@ def test_gated_norm(dtype, size):
 
 @pytest.mark.parametrize(
     ("dtype", "vocab_size", "columns"),
-    [("float32", 150, 200), ("bfloat16", 2 * 8192 + 2, 2 * 8192 + 128), ("float32", 5 * 8192, 5 * 8192)],
-    ids=["one strip", "kept in shared memory", "read twice"],
+    [
+        ("float32", 150, 200),
+        ("float32", 8192, 8192 + 128),
+        ("bfloat16", 2 * 8192 + 2, 2 * 8192 + 128),
+        ("float32", 5 * 8192, 5 * 8192),
+    ],
+    ids=["one strip", "padding beyond one strip", "kept in shared memory", "read twice"],
 )
 @pytest.mark.older_jax
 def test_cross_entropy(dtype, vocab_size, columns):
