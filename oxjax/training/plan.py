@@ -137,7 +137,8 @@ def lay_out(
     train, limit = resolved.train, memory_limit(list(mesh.devices.flat))
     sequences = shards * preferred_size(resolved, shards, device.platform, memory_is_known=limit is not None)
     shape = (train.batch_size * train.grad_accum // sequences, sequences, train.seq_len)
-    model = Model(resolved.model, runtime.compute_dtype(train.dtype, device), remat=train.remat)
+    dtype = distributed.from_first(lambda: runtime.compute_dtype(train.dtype, device))  # The hosts' CPUs may differ.
+    model = Model(resolved.model, dtype, remat=train.remat)
     plan = Plan(resolved, mesh, model, "", shape, limit, objective or NextTokenLoss(config.loss))
     return with_likely_kernels(plan).fitted().using({}, "")
 

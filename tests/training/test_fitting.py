@@ -69,6 +69,13 @@ def test_the_limit_is_the_least_over_all_hosts(monkeypatch):
         assert plan.memory_limit(devices) == least
 
 
+def test_every_host_computes_in_the_dtype_of_rank_0(monkeypatch):
+    monkeypatch.setattr(distributed, "is_first", lambda: False)
+    for dtype in ("bfloat16", "float32"):
+        monkeypatch.setattr(distributed, "from_each", lambda ours, dtype=dtype: [dtype, ours()])
+        assert lay_out(tiny({"train.dtype": "auto"}), 512).model.dtype == dtype
+
+
 def test_a_gpu_of_unknown_memory_keeps_the_configs_micro_batch():
     devices = [AbsentGPU(i, "NVIDIA Unknown", "7.5") for i in range(8)]
     assert lay_out(oxjax.load_config("llama_124m"), 50_304, devices).shape == (16, 32, 1024)
