@@ -1,4 +1,4 @@
-"""Matrix products with operands in the compute type and float32 sums, in the backward pass too."""
+"""Matrix products in mixed precision: operands of a given dtype and float32 sums, in the backward pass too."""
 
 import functools
 from collections.abc import Sequence

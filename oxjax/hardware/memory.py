@@ -60,13 +60,13 @@ def step_bytes(config: Config, model: Model, mesh: Mesh, sequences: int, limit: 
 
     itemsize = jnp.dtype(model.dtype).itemsize
     kept, backward = _activation_bytes(model, mesh, sequences, config.train.seq_len)
-    tables = (4 + itemsize) * vocab * width  # The LM head's gradient, and its low-precision copy.
+    vocab_bytes = (4 + itemsize) * vocab * width  # The LM head's gradient, and its low-precision copy.
     # Each device has the whole of the embedding and the LM head, and of their summed gradients.
     embeddings = [w for w in weights if w.role is Role.EMBEDDING]
-    tables += 2 * (4 * sum(w.size for w in embeddings) - _bytes_on_a_device(embeddings, mesh))
+    vocab_bytes += 2 * (4 * sum(w.size for w in embeddings) - _bytes_on_a_device(embeddings, mesh))
     loss = 2 * itemsize * logits
     update = gradients + _muon_bytes(momentum_only, mesh)
-    needed = state + gradients + max(update, kept + tables + max(loss, backward))
+    needed = state + gradients + max(update, kept + vocab_bytes + max(loss, backward))
     if ways("embed", mesh) > 1 and limit:
         # Under FSDP, XLA gathers up to half of the whole float32 gradients for one reduce-scatter, if there is room.
         needed += min(2 * costs.parameters(model) / ways("mlp", mesh), max(0, ROOM_SHARE * limit - needed))

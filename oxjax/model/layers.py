@@ -117,11 +117,11 @@ class Scaling(NamedTuple):
 
 def frequencies(channels: int, theta: float, scaling: Scaling | None = None) -> tuple[float, ...]:
     """Returns the radians per position of RoPE (arXiv 2104.09864): θ^(−2m/n) for pair m of n channels."""
-    rates = theta ** (-np.arange(0, channels, 2) / max(channels, 1))
+    inv_freq = theta ** (-np.arange(0, channels, 2) / max(channels, 1))
     if scaling:
-        turns = rates * scaling.original_len / (2 * np.pi)
-        rates *= np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
-    return tuple(rates.tolist())
+        turns = inv_freq * scaling.original_len / (2 * np.pi)
+        inv_freq *= np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
+    return tuple(inv_freq.tolist())
 
 
 class CausalConv(nn.Module):

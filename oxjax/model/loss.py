@@ -66,7 +66,7 @@ def _forward(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
     dtype, positions, vocab_size = hidden.dtype, len(hidden), len(head)
     # Rows of logits that are not aligned take a GPU nearly twice as long.
-    table = jnp.pad(head.astype(dtype), ((0, -vocab_size % 128), (0, 0)))
+    padded = jnp.pad(head.astype(dtype), ((0, -vocab_size % 128), (0, 0)))
     count = -(-positions // chunk_tokens(cfg, vocab_size))
 
     def in_chunks(x: Array) -> Array:
@@ -74,16 +74,16 @@ def _forward(
 
     def chunk(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Any]:
         h, y, w = inputs
-        logits = matmul("ND,VD->NV", h, table, dtype, "float32" if exact else dtype)
+        logits = matmul("ND,VD->NV", h, padded, dtype, "float32" if exact else dtype)
         lse, dz = kernels_pallas.cross_entropy(
             logits, w, y, vocab_size=vocab_size, z_loss=cfg.z_loss, implementation=kernels
         )
         entropy = (w * (lse[:, None] - jnp.take_along_axis(logits, y, 1))).sum()
         d_head += matmul("NV,ND->VD", dz, h, dtype)
-        return d_head, (matmul("NV,VD->ND", dz, table, dtype), entropy, (w.sum(1) * lse**2).sum())
+        return d_head, (matmul("NV,VD->ND", dz, padded, dtype), entropy, (w.sum(1) * lse**2).sum())
 
     inputs = (in_chunks(hidden), in_chunks(targets), in_chunks(weights))
-    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(chunk, jnp.zeros(table.shape), inputs)
+    d_head, (d_hidden, entropy, z_term) = jax.lax.scan(chunk, jnp.zeros(padded.shape), inputs)
     gradients = d_hidden.reshape(-1, hidden.shape[-1])[:positions], d_head[:vocab_size]
     return (entropy.sum() + cfg.z_loss * z_term.sum(), entropy.sum()), (*gradients, jnp.zeros((), dtype))
 

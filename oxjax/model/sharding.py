@@ -86,9 +86,9 @@ def device_count() -> int:
     return max(1, jax.sharding.get_abstract_mesh().size)
 
 
-def copy_for_each_device(table: jax.Array) -> jax.Array:
+def copy_for_each_device(weight: jax.Array) -> jax.Array:
     """Adds a leading axis of devices. The gradient then stays on each device, until the caller sums over that axis."""
-    return constrain(jnp.broadcast_to(table, (device_count(), *table.shape)), "devices", None, None)
+    return constrain(jnp.broadcast_to(weight, (device_count(), *weight.shape)), "devices", None, None)
 
 
 def spread_tokens(x: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ GRACE_SECONDS = 10  # After one process has failed, for the others to say why an
 
 
 class Place(NamedTuple):
-    coordinator: str  # HOST:PORT of process 0.
+    coordinator: str  # HOST:PORT of rank 0.
     processes: int
     rank: int
 
@@ -29,7 +29,7 @@ class Place(NamedTuple):
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and count.isdecimal() and index.isdecimal() and int(index) < int(count)):
             given = ", ".join(f"{name}={value!r}" for name, value in zip(VARIABLES, values, strict=True))
-            raise UserError(f"{given} must be process 0's HOST:PORT, a count, and an index below the count")
+            raise UserError(f"{given} must be rank 0's HOST:PORT, a count, and an index below the count")
         return cls(address, int(count), int(index))
 
     @property

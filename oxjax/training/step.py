@@ -105,10 +105,10 @@ def gradients(
     batch = batch._replace(loss_mask=equalise_slots(batch.loss_mask))
 
     # XLA moves the layers' all-reduces out of the loop by itself, but not those of the embedding and the LM head.
-    tables = [name for name, w in model.weights.items() if w.role is Role.EMBEDDING and device_count() > 1]
+    copied = [name for name, w in model.weights.items() if w.role is Role.EMBEDDING and device_count() > 1]
 
     def per_device(params: Params) -> Params:
-        return {name: copy_for_each_device(w) if name in tables else w for name, w in params.items()}
+        return {name: copy_for_each_device(w) if name in copied else w for name, w in params.items()}
 
     zeros = per_device(optax.tree.zeros_like(trainable))
     trainable, frozen = per_device(trainable), per_device(frozen)
@@ -122,7 +122,7 @@ def gradients(
         return optax.tree.add(total, grads), sums
 
     grads, sums = jax.lax.scan(accumulate, zeros, batch)
-    grads |= {name: constrain(grads[name].sum(0), *model.weights[name].axes) for name in tables if name in grads}
+    grads |= {name: constrain(grads[name].sum(0), *model.weights[name].axes) for name in copied if name in grads}
     weight, metrics = jax.tree.map(lambda x: x.sum(0), sums)
     weight = jnp.where(weight > 0, weight, 1)
     means = {name: x if name == "load" else x / weight for name, x in metrics.items()}

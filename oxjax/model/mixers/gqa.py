@@ -38,7 +38,7 @@ class GQA(Mixer):
         projections = [projection("q", cfg.heads), projection("k", cfg.kv_heads), projection("v", cfg.kv_heads)]
         norms = [RMSNorm(self.model.norm_eps, name=name) for name in ("q_norm", "k_norm")] if cfg.qk_norm else []
         scaling = Scaling(cfg.rope_factor, cfg.rope_original_len, cfg.rope_low_turns, cfg.rope_high_turns)
-        rates = frequencies(cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta, scaling)
+        inv_freq = frequencies(cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta, scaling)
 
         blended = None
         if cfg.value_residual:
@@ -49,14 +49,14 @@ class GQA(Mixer):
             packed = project_together(x, projections, cfg.kv_heads, fused=True)
             packed = packed.reshape(*packed.shape[:3], -1, cfg.head_dim)
             weights = jnp.stack([norm.weight(cfg.head_dim) for norm in norms]) if norms else None
-            options = {"frequencies": rates, "eps": self.model.norm_eps, "window": cfg.window}
+            options = {"frequencies": inv_freq, "eps": self.model.norm_eps, "window": cfg.window}
             y = ctx.call(qkv_attention, packed, blended, weights, ctx.positions, ctx.segment_ids, **options)
         else:
             q, k = (layer(x).reshape(by_head) for layer in projections[:2])
             v = projections[2](x).reshape(by_head) if blended is None else blended
             if norms:
                 q, k = norms[0](q), norms[1](k)
-            angle = angles(ctx.positions, rates)
+            angle = angles(ctx.positions, inv_freq)
             q, k = rotate(q, angle, "half"), rotate(k, angle, "half")
             if cache is None:
                 y = ctx.call(attention, q, k, v, ctx.segment_ids, window=cfg.window)
