@@ -111,6 +111,8 @@ def detect_encoding(file: BinaryIO) -> str | None:
     # A few accents fit several Latin code pages about equally well, and Windows-1252 is by far the most common.
     close = [guess["encoding"] for guess in ranking if guess["confidence"] >= 0.6 * ranking[0]["confidence"]]
     encoding = "Windows-1252" if "windows-1252" in (str(name).lower() for name in close) else ranking[0]["encoding"]
+    if encoding is None and b"\0" not in sample and valid_bytes >= 0.75 * len(sample):
+        return "Windows-1252"  # chardet goes by words, so it has no answer for a table of figures with ° or €.
     return None if encoding == "ascii" else encoding  # Here that answer means NULs.
 
 

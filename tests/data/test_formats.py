@@ -137,6 +137,12 @@ def test_the_first_odd_byte_may_come_late(name):
     assert read(write("a.txt", windows(clean, name))) == [clean]
 
 
+@pytest.mark.parametrize("cell", ["20°C", "a – b", "a\xa0b"])
+def test_windows_1252_without_words(cell):
+    table = "id,text\n" + "".join(f"{i},{cell}\n" for i in range(50))
+    assert read(write("a.csv", table.encode("cp1252"))) == [cell] * 50
+
+
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
