@@ -6,7 +6,6 @@ This module knows nothing of other trainers. `oxjax.config_loader` finds a confi
 import dataclasses
 import functools
 import io
-import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +19,6 @@ from oxjax.errors import UserError
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20  # This is far above any config, so that a data file given by mistake is refused unread.
 NOT_A_CONFIG = "is not a config: give a .py, .yaml or .json file, or a preset's name"
-LINE_LENGTH = 120
 HEAD = """from ml_collections import ConfigDict
 
 from oxjax import default_config
@@ -95,25 +93,8 @@ def write_config(config: Config, path: Path, overwrite: bool) -> None:
     if path.suffix.lower() == ".json":
         save_config(config, path)
     else:
-        files.write_bytes(path, _as_python(config).encode())
-
-
-def _as_python(config: Config) -> str:
-    changed = [(*f"config.{name}".rsplit(".", 1), new) for name, (_, new) in differences(Config(), config).items()]
-    lines = []
-    for section, group in itertools.groupby(changed, key=lambda change: change[0]):
-        fields = {name: _literal(value) for _, name, value in group}
-        line = f"    {section}.update({', '.join(f'{name}={value}' for name, value in fields.items())})"
-        apart = [f"    {section}.{name} = {value}" for name, value in fields.items()]
-        lines += [line] if len(fields) > 1 and len(line) <= LINE_LENGTH else apart
-    return HEAD + "\n".join([*lines, "    return config\n"])
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"({', '.join(map(_literal, value))}{',' if len(value) == 1 else ''})"
-    plain = isinstance(value, str) and '"' not in value and "'" not in value
-    return f'"{repr(value)[1:-1]}"' if plain else repr(value)
+        lines = [f"    config.{name} = {new!r}\n" for name, (_, new) in differences(Config(), config).items()]
+        files.write_bytes(path, "".join([HEAD, *lines, "    return config\n"]).encode())
 
 
 def values_of(config: Config) -> dict[str, Any]:
