@@ -101,31 +101,34 @@ def _nearest(points: list[Stretch], step: float) -> Stretch:
 
 
 def standalone_svg(title: str, curves: Mapping[str, Sequence[tuple[int, float]]]) -> str:
-    """Draws one or two labelled curves of steps and values as an SVG file."""
-    lines = [
-        Line(i, label, [Stretch(step, y, y, y) for step, y in curve], False)
-        for i, (label, curve) in enumerate(curves.items())
-        if curve
-    ]
+    """Draws one or two labelled curves of steps and values as an SVG file.
+
+    Its coordinates are pixels. Many image viewers lack `vector-effect`, and would stretch the strokes of a scaled plot.
+    """
     steps, values = zip(*(point for curve in curves.values() for point in curve), strict=True)
-    chart = Chart(title, "", lines, Axis.of_steps(0, max(steps)), Axis.of_values(min(values), max(values), False))
+    x_axis, y_axis = Axis.of_steps(0, max(steps)), Axis.of_values(min(values), max(values), from_zero=False)
+
+    def x(step: float) -> float:
+        return round(80 + 6 * x_axis(step), 1)
+
+    def y(value: float) -> float:
+        return round(330 - 3 * y_axis(value), 1)
 
     def text(x: float, y: float, words: str, anchor: str = "end", colour: str = "#333") -> str:
         return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
-    # The plot is 600 by 300 pixels, with its origin at (80, 330). With no background, a dark page would hide text.
-    pen = 'transform="matrix(6 0 0 -3 80 330)" vector-effect="non-scaling-stroke" fill="none" stroke-linecap="round"'
+    # With no background, a dark page would hide the text.
     parts = ['<rect width="720" height="380" fill="white"/>', text(72, 16, title), text(380, 372, "step", "middle")]
-    parts += [text(80 + 6 * chart.x(mark), 350, short(mark), "middle") for mark in chart.x.marks]
-    for mark in chart.y.marks:
-        parts.append(f'<path d="M0 {chart.y(mark)}H100" stroke="#ddd" {pen}/>')
-        parts.append(text(72, 334 - 3 * chart.y(mark), short(mark)))
-    for line in lines:
-        colour, path = COLOURS[line.run], chart.path(line)
-        parts.append(f'<polyline points="{path}" stroke="{colour}" stroke-width="1.5" {pen}/>')
-        if len(line.points) <= 30:
-            dots = path.replace(" ", "h0M")
-            parts.append(f'<path d="M{dots}h0" stroke="{colour}" stroke-width="6" {pen}/>')
-        parts.append(text(600 + 80 * line.run, 16, line.label, colour=colour))
+    parts += [text(x(mark), 350, short(mark), "middle") for mark in x_axis.marks]
+    for mark in y_axis.marks:
+        parts += [f'<path d="M80 {y(mark)}H680" stroke="#ddd"/>', text(72, y(mark) + 4, short(mark))]
+    for i, (label, curve) in enumerate(curves.items()):
+        if not curve:
+            continue
+        points = " ".join(f"{x(step)},{y(value)}" for step, value in curve)
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{COLOURS[i]}" stroke-width="1.5"/>')
+        if len(curve) <= 30:
+            parts += [f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{COLOURS[i]}"/>' for step, value in curve]
+        parts.append(text(600 + 80 * i, 16, label, colour=COLOURS[i]))
     size = 'width="720" height="380" viewBox="0 0 720 380" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])

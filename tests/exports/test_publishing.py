@@ -66,14 +66,12 @@ def test_the_card_and_the_metadata_tell_of_this_step_and_of_no_path(run, trained
 
 
 @pytest.mark.parametrize("losses", [[3.0], [2.0, 2.0], [0.0, 1e-9], [11.0, 0.3], [1e30, 4.0], [1e30]])
-def test_any_curve_stays_inside_its_picture(losses):
-    points = (
-        ElementTree.fromstring(standalone_svg("loss", {"training": tuple(enumerate(losses, 1))}))
-        .find("{*}polyline")
-        .get("points")
-    )
-    x, y = np.array([point.split(",") for point in points.split()], float).T
-    assert ((x >= 0) & (x <= 100) & (y >= 0) & (y <= 100)).all()
+def test_any_curve_stays_inside_its_picture_and_no_stroke_is_scaled(losses):
+    picture = ElementTree.fromstring(standalone_svg("loss", {"training": tuple(enumerate(losses, 1))}))
+    x, y = np.array([point.split(",") for point in picture.find("{*}polyline").get("points").split()], float).T
+    assert ((x >= 80) & (x <= 680) & (y >= 30) & (y <= 330)).all()
+    assert len(picture.findall("{*}circle")) == len(losses)
+    assert not any("transform" in element.attrib for element in picture.iter())
 
 
 def test_shards_come_and_go_and_what_the_user_wrote_stays(run, cli):
