@@ -4,10 +4,9 @@ This module knows nothing of other trainers. `oxjax.config_loader` finds a confi
 """
 
 import dataclasses
-import functools
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -133,18 +132,19 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def with_absolute_paths(config: Config) -> Config:
     """A run saves its config with absolute paths, so that it means the same from any directory."""
+    return map_paths(config, lambda path: str(Path(path).expanduser().absolute()))
 
-    def absolute(rule: IsPath, name: str) -> str:
-        return name if rule.unless(name) else str(Path(name).expanduser().absolute())
 
+def map_paths(config: Config, change: Callable[[str], str]) -> Config:
+    """Applies `change` to every local path in the config. Names, such as Hub ids, stay as they are."""
     values, changes = values_of(config), dict[str, Any]()
     for name, field in fields_of(Config).items():
         for rule in field.get(IsPath):
             value = values.get(name)
             if isinstance(value, str):
-                changes[name] = absolute(rule, value)
+                changes[name] = value if rule.unless(value) else change(value)
             elif value and value != (files.RANDOM,):
-                changes[name] = tuple(map(functools.partial(absolute, rule), value))
+                changes[name] = tuple(item if rule.unless(item) else change(item) for item in value)
     return updated(config, changes)
 
 

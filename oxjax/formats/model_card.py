@@ -19,6 +19,7 @@ import yaml
 from oxjax import files
 from oxjax.config import plugins
 from oxjax.config.fields import Natural, RepoId, build
+from oxjax.config.load import map_paths
 from oxjax.config.schema import Config, ExportConfig
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -104,23 +105,14 @@ def _of_run(run: RunFolder, step: int) -> History:
         settings=dataclasses.replace(config.export, model_name=name if name.strip() and name.isprintable() else None),
         repo=config.hub.repo,
         datasets=tuple(dict.fromkeys(source["path"] for source in sources if source)),
-        recipe=_without_paths(config),
+        recipe=map_paths(config, _last_part),
         results=_results(run.metrics_file, step),
     )
 
 
-def _without_paths(config: Config) -> Config:
-    def short(name: str) -> str:
-        return name if HUB_ID.fullmatch(name) else PurePath(name).name or "/"
-
-    data, tokenizer, init = config.data, config.tokenizer, config.init
-    paths, val_paths = tuple(map(short, data.paths)), tuple(map(short, data.val_paths))
-    return dataclasses.replace(
-        config,
-        data=dataclasses.replace(data, paths=paths, val_paths=val_paths, prepared=None),
-        tokenizer=dataclasses.replace(tokenizer, path=tokenizer.path and short(tokenizer.path), chat_template=None),
-        init=dataclasses.replace(init, path=init.path and short(init.path)),
-    )
+def _last_part(path: str) -> str:
+    """A Hub id stays whole, even if a folder here happens to have its owner's name."""
+    return path if HUB_ID.fullmatch(path) else PurePath(path).name or "/"
 
 
 def _results(metrics: Path, step: int) -> Results:
