@@ -29,7 +29,7 @@ from oxjax.config.load import (
 from oxjax.config.model import BUILT_IN
 from oxjax.config.schema import Config, why_unused
 from oxjax.errors import UserError, suggest
-from oxjax.files import presets
+from oxjax.files import CONFIG_SUFFIXES, is_export, presets, saved_steps
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -226,3 +226,21 @@ def _with_origins(message: str, path: Path, translation: Translation) -> str:
     fields = [f"{section}.{name}" for name in re.findall(r"(\w+)=", message)]
     keys = [key for field in fields if field not in translation.overrides for key in translation.origins.get(field, ())]
     return f"{message} (see {' and '.join(dict.fromkeys(keys))} in {path})" if keys else message
+
+
+def resolve_model(name: str) -> str:
+    """If MODEL is a config, returns the model that it trains: that in its workdir, or else its `hub.repo`."""
+    path = Path(name).expanduser()
+    if not name:
+        raise UserError("MODEL is empty: give a folder, a Hub id or a config")
+    if path.is_dir() or not (name in presets() or (path.is_file() and path.suffix.lower() in CONFIG_SUFFIXES)):
+        return name
+    if path.name == "config.json" and any(path.parent.glob("*.safetensors")):  # A model's own, and no trainer's.
+        return str(path.parent)
+    config = Source(name).load({}).config
+    run = Path(config.workdir or "").expanduser()
+    if saved_steps(run / "checkpoints") or is_export(run / "export") or any(run.glob("*.safetensors")):
+        return str(run)
+    if not config.hub.repo:
+        raise UserError(f"{name} is a config whose workdir {run} holds no model yet: train it, or name another MODEL")
+    return config.hub.repo

@@ -13,7 +13,7 @@ import oxjax
 from oxjax.compat import oxidizr
 from oxjax.config.fields import SPELLINGS, Count, convert, fields_of
 from oxjax.config.schema import DTYPES, Config
-from oxjax.config_loader import Loaded, Source
+from oxjax.config_loader import Loaded, Source, resolve_model
 from oxjax.errors import UserError
 from oxjax.files import presets
 
@@ -160,8 +160,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def model_path(args: argparse.Namespace) -> str:
-    from oxjax.formats.locate import resolve_model
-
     return resolve_model(only_one(f"MODEL: {MODEL}", args.first, args.model))
 
 

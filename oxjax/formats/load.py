@@ -22,12 +22,12 @@ from oxjax.compat.oxidizr_weights import TRAINING_CONFIG
 from oxjax.config.fields import Count, Natural, build, convert
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Precision
+from oxjax.config_loader import resolve_model
 from oxjax.errors import Unreachable, UserError
 from oxjax.files import is_export, is_hub_model, is_run, json_in, saved_steps
 from oxjax.formats.bare_weights import inspect_weights
 from oxjax.formats.hf import CONFIG, FORMAT_VERSION, GENERATION_CONFIG
 from oxjax.formats.hf_architectures import ARCHITECTURES, Architecture, canonical, from_hf_config
-from oxjax.formats.locate import resolve_model
 from oxjax.formats.model_card import META
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params

@@ -7,10 +7,10 @@ from oxjax.config.fields import DATA_ORDER, fields_with
 from oxjax.config.load import differences
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config, InitConfig
+from oxjax.config_loader import resolve_model
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
 from oxjax.formats.load import describe_model, has_tokenizer, read_model
-from oxjax.formats.locate import resolve_model
 from oxjax.model.params import trainable_weights
 from oxjax.model.trained import TrainedModel
 from oxjax.storage.checkpoint import Progress
