@@ -88,18 +88,19 @@ def info(args: argparse.Namespace) -> None:
     if args.gpu is None and (idle := given(args, "devices", "hlo")):
         raise UserError(f"--{next(iter(idle))} has no meaning without --gpu")
     args.devices = convert(Count, 1 if args.devices is None else args.devices, "--devices")
-    if is_model(name):
-        return model_info(name, args, overrides)
-    _config_info(load(Source(name), args, overrides), args)
+    if _is_model(name):
+        _model_info(name, args, overrides)
+    else:
+        _config_info(load(Source(name), args, overrides), args)
 
 
-def is_model(name: str) -> bool:
+def _is_model(name: str) -> bool:
     """Tells a model from a config."""
     path = Path(name).expanduser()
     return name not in presets() and (path.is_dir() or path.suffix == ".safetensors" or is_hub_model(name))
 
 
-def model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -> None:
+def _model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) -> None:
     if overrides:
         raise UserError(f"{name} is a model, whose settings cannot change: give a config, or no overrides")
     if args.output:

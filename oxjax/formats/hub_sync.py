@@ -50,10 +50,6 @@ def latest(store: Store) -> Latest | None:
     return Latest(0, None) if names else None
 
 
-def download(store: Store, target: Path) -> None:
-    store.view().download_folder(FOLDER, target)
-
-
 def upload(store: Store, run: RunFolder, step: int) -> None:
     """Uploads a checkpoint in one commit, so that the repository always holds a whole checkpoint."""
     beside = [path for path in (run.config_file, *(run.path / name for name in FILE_NAMES)) if path.is_file()]
@@ -76,7 +72,7 @@ class Uploads:
         self._cfg, self._run = cfg, run
         self._store = HubStore(cfg.repo) if cfg.repo and cfg.push and distributed.is_first() else None
         self._waiting: dict[str, Upload] = {}
-        self._sent: dict[str, int] = {}
+        self._uploaded_checkpoint: int | None = None
         self._sending: int | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -95,7 +91,7 @@ class Uploads:
         try:
             reached = self._claim(store)
             if progress and reached == progress.step == progress.total_steps:  # A finished run's is there already.
-                self._sent["checkpoint"] = reached
+                self._uploaded_checkpoint = reached
         except Unreachable as error:
             log.warning("Uploads will be tried again during the run: %s", error)
         store.retry_timeout = store.timeout = RETRY_SECONDS
@@ -185,7 +181,7 @@ class Uploads:
                 kind = next(iter(self._waiting))
                 job = self._waiting.pop(kind)
                 self._sending = job.step
-            if kind != "checkpoint" or self._sent.get(kind) != job.step:
+            if kind != "checkpoint" or self._uploaded_checkpoint != job.step:
                 self._try(kind, job)
 
     def _try(self, kind: str, job: Upload) -> None:
@@ -206,5 +202,6 @@ class Uploads:
                     self._changed.wait_for(lambda: self._closing, RETRY_SECONDS_AT_START)
                     self._waiting.setdefault(kind, job)
         else:
-            self._sent[kind] = job.step
+            if kind == "checkpoint":
+                self._uploaded_checkpoint = job.step
             log.info("Uploaded the %s of step %d to %s", kind, job.step, self._cfg.repo)

@@ -237,7 +237,8 @@ class CompletionReply(Reply):
         super().__init__(name, tokenizer, requests, n)
         self.echoes = [prompt if echo else "" for prompt in prompts]
         # An offset counts characters from the start of the prompt, where the tokenizer may have put a space.
-        self.offsets = [-tokenizer.adds_space if echo else len(prompt) for prompt in prompts for _ in range(n)]
+        start = -1 if tokenizer.adds_space else 0
+        self.offsets = [start if echo else len(prompt) for prompt in prompts for _ in range(n)]
         self.detokenizers = [Detokenizer(tokenizer) for _ in requests]
 
     def _text(self, index: int, text: str, streamed: bool) -> Json:

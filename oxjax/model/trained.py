@@ -52,13 +52,13 @@ class TrainedModel:
             raise UserError("the model has no tokenizer: give the --tokenizer that made its token ids")
         return self.tokenizer
 
-    def prompt_ids(self, text: str, *, templated: bool = False) -> list[int]:
-        """A chat template spells its special tokens, BOS included. In other text they stay text."""
+    def prompt_ids(self, text: str) -> list[int]:
+        """Tokenizes a prompt, after any BOS. Text that spells a special token stays text."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError("the prompt is not valid UTF-8") from None
-        return [*(() if templated else self.start_ids), *self.require_tokenizer().encode(text, special=templated)]
+        return [*self.start_ids, *self.require_tokenizer().encode(text, special=False)]
 
 
 def count_parameters(model: TrainedModel) -> int:

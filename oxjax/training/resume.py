@@ -142,5 +142,5 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
 
 def download(config: Config, target: RunFolder) -> int:
     log.info("Downloading the checkpoint in %s", config.hub.repo)
-    hub_sync.download(HubStore(config.hub.repo or ""), target.path)
+    HubStore(config.hub.repo or "").view().download_folder(hub_sync.FOLDER, target.path)
     return max(saved_steps(target.checkpoints), default=0)
