@@ -1,4 +1,4 @@
-"""An oxjax model behind lm-eval's interface. Texts are tokenised and truncated as in its transformers backend."""
+"""An oxjax model behind lm-eval's interface. Texts are tokenized and truncated as in its transformers backend."""
 
 import dataclasses
 import logging

@@ -16,29 +16,30 @@ from .layers_oxjax import RMSNorm, filled, linear, rotate
 LATENT_EPS = 1e-6
 
 
-def rotary_rates(channels: int, theta: float) -> list[float]:
-    """Kept as numbers, because a buffer would be cast to bfloat16 with the model."""
+def rope_frequencies(channels: int, theta: float) -> list[float]:
+    """They are kept as numbers, because a buffer would be cast to bfloat16 with the model."""
     return [theta ** (-m / channels) for m in range(0, channels, 2)]
 
 
-def scaled(rate: float, cfg: SimpleNamespace) -> float:
+def scaled(frequency: float, cfg: SimpleNamespace) -> float:
     """As in Llama 3, a pair that turned little in the original context turns `rope_factor` times slower."""
-    turns = rate * cfg.rope_original_len / (2 * math.pi)
+    turns = frequency * cfg.rope_original_len / (2 * math.pi)
     kept = min(max((turns - cfg.rope_low_turns) / (cfg.rope_high_turns - cfg.rope_low_turns), 0), 1)
-    return rate * (kept + (1 - kept) / cfg.rope_factor)
+    return frequency * (kept + (1 - kept) / cfg.rope_factor)
 
 
-def angles(ctx: Context, rates: list[float]) -> Tensor:
-    """[B 1 T M]"""
-    return ctx.positions[:, None, :, None] * torch.tensor(rates, dtype=torch.float32, device=ctx.positions.device)
+def angles(ctx: Context, frequencies: list[float]) -> Tensor:
+    """Returns RoPE's angles, in shape [B 1 T M]."""
+    positions = ctx.positions[:, None, :, None]
+    return positions * torch.tensor(frequencies, dtype=torch.float32, device=positions.device)
 
 
 def to_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
-def remember(state: State | None, name: str, x: Tensor) -> Tensor:
-    """[B G T K] to [B G S K]"""
+def append_to_cache(state: State | None, name: str, x: Tensor) -> Tensor:
+    """Appends [B G T K] to the KV cache, and returns all of it as [B G S K]."""
     if state is not None:
         x = state[name] = torch.cat([state[name], x], 2) if name in state else x
     return x
@@ -61,7 +62,7 @@ class GQA(nn.Module):
         self.cfg = cfg = model.gqa
         hidden, inner, shared = model.hidden_size, cfg.heads * cfg.head_dim, cfg.kv_heads * cfg.head_dim
         channels = cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim
-        self.rates = [scaled(rate, cfg) for rate in rotary_rates(channels, cfg.rope_theta)]
+        self.frequencies = [scaled(frequency, cfg) for frequency in rope_frequencies(channels, cfg.rope_theta)]
         self.q_proj, self.k_proj, self.v_proj = (linear(hidden, width) for width in (inner, shared, shared))
         self.o_proj = linear(inner, hidden)
         if cfg.qk_norm:
@@ -72,7 +73,7 @@ class GQA(nn.Module):
             self.gate_proj = linear(hidden, inner)
 
     def forward(self, x: Tensor, ctx: Context, state: State | None) -> tuple[Tensor, Context]:
-        cfg, angle = self.cfg, angles(ctx, self.rates)
+        cfg, angle = self.cfg, angles(ctx, self.frequencies)
         q = to_heads(self.q_proj(x), cfg.heads)
         k, v = to_heads(self.k_proj(x), cfg.kv_heads), to_heads(self.v_proj(x), cfg.kv_heads)
         if cfg.qk_norm:
@@ -81,7 +82,7 @@ class GQA(nn.Module):
             ctx = ctx._replace(first_values=v)
         elif ctx.first_values is not None:
             v = self.value_mix[0] * ctx.first_values + self.value_mix[1] * v
-        k, v = remember(state, "keys", rotate(k, angle)), remember(state, "values", v)
+        k, v = append_to_cache(state, "keys", rotate(k, angle)), append_to_cache(state, "values", v)
         y = attend(rotate(q, angle), k, v, ctx.visible(cfg.window), cfg.head_dim**-0.5).transpose(1, 2).flatten(2)
         return self.o_proj(y * self.gate_proj(x).sigmoid() if cfg.output_gate else y), ctx
 
@@ -93,7 +94,7 @@ class MLA(nn.Module):
         super().__init__()
         self.cfg = cfg = model.mla
         hidden, queries = model.hidden_size, cfg.heads * (cfg.head_dim + cfg.rotary_dim)
-        self.rates = rotary_rates(cfg.rotary_dim, cfg.rope_theta)
+        self.frequencies = rope_frequencies(cfg.rotary_dim, cfg.rope_theta)
         if cfg.q_latent_dim is None:
             self.q_proj = linear(hidden, queries)
         else:
@@ -105,12 +106,13 @@ class MLA(nn.Module):
         self.o_proj = linear(cfg.heads * cfg.value_dim, hidden)
 
     def forward(self, x: Tensor, ctx: Context, state: State | None) -> tuple[Tensor, Context]:
-        cfg, angle = self.cfg, angles(ctx, self.rates)
+        cfg, angle = self.cfg, angles(ctx, self.frequencies)
         q = self.q_proj(x) if cfg.q_latent_dim is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         q_n, q_r = to_heads(q, cfg.heads).split([cfg.head_dim, cfg.rotary_dim], -1)
         c, k_r = self.kv_a_proj_with_mqa(x).split([cfg.kv_latent_dim, cfg.rotary_dim], -1)
-        c, k_r = remember(state, "latents", self.kv_a_layernorm(c)[:, None]), rotate(k_r[:, None], angle, True)
-        q_r, k_r = rotate(q_r, angle, True), remember(state, "rotary_keys", k_r)
+        c = append_to_cache(state, "latents", self.kv_a_layernorm(c)[:, None])
+        k_r = append_to_cache(state, "rotary_keys", rotate(k_r[:, None], angle, adjacent=True))
+        q_r = rotate(q_r, angle, adjacent=True)
         visible, scale = ctx.visible(None), (cfg.head_dim + cfg.rotary_dim) ** -0.5
 
         # Decoding folds the matrix into the query and the output, unless an adapter or a quantiser has replaced it.

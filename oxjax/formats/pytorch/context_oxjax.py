@@ -14,30 +14,30 @@ State = dict[str, Tensor]  # Each has the batch as its first axis.
 
 
 class OxjaxCache(Cache):
-    """Keys and values for attention, and a state of constant size for each recurrent layer."""
+    """Holds the KV cache of each attention layer, and the recurrent state of each other mixer."""
 
     is_compileable = is_croppable = False  # A recurrent state cannot be wound back.
 
     def __init__(self, layers: int) -> None:
         super().__init__(layers=[])
-        self.rows: State = {}
+        self.sequences: State = {}
         self.states: list[State] = [{} for _ in range(layers)]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.rows["real"].shape[1] if self.rows else 0
+        return self.sequences["real"].shape[1] if self.sequences else 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        for state in (self.rows, *self.states):
+        for state in (self.sequences, *self.states):
             state.update({name: x[beam_idx.to(x.device)] for name, x in state.items()})
 
     batch_select_indices = reorder_cache
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.rows:
-            self.reorder_cache(torch.arange(len(self.rows["real"])).repeat_interleave(repeats))
+        if self.sequences:
+            self.reorder_cache(torch.arange(len(self.sequences["real"])).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        for state in (self.rows, *self.states):
+        for state in (self.sequences, *self.states):
             state.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -45,7 +45,7 @@ class OxjaxCache(Cache):
 
 
 class Context(NamedTuple):
-    """Real tokens come first in each row. Padding follows them, and leaves every state alone."""
+    """Real tokens come first in each sequence. Padding follows them, and leaves every state alone."""
 
     real: Tensor  # [B T]
     positions: Tensor  # [B T] Real tokens since the start of the document.
@@ -66,14 +66,14 @@ class Context(NamedTuple):
         return (near | (index[-length:, None] == index))[:, None]
 
     def tail(self, history: Tensor) -> Tensor:
-        """Of W earlier tokens and then this call's, [B W+T ...], the last W real ones."""
+        """Returns the last W real tokens of [B W+T ...], which holds W earlier tokens and then this call's."""
         kept = torch.arange(history.shape[1] - self.real.shape[1], device=history.device)
         return take(history, self.real.sum(1, keepdim=True) + kept)
 
 
 def context(real: Tensor, position_ids: Tensor | None, cache: OxjaxCache | None) -> Context:
     """As elsewhere in transformers, a position id that does not follow the one before it starts a new document."""
-    before = cache.rows if cache is not None else {}
+    before = cache.sequences if cache is not None else {}
     starts, packed = torch.zeros_like(real), False
     if position_ids is not None and real.shape[1] > 1:
         starts = real & F.pad(position_ids.diff() != 1, (1, 0))
@@ -83,10 +83,10 @@ def context(real: Tensor, position_ids: Tensor | None, cache: OxjaxCache | None)
     keys = torch.cat([before["real"], real], 1) if before else real
     ctx = Context(real, positions, starts.cumsum(1), keys if before or packed else None)
     if cache is not None:
-        cache.rows = {"real": keys, "position": positions[:, -1:] + real[:, -1:]}
+        cache.sequences = {"real": keys, "position": positions[:, -1:] + real[:, -1:]}
     return ctx
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
-    """Each row's own choice of tokens."""
+    """Gathers tokens along the time axis, with an index for each sequence."""
     return x[torch.arange(len(x), device=x.device)[:, None], index.to(x.device)]

@@ -108,7 +108,7 @@ class Router(nn.Module):
             self.register_buffer("selection_bias", torch.zeros(cfg.experts))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The chosen experts and their gates."""
+        """Returns the chosen experts and their gates."""
         ranking = logits = exact_linear(x, self.weight)
         if self.cfg.router == "sigmoid":
             ranking, logits = logits.sigmoid() + self.selection_bias, F.logsigmoid(logits)
@@ -128,7 +128,7 @@ class Experts(nn.Module):
         )
 
     def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """Sorts the choices by expert, so that each expert meets one run of rows."""
+        """Sorts the choices by expert, so that each expert meets one contiguous run of tokens."""
         order, sizes = chosen.flatten().argsort(), F.one_hot(chosen.flatten(), len(self.up_proj)).sum(0)
         runs = x[order // chosen.shape[1]].split(sizes.tolist())
         matrices = self.gate_proj.unbind(), self.up_proj.unbind(), self.down_proj.unbind()

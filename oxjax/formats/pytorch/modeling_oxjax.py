@@ -1,4 +1,4 @@
-"""A language model that oxjax trained: an embedding, pre-normed blocks on a residual stream, a norm and a head.
+"""A language model that oxjax trained: an embedding, pre-normed blocks on a residual stream, a norm and an LM head.
 
 The stream is a tuple of sources, read by attention residuals (arXiv 2603.15031). The ordinary residual has only one.
 """
@@ -114,7 +114,7 @@ class OxjaxForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutputWithPast | tuple:
         """Padding may stand anywhere, and repeats the output of the real token before it.
 
-        Rows may hold several documents, which are kept apart if `position_ids` start again for each.
+        A sequence may hold several documents, which are kept apart if `position_ids` start again for each.
         """
         cache = past_key_values if cache is None else cache
         if (input_ids is None) == (inputs_embeds is None):
@@ -133,7 +133,7 @@ class OxjaxForCausalLM(PreTrainedModel, GenerationMixin):
             order, counts = (~given).int().argsort(dim=1, stable=True), given.cumsum(1)
             x, real = take(x, order), take(given, order)
             position_ids = None if position_ids is None else take(position_ids.expand_as(order), order)
-            if labels is not None:  # Only padding comes before a row's first token, and it predicts nothing.
+            if labels is not None:  # Only padding comes before a sequence's first token, and it predicts nothing.
                 labels = labels.masked_fill(counts.to(labels.device) <= 1, -100)
         hidden = self.decode(x, context(real, position_ids, cache), cache, output_hidden_states)
         if attention_mask is not None:
@@ -148,7 +148,7 @@ class OxjaxForCausalLM(PreTrainedModel, GenerationMixin):
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     def decode(self, x: Tensor, ctx: Context, cache: OxjaxCache | None, every_layer: bool | None) -> list[Tensor]:
-        """The normed output, after the newest source before each layer if `every_layer`."""
+        """Returns the final hidden states, preceded by the input of each layer if `every_layer`."""
         hidden, first_values, sources = [], None, [x.to(self.residual_dtype)]
         for i, layer in enumerate(self.layers):
             if self.config.output_hidden_states if every_layer is None else every_layer:

@@ -75,7 +75,7 @@ def ssd(
 
 
 def phase(step: Tensor, start: Tensor | None) -> Tensor:
-    """The running sum of `step` [B T ...] modulo 1, as fine at the end of a long row as at its start."""
+    """The running sum of `step` [B T ...] modulo 1, as fine at the end of a long sequence as at its start."""
     coarse = (256 * step.detach()).round() / 256  # Sums of these are exact in float32.
     turns = coarse.frac().cumsum(1).frac() + (step - coarse).cumsum(1)
     return (turns if start is None else turns + start).frac()
