@@ -62,7 +62,10 @@ class Block(nn.Module):
     def __call__(self, stream: Stream, ctx: Context, cache: Any) -> tuple[Stream, Context, Any, Routing | None]:
         model, routing = self.model, None
         x, stream = read(stream, self.mixer_read, self.mixer_norm, model.dtype, ctx)
-        y, ctx, cache = self.mixer(x, ctx, cache)
+        outputs = self.mixer(x, ctx, cache)
+        if not isinstance(outputs, tuple) or len(outputs) != 3:
+            raise UserError(f"the mixer {self.mixer_kind} must return (y, ctx, cache), even if its cache is None")
+        y, ctx, cache = outputs
         stream = write(stream, y, self.sublayer, model.cfg.attn_res_block, model.residual_dtype)
         if self.mlp_kind:
             x, stream = read(stream, self.mlp_read, self.mlp_norm, model.dtype, ctx)

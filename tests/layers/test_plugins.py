@@ -115,6 +115,13 @@ def test_a_wrong_registration_is_explained(old, new, message):
         load(old, new)
 
 
+@pytest.mark.parametrize("returned", ["y", "y, cache"])
+def test_a_mixer_that_returns_too_little_is_told_what_to_return(returned):
+    load("return y, ctx, None if cache is None else state", f"return {returned}")
+    with pytest.raises(UserError, match=r"retention must return \(y, ctx, cache\)"):
+        layers.check_contract("retention", SMALL)
+
+
 def test_flax_parameters_and_missing_plugins_are_explained(capsys):
     load('layers.Linear(self.cfg.width, ("mlp", "embed"), init, name="up_proj")', "nn.Dense(4)")
     with pytest.raises(UserError, match=r"declare its weights with oxjax\.layers\.Linear"):
