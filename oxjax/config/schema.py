@@ -285,6 +285,9 @@ class MeshConfig:
 class EvalConfig:
     every: Natural = 250  # Steps between validations. 0: only at the end.
     max_tokens: Count | None = 262_144  # Tokens to score, spread evenly over the validation set. None: all of it.
+    # Early stopping: the run ends after this many validations in a row without improvement. None: it never does.
+    patience: Count | None = setting(None, unused_if("eval.every", 0))
+    min_delta: NonNegative = setting(0.0, unused_if("eval.patience", None))  # The least fall in loss that counts.
 
 
 @dataclass(frozen=True, kw_only=True)
