@@ -17,10 +17,10 @@ from oxjax.compat.translation import Translation, leaves
 from oxjax.config import plugins
 from oxjax.config.fields import Linked, build, convert, fields_of, flatten
 from oxjax.config.load import (
-    FORMAT_VERSION,
     NOT_A_CONFIG,
     as_overrides,
     assign,
+    migrate,
     preset_of,
     read_document,
     set_by_user,
@@ -128,12 +128,11 @@ class Source:
             raise UserError(f"{path} {NOT_A_CONFIG}") from None
         if path.suffix.lower() != ".py":
             self.format = _recognise(keys)
+        self.document = migrate(self.document, path)
         if str(source) in presets():
             self.preset = str(source)
         elif not self.format:
-            self.given = keys - defaulted
-        version = self.document.pop("format_version", FORMAT_VERSION)
-        files.require_version(path, int(version) if str(version).isdecimal() else version, FORMAT_VERSION)
+            self.given = {key for key, _ in flatten(self.document)} - defaulted
 
     def load(self, overrides: Mapping[str, Any]) -> Loaded:
         for kind in {name.split(".")[1] for name in overrides if name.startswith("model.")} - {*BUILT_IN}:

@@ -15,7 +15,8 @@ from oxjax.config.fields import PER_START, IsPath, Linked, build, fields_of, fla
 from oxjax.config.schema import Config
 from oxjax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VERSION_1 = {"data.version": 1, "data.parse_special": False}  # What a file of version 1 means by leaving these out.
 MAX_BYTES = 1 << 20  # This is far above any config, so that a data file given by mistake is refused unread.
 NOT_A_CONFIG = "is not a config: give a .py, .yaml or .json file, or a preset's name"
 HEAD = """from ml_collections import ConfigDict
@@ -73,9 +74,21 @@ def _parse_yaml(path: Path, text: str) -> dict[str, Any]:
     return document
 
 
+def migrate(document: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Gives a native config the current format, with the meaning that it had. One without a version is current."""
+    version = document.pop("format_version", FORMAT_VERSION)
+    version = int(version) if str(version).isdecimal() else version
+    files.require_version(path, version, FORMAT_VERSION)
+    if version == 1:
+        given = dict(flatten(document))
+        for name in VERSION_1.keys() - given.keys():
+            assign(document, name, VERSION_1[name])
+    return document
+
+
 def read_saved_config(path: Path) -> Config:
     """Reads the config.json of a run. Its workdir is the folder that it is in, wherever that has been moved."""
-    return build(Config, files.read_json(path, FORMAT_VERSION) | {"workdir": str(path.parent)})
+    return build(Config, migrate(files.parse_json(path, path.read_bytes()), path) | {"workdir": str(path.parent)})
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -161,6 +174,8 @@ def set_by_user(config: Config) -> set[str]:
 def kept_on_resume(config: Config, saved: Config, same_machine: bool) -> dict[str, Any]:
     """Returns the saved values that a resumed run keeps in place of today's defaults and presets."""
     fields, given = fields_of(Config), set_by_user(config)
+    if saved.data.version == 1 and not vars(config)["defaulted"]:  # A constructed config cannot leave these unset.
+        given -= VERSION_1.keys()
     given |= {other for name in given & fields.keys() for link in fields[name].get(Linked) for other in link.others}
     return {
         name: value

@@ -58,6 +58,7 @@ _CLASS_NAME = re.compile(r"(?!(None|True|False)$)[A-Z]\w{0,95}", re.ASCII)
 ClassName = Annotated[str, Rule(_CLASS_NAME.fullmatch, "a class name, such as MyModelForCausalLM")]
 License = Annotated[str, Rule(re.compile(r"[A-Za-z\d][\w.+-]*", re.ASCII).fullmatch, "an id, such as apache-2.0")]
 Line = Annotated[str, Rule(lambda text: bool(text.strip()) and text.isprintable(), "one line of text")]
+Encoding = Annotated[str, Rule(lambda name: _is_encoding(name), "an encoding, such as cp1250 or shift_jis")]
 JsonObject = Annotated[str, Rule(lambda text: _is_json_object(text), "a JSON object")]
 
 # Properties that several fields have.
@@ -127,6 +128,10 @@ class DataConfig:
     column: tuple[Text, ...] = ()
     # What separates the documents in a text file: some text, or "blank-lines". None: a file is one document.
     separator: Text | None = setting(None, SHARD_RECIPE)
+    # The encoding of files that are not Unicode, such as "cp1250". None: it is detected.
+    encoding: Encoding | None = None
+    # The type of the ids in bare .bin files. None: uint16 if the name ends in .u16.bin, otherwise uint32.
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     streaming: bool = False  # Read a Hugging Face dataset as it arrives, and keep no copy of it.
     max_documents: Count | None = setting(None, SHARD_RECIPE)  # Read only this many documents of each source.
     skip_broken: bool = setting(False, SHARD_RECIPE)  # Count and skip the records that cannot be read.
@@ -149,6 +154,8 @@ class DataConfig:
     doc_masking: bool = True  # Document masking: documents that are packed into one sequence do not see each other.
     prefetch: Natural = setting(2, PER_START)  # Batches that the data loader prepares ahead.
     seed: Seed = setting(0, *ORDER)  # The seed of the shuffle.
+    # The rules by which data is read and held out. Runs that began under version 1 keep it: see data.md.
+    version: Annotated[int, Rule(lambda n: n in (1, 2), "1 or 2")] = setting(2, FIXED, DATA_ORDER)
 
     def __post_init__(self) -> None:
         for name, counts in (("weights", {0}), ("split", {0, 1}), ("column", {0, 1})):
@@ -485,6 +492,13 @@ def why_unused(config: Config, name: str) -> str | None:
     if section == "diloco" and not config.diloco.enabled and name != "diloco.enabled":
         return "diloco.enabled is false"
     return next((unused.reason for unused in fields_of(Config)[name].get(Unused) if unused.holds(config)), None)
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return bool("a".encode(name))
+    except (LookupError, ValueError):
+        return False
 
 
 def _is_json_object(text: str) -> bool:
