@@ -151,12 +151,14 @@ class Source:
         except UserError as error:
             raise UserError(_with_origins(str(error), self.path, translation)) from None
         # A run's own config means the folder that it is in, wherever that has been moved or copied to.
-        own = self.path.name == "config.json" and files.is_run(self.path.parent) and "workdir" not in overrides
+        saved_in = str(self.path.parent) if self.path.name == "config.json" and files.is_run(self.path.parent) else ""
+        own = saved_in and "workdir" not in overrides
         workdir = str(self.path.parent) if own else config.workdir or default_workdir(self.path)
         if not (own and files.saved_steps(self.path.parent / "checkpoints")):  # A resumed run never opens init.path.
             self.refuse_named_code(config, overrides)
         defaulted = {name: x for name, x in values_of(config).items() if name not in self.given and name not in changes}
         config = dataclasses.replace(config, workdir=workdir, defaulted=defaulted, preset=self.preset)
+        config = dataclasses.replace(config, overridden=(*_displaced(overrides), *overrides), saved_in=saved_in)
         return Loaded(self.path, config, translation)
 
     def refuse_named_code(self, config: Config, overrides: Mapping[str, Any]) -> None:

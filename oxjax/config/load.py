@@ -140,7 +140,8 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     values = dataclasses.asdict(config)
     for name, value in changes.items():
         assign(values, name, value)
-    return dataclasses.replace(build(Config, values), defaulted=vars(config)["defaulted"], preset=preset_of(config))
+    sources = {name: x for name, x in vars(config).items() if name not in values}  # Where the values came from.
+    return dataclasses.replace(build(Config, values), **sources)
 
 
 def with_absolute_paths(config: Config) -> Config:

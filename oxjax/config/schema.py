@@ -468,15 +468,21 @@ class Config:
     # with its own. Being no field, this survives `dataclasses.replace` but is neither saved nor compared.
     defaulted: InitVar[Mapping[str, Any] | None] = None
     preset: InitVar[str] = ""  # The name of the preset that those values came from, if any. It is no field either.
+    overridden: InitVar[tuple[str, ...]] = ()  # The fields that flags or overrides decided, in place of the file.
+    saved_in: InitVar[str] = ""  # The run folder whose own config this is, if any. Only that may change a run's recipe.
 
-    def __post_init__(self, defaulted: Mapping[str, Any] | None, preset: str) -> None:
-        vars(self).update(defaulted=defaulted or {}, preset=preset)
+    def __post_init__(
+        self, defaulted: Mapping[str, Any] | None, preset: str, overridden: tuple[str, ...], saved_in: str
+    ) -> None:
+        vars(self).update(defaulted=defaulted or {}, preset=preset, overridden=overridden, saved_in=saved_in)
         if self.hub.push and not self.hub.repo and not self.diloco.on_hub:
             raise UserError("hub.push needs hub.repo, the repository to upload to: give --repo OWNER/NAME")
         if self.diloco.on_hub and self.diloco.support_repo_id == self.hub.repo:
             raise UserError("diloco.support_repo_id must differ from hub.repo, since its history gets squashed")
         if self.diloco.enabled and self.train.max_minutes:
             raise UserError("train.max_minutes cannot end DiLoCo's workers at one step: give them another length")
+        if self.diloco.enabled and self.eval.patience:
+            raise UserError("eval.patience cannot end DiLoCo's workers at one step: unset it")
 
     @property
     def checkpoint_repo(self) -> str | None:
