@@ -30,8 +30,6 @@ class Adapter(TemplateLM):
         # `max_length` takes the place of the declared context.
         self._model, self._tokenizer = dataclasses.replace(model, context=None), model.require_tokenizer()
         self.max_length, self.batch_size = max_length, batch_size
-        # Whether transformers reads the name of a special token as that token. oxjax's tokenizers tell it not to.
-        self._special = model.foreign or self._tokenizer.chat_template is not None
 
     @property
     def eot_token_id(self) -> int:
@@ -48,7 +46,7 @@ class Adapter(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         add_bos = not string.startswith(self._prefix) if add_special_tokens is None else add_special_tokens
-        return [*(self._model.start_ids if add_bos else ()), *self._tokenizer.encode(string, self._special)]
+        return [*(self._model.start_ids if add_bos else ()), *self._tokenizer.encode(string, special=True)]
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any

@@ -37,7 +37,7 @@ from oxjax.model.params import Params
 from oxjax.model.trained import TrainedModel
 from oxjax.storage.tensors import INDEX
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.load import JSON_FILE, ROLES_FILE, SETTINGS_FILE, TEMPLATE_FILE
+from oxjax.tokenizer.load import ADDED_FILE, JSON_FILE, ROLES_FILE, SETTINGS_FILE, TEMPLATE_FILE
 
 FORMAT_VERSION = 1
 CONFIG, GENERATION_CONFIG, SUBCLASS_FILE = "config.json", "generation_config.json", f"{SUBCLASS_MODULE}.py"
@@ -219,9 +219,6 @@ def _tokenizer_files(model: TrainedModel, settings: ExportConfig) -> tuple[dict[
     if not model.tokenizer or not settings.write_tokenizer_files:
         return {}, False
     own = model.tokenizer.contents()
-    if model.start_ids:
-        spec = json.loads(own[JSON_FILE])
-        own[JSON_FILE] = _json(spec | {"post_processor": _bos_processor(model.tokenizer, model.start_ids)})
     if not settings.tokenizer_files:
         return own, True
     every = own | _legacy_tokenizer_files(model.tokenizer, json.loads(own[JSON_FILE]))
@@ -229,22 +226,9 @@ def _tokenizer_files(model: TrainedModel, settings: ExportConfig) -> tuple[dict[
     return chosen, own.keys() <= chosen.keys()
 
 
-def _bos_processor(tokenizer: Tokenizer, ids: tuple[int, ...]) -> dict[str, Any]:
-    """Builds the post-processor of a tokenizer.json that puts `ids` before every text."""
-    names = [tokenizer.spellings[token].decode(errors="replace") for token in ids]
-
-    def text(letter: str, number: int) -> list[dict[str, Any]]:
-        start = [{"SpecialToken": {"id": name, "type_id": number}} for name in names]
-        return [*start, {"Sequence": {"id": letter, "type_id": number}}]
-
-    special = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in zip(names, ids, strict=True)}
-    single, pair = text("A", 0), text("A", 0) + text("B", 1)
-    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
-
-
 def _legacy_tokenizer_files(tokenizer: Tokenizer, spec: dict[str, Any]) -> dict[str, bytes]:
     added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
-    found = {ROLES_FILE: _json(tokenizer.roles), "added_tokens.json": _json(added)}
+    found = {ROLES_FILE: _json(tokenizer.roles), ADDED_FILE: _json(added)}
     if tokenizer.chat_template:
         found[TEMPLATE_FILE] = tokenizer.chat_template.encode()
     if "merges" in spec["model"] and '"ByteLevel"' in json.dumps(spec.get("decoder")):  # GPT-2's pair of files.

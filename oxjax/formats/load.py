@@ -37,7 +37,7 @@ from oxjax.storage.checkpoint import restore
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
 from oxjax.storage.tensors import INDEX, WEIGHTS, Tensors, folder_of, no_weights, weight_files
 from oxjax.tokenizer import Tokenizer, fitted
-from oxjax.tokenizer.load import HUB_FILES, JSON_FILE, MODEL_FILE, likely_vocabulary, start_ids
+from oxjax.tokenizer.load import HUB_FILES, JSON_FILE, MODEL_FILE, likely_vocabulary
 
 WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles are listed to be refused by name.
 MAX_IMPORTED_SEQ_LEN = 2048  # An imported model's context length may be far more than memory holds.
@@ -262,7 +262,6 @@ def _read_safetensors(record: Description, dtype: str, on_host: bool) -> Trained
         record.step,
         foreign=imported,
         context=record.context,
-        start_ids=start_ids(folder, tokenizer.codec, tokenizer.roles) if tokenizer else (),
         stop_ids=frozenset(convert(tuple[Natural, ...], [] if eos is None else eos, f"{folder}: eos_token_id")),
         source=None if record.origin == "weights" else folder,
     )
@@ -292,9 +291,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _with_tokenizer(model: TrainedModel, tokenizer: Tokenizer) -> TrainedModel:
-    if model.tokenizer and model.tokenizer.sha256 != tokenizer.sha256:
+    if model.tokenizer and not (tokenizer.matches(model.tokenizer.sha256) or model.tokenizer.matches(tokenizer.sha256)):
         raise UserError("the model was trained with another tokenizer, which it carries: leave out --tokenizer")
     if model.tokenizer:
         return model
     # Without a tokenizer, training could not tell where documents end.
+    if not model.foreign:  # Its token ids were trained on as they came, and nothing says that they had a BOS.
+        tokenizer = dataclasses.replace(tokenizer, start_ids=())
     return dataclasses.replace(model, tokenizer=fitted(tokenizer, model.vocab_size), doc_masking=False)

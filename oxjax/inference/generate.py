@@ -77,4 +77,4 @@ def _request(model: TrainedModel, prompt: str | Messages, settings: dict[str, An
 def encode_prompt(model: TrainedModel, prompt: str | Messages) -> list[int]:
     if isinstance(prompt, str):
         return model.prompt_ids(prompt)
-    return chat_ids(model.require_tokenizer(), prompt, model.start_ids)
+    return chat_ids(model.require_tokenizer(), prompt)

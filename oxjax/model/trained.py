@@ -1,7 +1,7 @@
 """A model with its weights and tokenizer: what generation, evaluation and export take."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,15 @@ class TrainedModel:
     run: Path | None = None  # The run folder that it came from.
     foreign: bool = False  # Whether it is imported: another program trained it.
     context: int | None = None  # The context length that an imported model declares. None: no limit is known.
-    start_ids: tuple[int, ...] = ()  # Every text began with these in training, such as Llama's BOS.
+    start_ids: tuple[int, ...] = ()  # The tokenizer's, such as BOS. If they are given, they replace its own.
     stop_ids: frozenset[int] = frozenset()  # Each ends generation. The tokenizer's EOS is always among them.
     source: Path | None = None  # The export that it was read from.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "start_ids", tuple(self.start_ids))
+        start = tuple(self.start_ids or (self.tokenizer.start_ids if self.tokenizer else ()))
+        object.__setattr__(self, "start_ids", start)
+        if self.tokenizer and self.tokenizer.start_ids != start:
+            object.__setattr__(self, "tokenizer", replace(self.tokenizer, start_ids=start))
         eos = [self.tokenizer.eos_id] if self.tokenizer else []
         object.__setattr__(self, "stop_ids", frozenset([*self.stop_ids, *eos]))
 
@@ -53,12 +56,12 @@ class TrainedModel:
         return self.tokenizer
 
     def prompt_ids(self, text: str) -> list[int]:
-        """Tokenizes a prompt, after any BOS. Text that spells a special token stays text."""
+        """Tokenizes a prompt, after any BOS. The name of a special token becomes that token, as in transformers."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError("the prompt is not valid UTF-8") from None
-        return [*self.start_ids, *self.require_tokenizer().encode(text, special=False)]
+        return [*self.start_ids, *self.require_tokenizer().encode(text, special=True)]
 
 
 def count_parameters(model: TrainedModel) -> int:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -17,13 +17,14 @@ import numpy as np
 from oxjax import files
 from oxjax.config.schema import TokenizerConfig
 from oxjax.errors import UserError
-from oxjax.tokenizer.hf import JSON_FILE, JsonModel, Splintr
+from oxjax.tokenizer.hf import JSON_FILE, UNKNOWN_NAME, JsonModel, Splintr, any_of, start_processor
 from oxjax.tokenizer.load import FORMAT_VERSION, SETTINGS_FILE, TEMPLATE_FILE, Codec, read
 from oxjax.tokenizer.sentencepiece import MODEL_FILE, SentencePiece
 
 FILE_NAMES = (MODEL_FILE, JSON_FILE, SETTINGS_FILE)
 CHUNK = 1 << 14  # Characters that are tokenized at a time. SentencePiece slows down on longer texts.
 MAX_CHUNK = 1 << 20
+MAX_SAMPLE = 1 << 15  # The longest text for training a tokenizer. SentencePiece would drop far longer ones.
 WORD_GAP = re.compile(r" (?<=\S )(?=\S)")  # No token reaches from before such a space to after it.
 
 
@@ -32,6 +33,8 @@ class Tokenizer:
     codec: Codec
     roles: dict[str, str]  # Special tokens, as transformers names them: "eos_token", and maybe others.
     chat_template: str | None = None
+    start_ids: tuple[int, ...] = ()  # What transformers puts before every text, such as Llama's BOS.
+    bare_content: bytes | None = field(default=None, repr=False)  # The codec's, before a folder's settings changed it.
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> Self:
@@ -42,7 +45,10 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], cfg: TokenizerConfig) -> Self:
         """Trains a tokenizer, which is lossless without `nfkc`. Little text may yield fewer tokens than asked for."""
         train = SentencePiece.train if cfg.kind == "sentencepiece" else JsonModel.train
-        return cls(train(texts, cfg.vocab_size, cfg.special_tokens, cfg.nfkc), {"eos_token": cfg.special_tokens[0]})
+        names = any_of(name for name in cfg.special_tokens if not UNKNOWN_NAME.fullmatch(name))
+        between = (part for text in texts for part in names.split(text)[::2])
+        samples = (part[i : i + MAX_SAMPLE] for part in between for i in range(0, len(part), MAX_SAMPLE))
+        return cls(train(samples, cfg.vocab_size, cfg.special_tokens, cfg.nfkc), {"eos_token": cfg.special_tokens[0]})
 
     def contents(self) -> dict[str, bytes]:
         """Returns the tokenizer's files, in the layout that `AutoTokenizer` loads."""
@@ -52,10 +58,19 @@ class Tokenizer:
             "pad_token": self.roles["eos_token"],
             **self.roles,
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": self.chat_template is None,  # transformers would split a template's tokens too.
+            "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids.
+            "add_prefix_space": self.adds_space,  # llama.cpp would assume this and the next.
+            "add_bos_token": bool(self.start_ids),
             "chat_template": self.chat_template,
         }
-        return self.codec.files() | {SETTINGS_FILE: files.as_json(settings)}
+        contents = self.codec.files()
+        if self.start_ids:
+            start = [(self.spellings[token].decode(errors="replace"), token) for token in self.start_ids]
+            spec = json.loads(contents[JSON_FILE]) | {"post_processor": start_processor(start)}
+            contents[JSON_FILE] = json.dumps(spec, ensure_ascii=False).encode()
+            if [name for name, _ in start] != [self.roles.get("bos_token")]:  # Only the post-processor can say this.
+                del settings["add_bos_token"]
+        return contents | {SETTINGS_FILE: files.as_json(settings)}
 
     def save(self, folder: Path) -> None:
         """Writes the settings last, so that a folder that has them has the rest."""
@@ -87,8 +102,15 @@ class Tokenizer:
 
     @functools.cached_property
     def sha256(self) -> str:
-        """This hash covers all that decides the ids of a corpus."""
-        return hashlib.sha256(b"%d " % self.eos_id + self.codec.content).hexdigest()
+        """This hash covers all that decides the ids of a text, which `start_ids` only precede."""
+        return self._hash(self.codec.content)
+
+    def matches(self, sha256: str | None) -> bool:
+        """Returns whether ids of the tokenizer with this hash mean the same here: it may lack the added tokens."""
+        return sha256 == self.sha256 or (self.bare_content is not None and sha256 == self._hash(self.bare_content))
+
+    def _hash(self, content: bytes) -> str:
+        return hashlib.sha256(b"%d " % self.eos_id + content).hexdigest()
 
     @functools.cached_property
     def adds_space(self) -> bool:
@@ -96,7 +118,7 @@ class Tokenizer:
         return self.encode("a a") == 2 * self.encode("a")
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        """Text that looks like a special token stays text, unless `special`."""
+        """With `special`, the names of special tokens become those tokens, but for the unknown token's."""
         return self.codec.encode([text], special)[0].tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -159,7 +181,8 @@ def sample_evenly(texts: Iterable[bytes], budget: float, tail: Callable[[int], i
     taken: list[tuple[int, bytes]] = []  # Every `stride`-th text, with its offset.
     stride = 1
     total = held = 0
-    for count, text in enumerate(texts):
+    piece = re.compile(rb"(?s).{1,%d}[\x80-\xbf]*" % MAX_SAMPLE)  # A text without spaces is not all or nothing.
+    for count, text in enumerate(itertools.chain.from_iterable(map(piece.findall, texts))):
         if count % stride == 0:
             taken.append((total, text))
             held += len(text)

@@ -1,100 +1,125 @@
-"""Chat templates, which turn a conversation into a prompt. A template is untrusted code, so it runs in a sandbox."""
+"""Chat templates, which turn a conversation into a prompt or a training document."""
 
-import datetime
 import functools
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 
 from oxjax.errors import UserError, first_line
 from oxjax.tokenizer import Tokenizer
+from oxjax.tokenizer.hf import UNKNOWN_NAME, any_of
+from oxjax.tokenizer.sandbox import Sandbox
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 ROLES = ("system", "user", "assistant")
 # blazr's format, for a model that has no template.
-PLAIN = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}\n{% endfor %}<|assistant|>\n\n"
+PLAIN = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content or '' }}"
+    "{{ m.tool_calls | tojson if m.tool_calls else '' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+SURROGATE = re.compile("[\ud800-\udfff]")
+_sandbox = Sandbox()
 
 
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.lru_cache(16)
-def _compiled(template: str) -> jinja2.Template:
-    """Compiles a template with the settings and helpers of transformers, for which templates are written."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
-    return sandbox.from_string(template)
-
-
-def render(tokenizer: Tokenizer, messages: Messages) -> str:
-    given: dict[str, Any] = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
+    given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {}), "messages": messages}
     try:
-        return _compiled(tokenizer.chat_template or PLAIN).render(tokenizer.roles | given)
-    except Exception as error:  # A template can raise anything.
+        return _sandbox.render(tokenizer.chat_template or PLAIN, tokenizer.roles | given)
+    except jinja2.TemplateError as error:
         raise UserError(f"the model's chat template does not take these messages: {first_line(error)}") from None
 
 
-def chat_ids(tokenizer: Tokenizer, messages: Messages, start_ids: Sequence[int] = ()) -> list[int]:
-    """Tokenizes a conversation. Only the template can produce a special token: in a message, its name stays text."""
-    _check(messages)
-    special = tokenizer.codec.special
-    pattern, escapes = _escapes(tuple(special))
-    escaped = [{key: x if key == "role" else _escape(x, special) for key, x in m.items()} for m in messages]
-    text = render(tokenizer, escaped)
-    restore = {ord(escape): letter for letter, escape in escapes.items()}
-    parts = [part.translate(restore) for part in pattern.split(text)]
-    safe = [token for i, x in enumerate(parts) for token in ([special[x]] if i % 2 else tokenizer.encode(x))]
-    # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
-    whole = tokenizer.encode("".join(parts), special=True)
-    marks = set(special.values())
-    ids = whole if [x for x in whole if x in marks] == [x for x in safe if x in marks] else safe
-    return ids if tokenizer.chat_template else [*start_ids, *ids]
+def chat_ids(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    start_ids: Sequence[int] | None = None,
+    *,
+    add_generation_prompt: bool = True,
+    variables: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """Tokenizes a conversation. Only the template can produce a special token: in a message, its name stays text.
 
-
-def _check(messages: Any) -> None:
+    A template writes its own BOS. Without one, `start_ids` come first, which are by default the tokenizer's.
+    A whole conversation, without `add_generation_prompt`, may have any roles and keys. The template also gets
+    `variables`, such as `tools`.
+    """
     if not isinstance(messages, Sequence) or not messages:
         raise UserError("a prompt is text, or a list of at least one message")
-    for message in messages:
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES or "content" not in message:
-            raise UserError(f"a message has a role ({', '.join(ROLES)}) and a content")
-        if not all(isinstance(x, str) and not re.search("[\ud800-\udfff]", x) for x in message.values()):
+    messages = [_checked(message, add_generation_prompt) for message in messages]
+    special = tokenizer.codec.special
+    names = _names(tuple(special))
+    given = names.escape(variables or {}) | {"add_generation_prompt": add_generation_prompt}
+    parts = [names.restore(x) for x in names.pattern.split(render(tokenizer, names.escape(messages), given))]
+    # A tokenizer may treat the spaces beside a special token in its own way, so its reading of the whole comes first.
+    ids = tokenizer.encode("".join(parts), special=True)
+    marks = {special[name] for name in names.known}
+    if [token for token in ids if token in marks] != [special[name] for name in parts[1::2]]:
+        ids = [token for i, x in enumerate(parts) for token in ([special[x]] if i % 2 else tokenizer.encode(x))]
+    if tokenizer.chat_template:
+        return ids
+    return [*(tokenizer.start_ids if start_ids is None else start_ids), *ids]
+
+
+def ends_turns_with_eos(tokenizer: Tokenizer) -> bool:
+    """Returns whether the chat template writes EOS inside a conversation, so that EOS need not end a document."""
+    if not tokenizer.chat_template:
+        return False
+    messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+    eos = tokenizer.roles["eos_token"]
+    try:
+        text = render(tokenizer, messages, {"add_generation_prompt": False})
+    except UserError:  # It wants other messages, so only its source can tell.
+        return "eos_token" in tokenizer.chat_template or eos in tokenizer.chat_template
+    return eos in text.partition("Hello")[2].rpartition("Hello")[0]
+
+
+def _checked(message: Any, is_prompt: bool) -> Mapping[str, Any]:
+    """Returns the message, with a content that came in parts as one text."""
+    valid = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    if not valid or (is_prompt and (message["role"] not in ROLES or "content" not in message)):
+        raise UserError(f"a message has a role ({', '.join(ROLES)}) and a content")
+    if is_prompt and not all(isinstance(x, str) for x in message.values()):
+        raise UserError("a message's content must be text, in valid UTF-8")
+    if isinstance(parts := message.get("content"), list) and all(isinstance(x, Mapping) and "type" in x for x in parts):
+        if not all(isinstance(part.get("text"), str) for part in parts):
+            raise UserError("a message's content has a part that is not text")
+        return {**message, "content": "".join(part["text"] for part in parts)}
+    return message
+
+
+class _Names:
+    """Hides special tokens' names from a template, by a surrogate for the first letter. No valid text has one."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.pattern = any_of(names)
+        self.known = [name for name in names if not UNKNOWN_NAME.fullmatch(name)]
+        self._starts = re.compile(f"(?s)(?={self.pattern.pattern}).")
+        self._halves = {name[:i] for name in names for i in range(1, len(name))}
+        self._longest = max(map(len, names))
+        self._escapes = {letter: chr(0xD800 + i) for i, letter in enumerate({name[0] for name in names})}
+        self._letters = {escape: letter for letter, escape in self._escapes.items()}
+
+    def escape(self, value: Any) -> Any:
+        """Escapes all the strings in `value`, and half a name at the end of one, which more text could complete."""
+        if isinstance(value, Mapping):
+            return {self.escape(key): self.escape(x) for key, x in value.items()}
+        if not isinstance(value, str):
+            return [self.escape(x) for x in value] if isinstance(value, list | tuple) else value
+        if SURROGATE.search(value):
             raise UserError("a message's content must be text, in valid UTF-8")
+        if self.pattern.search(value):
+            value = self._starts.sub(lambda found: self._escapes[found[0]], value)
+        end = len(value.rstrip())
+        for i in range(max(0, end - self._longest), end):
+            if value[i] in self._escapes and value[i:end] in self._halves:
+                value = value[:i] + self._escapes[value[i]] + value[i + 1 :]
+        return value
+
+    def restore(self, text: str) -> str:
+        return SURROGATE.sub(lambda found: self._letters.get(found[0], "\ufffd"), text)
 
 
-@functools.lru_cache(16)
-def _escapes(names: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
-    """Returns a pattern for the special tokens, and for each of their first letters a surrogate, which no text has."""
-    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
-    return pattern, {letter: chr(0xD800 + i) for i, letter in enumerate({name[0] for name in names})}
-
-
-def _escape(text: str, special: Iterable[str]) -> str:
-    """Replaces the first letter of each special token, and of a half one at the end, which more text could complete."""
-    names = tuple(special)
-    pattern, escapes = _escapes(names)
-    text = re.sub(f"(?s)(?={pattern.pattern}).", lambda found: escapes[found[0]], text)
-    end = len(text.rstrip())
-    for i in range(max(0, end - max(map(len, names))), end):
-        if text[i] in escapes and any(name.startswith(text[i:end]) for name in names):
-            text = text[:i] + escapes[text[i]] + text[i + 1 :]
-    return text
+_names = functools.lru_cache(16)(_Names)

@@ -29,6 +29,13 @@ LLAMA3_SPLIT = (
 # Byte-level vocabularies write a visible byte as its Latin-1 character, and the others from U+0100 on.
 _HIDDEN = [*range(33), *range(127, 161), 173]
 ALPHABET = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)]
+# Corpora such as WikiText write this name for a rare word. A model should not learn to produce the unknown token.
+UNKNOWN_NAME = re.compile(r"\W+unk(nown)?\W+", re.IGNORECASE)
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that captures the longest of `names` at a place, and with no names matches nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
 
 
 def added_token(name: str, token: int) -> dict[str, Any]:
@@ -57,6 +64,18 @@ def byte_level(vocab: dict[str, int], splits: Sequence[str], special: dict[str, 
     }
 
 
+def start_processor(start: Sequence[tuple[str, int]]) -> dict[str, Any]:
+    """Builds a tokenizer.json's post-processor that puts these tokens, each a name and an id, before every text."""
+
+    def text(letter: str, number: int) -> list[dict[str, Any]]:
+        first = [{"SpecialToken": {"id": name, "type_id": number}} for name, _ in start]
+        return [*first, {"Sequence": {"id": letter, "type_id": number}}]
+
+    special = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in start}
+    single, pair = text("A", 0), text("A", 0) + text("B", 1)
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
 class JsonModel:
     """Any tokenizer.json, run by the `tokenizers` library."""
 
@@ -73,6 +92,7 @@ class JsonModel:
         self.special = {token["content"]: token["id"] for token in added if token["special"]}
         self.vocab_size = 1 + max([*self._added, *(vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1])])
         self._byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+        self._unknown = frozenset(filter(UNKNOWN_NAME.fullmatch, self.special))
         self._engine = functools.cache(self._new_engine)
 
     @classmethod
@@ -90,22 +110,38 @@ class JsonModel:
             show_progress=False,
         )
         engine.train_from_iterator(texts, trainer)
-        if taken := [name for name in special if engine.token_to_id(name) is not None]:
+        if taken := [name for name in special if name.isalpha() or engine.token_to_id(name) is not None]:
             raise UserError(f"tokenizer.special_tokens has {taken[0]!r}, which is ordinary text: write it as <|name|>")
         engine.add_special_tokens(list(special))
         return cls(json.loads(engine.to_str()))
 
-    def _new_engine(self, special: bool) -> tokenizers.Tokenizer:
-        engine = tokenizers.Tokenizer.from_buffer(self.content)
-        engine.encode_special_tokens = not special  # To the library, "encode" means as ordinary text.
+    def _new_engine(self, as_text: frozenset[str]) -> tokenizers.Tokenizer:
+        """Builds an engine that reads the names of the special tokens `as_text` as text, and finds the others."""
+        content = self.content
+        if as_text and as_text != self.special.keys():
+            spec = json.loads(content)
+            added = [token | {"special": token["content"] in as_text} for token in spec["added_tokens"]]
+            content = json.dumps(spec | {"added_tokens": added}).encode()
+        engine = tokenizers.Tokenizer.from_buffer(content)
+        engine.encode_special_tokens = bool(as_text)  # To the library, "encode" means as ordinary text.
         return engine
 
-    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
-        encoded = self._engine(special).encode_batch_fast(list(texts), add_special_tokens=False)
+    def encode(self, texts: Sequence[str], special: bool, unknown: bool = False) -> list[np.ndarray]:
+        as_text = frozenset(self.special)
+        if special:
+            as_text = frozenset() if unknown else self._unknown
+        encoded = self._engine(as_text).encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.frombuffer(array.array("I", one.ids), np.uint32) for one in encoded]
 
+    def require_ids(self, ids: dict[str, int]) -> None:
+        """The library numbers added tokens in order, whatever ids the file gives them."""
+        engine = self._engine(frozenset(self.special))
+        for name, token in ids.items():
+            if engine.token_to_id(name) != token:
+                raise ValueError(f"{name!r} is given the id {token}, but its place is {engine.token_to_id(name)}")
+
     def spellings(self) -> list[bytes]:
-        engine = self._engine(False)
+        engine = self._engine(frozenset(self.special))
         names = [engine.id_to_token(token) or "" for token in range(self.vocab_size)]
         if self._byte_level:
             table = {ord(letter): byte for byte, letter in enumerate(ALPHABET)}
@@ -129,13 +165,17 @@ class JsonModel:
 class Bytes(JsonModel):
     """The tokenizer `bytes`, in which the id of a byte is its value."""
 
-    eos_token = "<|endoftext|>"
+    eos_token: str = "<|endoftext|>"
 
     def __init__(self) -> None:
         super().__init__(byte_level({letter: i for i, letter in enumerate(ALPHABET)}, [], {"<|endoftext|>": 256}))
 
-    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
-        return super().encode(texts, True) if special else [np.frombuffer(text.encode(), np.uint8) for text in texts]
+    def encode(self, texts: Sequence[str], special: bool, unknown: bool = False) -> list[np.ndarray]:
+        slowly = super().encode
+        return [
+            slowly([text], True)[0] if special and self.eos_token in text else np.frombuffer(text.encode(), np.uint8)
+            for text in texts
+        ]
 
 
 class Splintr(JsonModel):
@@ -162,7 +202,7 @@ class Splintr(JsonModel):
         unassigned = {f"<|unassigned {token}|>": token for token in sorted(set(free) - set(ranks.values()))}
         return byte_level(ranks | unassigned, splits, special, merges=merges(ranks), ignore_merges=ignore_merges)
 
-    def encode(self, texts: Sequence[str], special: bool) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str], special: bool, unknown: bool = False) -> list[np.ndarray]:
         flat, offsets = self._fast.encode_batch_flat(texts)  # This always recognises special tokens.
         ids = np.frombuffer(flat, "<u4")
         ends = np.frombuffer(offsets, "<u8").astype(np.int64)

@@ -19,7 +19,7 @@ from pathlib import Path
 import jax
 
 from oxjax.config.load import preset_of, set_by_user, updated, with_absolute_paths
-from oxjax.config.schema import LENGTHS, Config
+from oxjax.config.schema import LENGTHS, Config, TokenizerConfig
 from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
 from oxjax.data.shards import is_prepared
 from oxjax.errors import UserError
@@ -127,6 +127,10 @@ def _resume(
         _check_model(config, tokenizer, devices)
     # The run has a copy of its tokenizer, so the original files are read only if the user names them again.
     unnamed = dict.fromkeys({"tokenizer.path", "tokenizer.chat_template"} - set_by_user(given))
+    if tokenizer and "tokenizer.path" not in unnamed and _exists(config.tokenizer):
+        original = Tokenizer.load(str(config.tokenizer.path))
+        if original.matches(tokenizer.sha256):  # The run goes on without a BOS or added tokens that its copy lacks.
+            tokenizer, unnamed["tokenizer.path"] = replace(tokenizer, chat_template=original.chat_template), None
     corpus = _prepare_data(updated(config, unnamed), tokenizer)
     plan = planning.lay_out(config, corpus.vocab_size, devices, objective)
     changes = require_same_run(source, with_absolute_paths(plan.config), corpus, progress, hub)
@@ -159,12 +163,17 @@ def _check_model(config: Config, tokenizer: Tokenizer | None, devices: list[jax.
         require_fit(planning.with_likely_kernels(planning.lay_out(config, vocab_size, devices)))
 
 
+def _exists(cfg: TokenizerConfig) -> bool:
+    """Returns whether the config names a tokenizer that is not still to be trained."""
+    return bool(cfg.path and (not cfg.create or Path(cfg.path).expanduser().exists()))
+
+
 def _expected_vocab_size(config: Config, inherited: Tokenizer | None) -> int | None:
     """Returns the size of the vocabulary without reading any data, or None if prepared shards will settle it."""
     cfg = config.tokenizer
     if config.model.vocab_size:
         return config.model.vocab_size
-    if cfg.path and (not cfg.create or Path(cfg.path).expanduser().exists()):
+    if _exists(cfg):
         return distributed.from_first(lambda: Tokenizer.load(str(cfg.path)).vocab_size)
     paths = [Path(path).expanduser() for path in config.data.paths]
     if not inherited and distributed.from_first(lambda: any(map(is_prepared, paths))):

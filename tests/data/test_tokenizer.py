@@ -1,6 +1,7 @@
 import inspect
 import io
 import json
+import random
 
 import pytest
 import sentencepiece
@@ -10,9 +11,9 @@ import tokenizers
 from oxjax import UserError
 from oxjax.config.schema import TokenizerConfig
 from oxjax.data import preprocess
-from oxjax.tokenizer import Tokenizer
+from oxjax.tokenizer import Tokenizer, chunks, sample_evenly
 from tests.data.samples import AWKWARD, awkward_texts, corpus_of, ids_of, write
-from tests.helpers import prose, shared
+from tests.helpers import TINY, prose, shared
 
 SPECIAL = ("<|endoftext|>", "<|user|>")
 TEMPLATE = "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}"
@@ -51,11 +52,32 @@ def assert_lossless(tokenizer, texts):
         assert not set(ids.tolist()) & set(tokenizer.codec.special.values())
 
 
+def whole_ids(tokenizer, texts):
+    return [[*tokenizer.start_ids, *ids.tolist()] for ids in tokenizer.codec.encode(texts, True)]
+
+
+def llama_folder(path, added=("<|user|>", "<|endoftext|>"), **settings):
+    """Writes a SentencePiece model with tokens added beside it, as chat models in Llama 2's family have."""
+    base = make("llama")
+    path.mkdir()
+    (path / "tokenizer.model").write_bytes(base.codec.content)
+    ids = {name: base.vocab_size + i for i, name in enumerate(added)}
+    if settings.pop("in_settings", False):
+        settings["added_tokens_decoder"] = {i: {"content": x, "special": True} for x, i in ids.items()}
+    else:
+        (path / "added_tokens.json").write_text(json.dumps(ids))
+    usual = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
+    if added:
+        usual["additional_special_tokens"] = added
+    (path / "tokenizer_config.json").write_text(json.dumps(usual | settings))
+    return path
+
+
 def assert_exports(tokenizer, texts, folder):
     tokenizer.save(folder)
     theirs, again = auto(folder), Tokenizer.load(folder)
-    want = [ids.tolist() for ids in tokenizer.codec.encode(texts, False)]
-    assert theirs(texts).input_ids == want == [ids.tolist() for ids in again.codec.encode(texts, False)]
+    assert theirs(texts).input_ids == whole_ids(tokenizer, texts) == whole_ids(again, texts)
+    assert theirs("The cat" + theirs.eos_token).input_ids[-1] == tokenizer.eos_id
     assert (theirs.eos_token_id, len(theirs), again.sha256) == (
         tokenizer.eos_id,
         tokenizer.vocab_size,
@@ -74,10 +96,87 @@ def test_any_text_comes_back_exactly_and_its_bytes_are_all_counted(kind):
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte_bpe", "bytes", *FOREIGN])
 def test_transformers_gives_the_same_ids(kind, tmp_path):
     parts = [x for x in EXPORTABLE if kind != "unigram" or x[0] != "<"]  # Its vocabulary has no "<" to spell them.
+    parts += ["</s>"] if kind == "unigram" else []
     texts = [prose(50, 1), *awkward_texts(300, parts)]
     if kind == "llama":  # A known difference: a special token's name alone after a user-defined symbol.
         texts = [text for text in texts if "x.<" not in text]
     assert_exports(make(kind), texts, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"legacy": True}, {"in_settings": True}, {"added": (), "add_bos_token": False}], ids=str
+)
+def test_added_tokens_and_bos_are_those_of_transformers(settings, tmp_path):
+    folder = llama_folder(tmp_path / "model", **settings)
+    # transformers forgets the model's user-defined symbols if the settings list additional special tokens.
+    differing = ["<unk>"] if "added" in settings else ["<unk>", "x."]
+    ours, texts = Tokenizer.load(folder), awkward_texts(300, [x for x in AWKWARD if x not in differing])
+    assert whole_ids(ours, texts) == auto(folder)(texts).input_ids
+    assert ours.start_ids == ((1,) if settings.get("add_bos_token", True) else ())
+    assert ours.matches(make("llama").sha256) and not ours.matches(make("unigram").sha256)
+    assert_exports(ours, awkward_texts(300), tmp_path / "out")
+
+
+def test_added_tokens_beside_a_tokenizer_json_count_and_wrong_ids_are_refused(tmp_path):
+    make("bytes").save(tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<new>": 257}')
+    assert Tokenizer.load(tmp_path).encode("a<new>") == auto(tmp_path)("a<new>").input_ids == [97, 257]
+    (tmp_path / "added_tokens.json").write_text('{"<new>": 300}')
+    with pytest.raises(UserError, match="'<new>' is given the id 300, but its place is 257"):
+        Tokenizer.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_its_own_copy_of_a_tokenizer_that_has_gained_bos_and_tokens(cli, text_file, tmp_path):
+    folder = llama_folder(tmp_path / "model")
+    settings = {path: path.read_bytes() for path in folder.glob("*.json")}
+    for path in settings:
+        path.unlink()
+    command = "train", TINY, "-d", text_file, "--tokenizer", folder, "--workdir", "run"
+    command += "--config.model.vocab_size=512", "--max-steps"
+    cli(*command, 2)
+    for path, content in settings.items():
+        path.write_bytes(content)
+    assert "resuming at step 2" in cli(*command, 3).err
+    for kept in map(Tokenizer.load, ("run", "run/export")):
+        assert (kept.start_ids, kept.sha256) == ((), make("llama").sha256)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "byte_bpe"])
+def test_the_unknown_tokens_name_stays_text_and_no_piece_comes_from_a_special_name(kind):
+    cfg = TokenizerConfig(kind=kind, vocab_size=400, special_tokens=(*SPECIAL, "<unk>"))
+    tokenizer = Tokenizer.train([prose(200).replace("\n", SPECIAL[0] + SPECIAL[1])], cfg)
+    special, encode = tokenizer.codec.special, tokenizer.codec.encode
+    assert len(tokenizer.encode("<|")) == 2 and len(tokenizer.encode("endoftext")) > 4
+    assert encode(["<unk><|user|>"], True)[0].tolist() == [*tokenizer.encode("<unk>"), special["<|user|>"]]
+    assert encode(["<unk><|user|>"], True, unknown=True)[0].tolist() == [special["<unk>"], special["<|user|>"]]
+
+
+def han(count, kinds):
+    letters = [chr(0x4E00 + i) for i in range(kinds)]
+    return "".join(random.Random(0).choices(letters, [1 / (10 + i) for i in range(kinds)], k=count))
+
+
+@pytest.mark.parametrize(("kinds", "size"), [(50, 600), (3000, 600), (3000, 262)])
+def test_a_script_without_spaces_gives_a_lossless_tokenizer_of_the_size_asked_for(kinds, size):
+    tokenizer = Tokenizer.train([text := han(10_000, kinds)], TokenizerConfig(vocab_size=size))
+    assert tokenizer.vocab_size == size and len(tokenizer.encode("一")) == 1
+    assert_lossless(tokenizer, [text, *awkward_texts(100)])
+
+
+def test_a_long_text_without_spaces_is_sampled_and_learnt_from():
+    texts = [prose(200), "一丁七万丈" * 75_000]  # The second is over 2^20 bytes.
+    assert len(Tokenizer.train(texts, TokenizerConfig(vocab_size=400)).encode("一丁七万丈")) <= 5
+    encoded = [chunk.encode() for text in texts for chunk in chunks(text)]
+    assert "".join(sample_evenly(encoded, 1e7, lambda _: 0)) == "".join(texts)
+    assert 2e5 < len("".join(sample_evenly(encoded, 3e5, lambda _: 0)).encode()) <= 3e5
+
+
+def test_the_settings_that_other_tools_would_assume_are_stated(tmp_path):
+    for tokenizer, both in ((make("bytes"), False), (Tokenizer.load(llama_folder(tmp_path / "model")), True)):
+        settings = json.loads(tokenizer.contents()["tokenizer_config.json"])
+        assert settings["model_input_names"] == ["input_ids", "attention_mask"]
+        assert settings["add_bos_token"] is settings["add_prefix_space"] is both
 
 
 def test_a_tokenizer_json_in_the_style_of_sentencepiece_decodes(tmp_path):

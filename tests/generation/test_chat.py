@@ -7,7 +7,7 @@ import transformers
 from oxjax import UserError
 from oxjax.config.schema import TokenizerConfig
 from oxjax.tokenizer import Tokenizer
-from oxjax.tokenizer.chat import chat_ids, render
+from oxjax.tokenizer.chat import chat_ids, ends_turns_with_eos, render
 from tests.generation.models import hybrid
 from tests.helpers import prose
 
@@ -65,6 +65,24 @@ def test_no_message_can_spell_a_special_token(tokenizer, template):
 def test_without_a_template_the_format_is_blazrs_after_any_begin_token():
     ids = chat_ids(hybrid().tokenizer, MESSAGES[::4], start_ids=(256,))
     assert ids == [256, *b"<|system|>\nBe brief.\n<|user|>\nx\n<|assistant|>\n"]
+    tokenizer = dataclasses.replace(hybrid().tokenizer, start_ids=(256,))
+    assert chat_ids(tokenizer, MESSAGES[4:], add_generation_prompt=False) == [256, *b"<|user|>\nx\n"]
+
+
+def test_a_whole_conversation_takes_any_role_and_key_and_all_of_it_stays_text(tokenizer):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.content }}{{ m.calls | tojson }}{% endfor %}"
+    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    message = {"role": "<|end|>", "content": parts, "calls": [{"<|end|>": ["<|end|>", 1]}]}
+    ids = chat_ids(dataclasses.replace(tokenizer, chat_template=template), [message], add_generation_prompt=False)
+    text = '<|end|><|im_end|>[{"<|end|>": ["<|end|>", 1]}]'
+    assert ids == [tokenizer.codec.special["<|im_start|>"], *tokenizer.encode(text)]
+
+
+def test_whether_eos_ends_a_turn(tokenizer):
+    each = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+    templates = {None: False, CHATML: False, CHATML + "{{ eos_token }}": False, each: True}
+    templates[CHATML.replace("<|im_end|>", "<|end|>")] = True
+    assert {x: ends_turns_with_eos(dataclasses.replace(tokenizer, chat_template=x)) for x in templates} == templates
 
 
 @pytest.mark.parametrize(
@@ -75,8 +93,13 @@ def test_without_a_template_the_format_is_blazrs_after_any_begin_token():
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
         ("{% for %}", "Expected an expression"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit of 2 s"),
+        ("{{ 'a' * 3000000 }}", "writes more than the limit"),
+        ("{{ 'a' | center(10 ** 10) }}", "limit of"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_a_template_stays_in_its_sandbox_and_its_faults_are_one_line(template, cause):
     with pytest.raises(UserError, match=cause):
         chat_ids(chatting(hybrid().tokenizer, template).tokenizer, MESSAGES)
+    assert render(hybrid().tokenizer, MESSAGES[4:]) == "<|user|>\nx\n<|assistant|>\n"

@@ -166,11 +166,11 @@ def test_the_other_routes(server):
         assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("a/b")
-    ids = list((text := "é<|endoftext|>").encode())
+    text, ids = "é<|endoftext|>", [*"é".encode(), EOS]
     assert post("/tokenize", {"prompt": text}) == post("/tokenize", {"content": text})
     assert post("/tokenize", {"prompt": text}) == {"tokens": ids, "count": len(ids), "max_model_len": 190}
     assert post("/tokenize", {"messages": HELLO})["count"] == 29
-    assert post("/detokenize", {"tokens": ids}) == {"prompt": text, "content": text}
+    assert post("/detokenize", {"tokens": ids}) == {"prompt": "é", "content": "é"}
     assert post("/tokenize", b'\xef\xbb\xbf{"prompt": ""}')["tokens"] == []
     assert [post(path, {})["error"]["message"] for path in ("/absent", "/health")] == [
         "Not Found",

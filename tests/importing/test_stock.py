@@ -151,7 +151,7 @@ def test_where_texts_begin_and_end(tmp_path):
     model = oxjax.load_model(tmp_path / "config.json")
     assert model.stop_ids == {special[folders.TURN], special[folders.END]}
     assert model.prompt_ids("The") == [special[folders.BEGIN], *model.tokenizer.encode("The")]
-    assert model.prompt_ids(f"{folders.BEGIN}The").count(special[folders.BEGIN]) == 1
+    assert model.prompt_ids(f"{folders.BEGIN}The").count(special[folders.BEGIN]) == 2  # As in transformers.
     assert (model.context, model.seq_len) == (131_072, 2048)
 
 
