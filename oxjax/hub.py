@@ -2,13 +2,17 @@
 
 By default `huggingface_hub` waits for ever, retries only some calls, and logs signed URLs. During a `HubClient.call`,
 hooks on its HTTP client set a timeout and raise `TransientError`, so that one retry policy covers every request.
-The hooks leave all other users of the library in this process alone.
+Xet, the default transport for large files, has an HTTP client of its own, which `_XetSession` holds to the same rules.
+All other users of the library in this process are left alone.
 """
 
 import contextlib
+import functools
+import json
 import logging
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -22,6 +26,8 @@ from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError, fi
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # Seconds between attempts, doubling from one to the other.
 LOG_IN = "set HF_TOKEN to a token with write access, or run `hf auth login`"
 NOISY_MODULES = ("utils._http", "file_download", "hf_api", "_commit_api", "lfs")
+QUOTA = re.compile(r"storage|quota", re.IGNORECASE)  # A full account gets a 403, as a wrong token does.
+XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet reports a status only in its message.
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _active_client: ContextVar["HubClient | None"] = ContextVar("hub_client", default=None)
@@ -112,6 +118,7 @@ class HubClient:
         self.token = _find_token(token)
         self.api = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=self.token or False)
         self.rate_limited_until = 0.0  # A rate limit outlasts the call that met it.
+        self.rate_limit = ""  # The answer that announced it.
 
     def call(self, action: str, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function` with exponential backoff. `action` completes the message "could not ... the repository"."""
@@ -142,7 +149,7 @@ class HubClient:
         try:
             return retrying(self._attempt, action, lambda: function(*arguments))
         except TransientError as error:
-            advice = "check the connection, or try again later"
+            advice = "try again later" if str(error).startswith("HTTP") else "check the connection, or try again later"
             raise Unreachable(f"could not {action} {self.name} ({error}): {advice}") from None
 
     def sleep(self, seconds: float) -> None:
@@ -151,7 +158,7 @@ class HubClient:
 
     def _attempt(self, action: str, function: Callable[[], T]) -> T:
         if time.monotonic() < self.rate_limited_until:
-            raise TransientError("it has asked for a pause")
+            raise TransientError(self.rate_limit)
         _install_hooks()
         previous = _active_client.set(self)
         try:
@@ -165,38 +172,105 @@ class HubClient:
         """Turns the library's error into one of ours, with a message that holds no token and no signed URL."""
         from huggingface_hub import errors
 
-        def quoted(text: object) -> str:
-            text = " ".join(str(text).split())
-            return first_line(Exception(text.replace(self.token, "…") if self.token else text))
-
         could_not = f"could not {action} {self.name}"
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:
             causes.append(causes[-1].__cause__)
         for cause in causes:
-            if isinstance(cause, TransientError | Cancelled):
+            if isinstance(cause, TransientError | Cancelled | UserError):
                 return cause
             if isinstance(cause, errors.OfflineModeIsEnabled):
                 return Unreachable(f"{could_not}, since HF_HUB_OFFLINE is set: unset it")
-            if not isinstance(cause, errors.HfHubHTTPError):
+            if isinstance(cause, errors.HfHubHTTPError):
+                status, answer = cause.response.status_code, self.describe(cause.response)
+            elif match := XET_STATUS.search(str(cause)):
+                status, answer = int(match[1]), f"HTTP {match[1]}"
+            else:
                 continue
-            status = cause.response.status_code
-            answer = f"HTTP {status}" + (f", {quoted(cause.server_message)}" if cause.server_message else "")
             if status == 412 or (isinstance(cause, errors.RevisionNotFoundError) and action != "read"):
                 return Changed(f"{could_not}, since another writer changed it first: try again")
-            if status == 409:  # Another commit is in progress.
+            if status == 409 or _is_transient(status):  # 409 means that another commit is in progress.
                 return TransientError(answer)
+            if status == 403 and QUOTA.search(answer):
+                advice = "free some space on the Hub, or upgrade the plan"
+                return UserError(f"{could_not}, since the account's storage quota is used up ({answer}): {advice}")
             if status == 404 or (status == 401 and not self.token):
                 hidden = "the token may not see it" if self.token else f"it is private: {LOG_IN}"
                 return Missing(f"{could_not} ({answer}): either it does not exist, so check the name, or {hidden}")
             if status in (401, 403):
                 return UserError(f"{could_not}, since the token was refused ({answer}): {LOG_IN}")
-            return UserError(f"{could_not}: {answer if cause is error else quoted(error)}")
+            return UserError(f"{could_not}: {answer if cause is error else self._quoted(error)}")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             return error  # This machine's disk has failed.
         if type(error) is ValueError:  # One of the library's own checks has failed.
-            return UserError(f"{could_not}: {quoted(error)}")
-        return TransientError(quoted(str(error) or type(error).__name__))
+            return UserError(f"{could_not}: {self._quoted(error)}")
+        return TransientError(self._quoted(str(error) or type(error).__name__))
+
+    def describe(self, response: Any) -> str:
+        """Returns the status of a failed request, and the Hub's reason if it gives one."""
+        reason = response.headers.get("X-Error-Message")
+        with contextlib.suppress(Exception):  # The body may be a proxy's page, or be cut off.
+            body = json.loads(response.read())
+            reason = body.get("error") or body.get("message") or body["errors"][0]["message"]
+        return f"HTTP {response.status_code}" + (f", {self._quoted(reason)}" if reason else "")
+
+    def _quoted(self, text: object) -> str:
+        text = " ".join(str(text).split())
+        return first_line(Exception(text.replace(self.token, "…") if self.token else text))
+
+
+class _XetSession:
+    """Stands in for the library's shared Xet session during a call. It neither retries nor waits beyond the timeout."""
+
+    def __init__(self, client: HubClient) -> None:
+        from hf_xet import XetConfig, XetSession
+        from huggingface_hub import constants
+
+        settings: dict[str, Any] = {"client.retry_max_attempts": 0}
+        if constants.HF_HUB_DISABLE_TELEMETRY:
+            settings["telemetry.enabled"] = False
+        self._client, self._session = client, XetSession(config=XetConfig().with_config(settings))
+
+    def new_upload_commit(self, **options: Any) -> contextlib.AbstractContextManager[Any]:
+        """Asks for the Xet token here, since hf_xet would drop the reason for a refusal, such as a full quota."""
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import hf_raise_for_status
+
+        response = get_session().get(options["token_refresh_url"], headers=options["token_refresh_headers"])
+        hf_raise_for_status(response)
+        grant = response.json()
+        options |= {"endpoint": grant["casUrl"], "token": grant["accessToken"], "token_expiry_unix_secs": grant["exp"]}
+        return self._watched(self._session.new_upload_commit(**options))
+
+    def new_file_download_group(self, **options: Any) -> contextlib.AbstractContextManager[Any]:
+        return self._watched(self._session.new_file_download_group(**options))
+
+    @contextlib.contextmanager
+    def _watched(self, transfer: Any) -> Iterator[Any]:
+        """Aborts a transfer that is cancelled or stalls. hf_xet's own timeout would also end one that is just slow."""
+        client, done, failures = self._client, threading.Event(), list[Exception]()
+
+        def watch() -> None:
+            before, deadline = None, 0.0
+            while not failures and not done.wait(0.1):
+                report = transfer.progress()
+                if (moved := report.total_bytes_completed + report.total_transfer_bytes_completed) != before:
+                    before, deadline = moved, time.monotonic() + client.timeout
+                if client.cancel.is_set():
+                    failures.append(Cancelled())
+                elif time.monotonic() > deadline:
+                    failures.append(TransientError("the connection failed: timed out"))
+            if failures:
+                self._session.sigint_abort()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            with transfer:
+                yield transfer
+        except BaseException as error:  # An abort looks like Ctrl-C.
+            raise failures[0] if failures else error from None
+        finally:
+            done.set()
 
 
 def _install_hooks() -> None:
@@ -208,9 +282,22 @@ def _install_hooks() -> None:
         disable_progress_bars()  # They stay off: the switch is global, and other threads may be in a call.
     for name in ("httpx2", *(f"huggingface_hub.{module}" for module in NOISY_MODULES)):
         logging.getLogger(name).addFilter(_is_outside_a_call)
+    _hook_xet()
     hooks = get_session().event_hooks
     for kind, hook in (("request", _on_request), ("response", _on_response)):
         hooks[kind] = [*(other for other in hooks[kind] if other is not hook), hook]
+
+
+@functools.cache
+def _hook_xet() -> None:
+    from huggingface_hub.utils import _xet
+
+    shared = _xet.get_xet_session
+    _xet.get_xet_session = lambda: _XetSession(client) if (client := _active_client.get()) else shared()
+
+
+def _is_transient(status: int) -> bool:
+    return status in (408, 429) or status >= 500
 
 
 def _is_outside_a_call(_: logging.LogRecord) -> bool:
@@ -239,9 +326,10 @@ def _on_response(response: Any) -> None:
     from huggingface_hub.utils import parse_ratelimit_headers
 
     client = _active_client.get()
-    if client and (response.status_code in (408, 429) or response.status_code >= 500):
+    if client and _is_transient(response.status_code):
         limit, retry_after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
         reset = limit.reset_in_seconds if limit and limit.remaining == 0 else 0
         pause = max(reset, int(retry_after) if retry_after.isdecimal() else 0)
         client.rate_limited_until = max(client.rate_limited_until, time.monotonic() + pause)
-        raise TransientError(f"HTTP {response.status_code}")
+        client.rate_limit = client.describe(response)
+        raise TransientError(client.rate_limit)

@@ -32,6 +32,9 @@ VERSION = 1
 ANCESTORS = 64  # How many of its ancestors a revision lists.
 ABANDONED_SECONDS = 86_400  # An unlisted file older than this cannot belong to a commit in progress.
 STORED = r"[0-9a-f]{32}-[A-Za-z0-9.-]*"
+# The description of a commit on the Hub: its mark, the run if its files are temporary, and their shortened hashes.
+STAMP = re.compile(r"\s*oxjax [0-9a-f]{32}( run=(?P<run>\S+))?( sha256=(?P<digests>.*))?", re.DOTALL)
+DIGEST_LENGTH = 16
 GONE = (errno.ENOENT, errno.ESTALE)
 TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class Store(ABC):
     """A versioned set of files. It is safe to share between threads."""
 
     name: str  # For messages.
+    may_be_public = False  # Whether `create(private=True)` accepts a store that exists and is public.
     sent = received = 0  # The bytes that this object has transferred.
 
     @abstractmethod
@@ -61,21 +65,24 @@ class Store(ABC):
     def squash(self) -> None:
         """Forgets all but the newest revision, so that deleted files free their space."""
 
-    def commit(self, add: Contents, delete: Iterable[str] = (), *, message: str, parent: "View | None" = None) -> None:
+    def commit(
+        self, add: Contents, delete: Iterable[str] = (), *, message: str, parent: "View | None" = None, run: str = ""
+    ) -> None:
         """Deletes files or folders, where they exist, and then adds files: all of it or none.
 
         With a `parent` it is a compare-and-swap, and raises `Changed` unless that is still the newest revision.
+        With the id of a `run`, the files are temporary: the Hub's `prune` frees their space once they are replaced.
         """
         delete = list(delete)
         for name in add:
             self.require_plain(name)
         with self.disk_errors():
             size = sum(len(data) if isinstance(data, bytes) else data.stat().st_size for data in add.values())
-            self._commit(add, delete, message, parent)
+            self._commit(add, delete, message, parent, run)
         self.sent += size
 
     @abstractmethod
-    def _commit(self, add: Contents, delete: list[str], message: str, parent: "View | None") -> None: ...
+    def _commit(self, add: Contents, delete: list[str], message: str, parent: "View | None", run: str) -> None: ...
 
     @abstractmethod
     def fetch(self, view: "View", name: str, scratch: Path) -> Path:
@@ -144,8 +151,9 @@ class View:
 
 
 def files_in(folder: Path, under: str = "") -> dict[str, Path]:
-    """Lists a whole folder for `commit`, hidden files included, to be added at the top or `under` a name."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    """Lists a whole folder for `commit`, to be added at the top or `under` a name. Links are never followed."""
+    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    paths = sorted(path for path in found if path.is_file() and not path.is_symlink())
     return {(under / path.relative_to(folder)).as_posix(): path for path in paths}
 
 
@@ -208,7 +216,7 @@ class FolderStore(Store):
                 if ours and path.name not in wanted and now - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
-    def _commit(self, add: Contents, delete: list[str], message: str, parent: View | None) -> None:
+    def _commit(self, add: Contents, delete: list[str], message: str, parent: View | None, run: str) -> None:
         view = parent or self.view()
         new: dict[str, Entry] = {}
         try:
@@ -322,8 +330,36 @@ class HubStore(HubClient, Store):
         if "/" not in self.repo:  # The Hub has put it under the token's owner.
             self.repo = url.repo_id
         self.call("write to", lambda: self.api.auth_check(self.repo, write=True))
-        if self.call("read", lambda: self.api.model_info(self.repo)).private != private:
-            log.warning("%s already exists and stays %s", self.repo, "public" if private else "private")
+        if private and not self.may_be_public:
+            self.require_private("set hub.private=false")
+        elif not private and self.is_private():
+            log.warning("%s already exists and stays private", self.repo)
+
+    def require_private(self, consent: str) -> None:
+        """Refuses a public repository. `consent` says how the user can allow one."""
+        if self.is_private() is False:
+            raise UserError(
+                f"{self.repo} exists and is public: make it private in its settings on the Hub, name another "
+                f"repository, or {consent} to upload for anyone to see"
+            )
+
+    def require_valid_card(self, card: bytes) -> None:
+        """Asks the Hub whether it takes a card's metadata. A commit would find out only after sending the weights."""
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        def validate() -> None:
+            question = {"content": card.decode(errors="replace"), "repoType": "model"}
+            headers = build_hf_headers(token=self.token or False)
+            response = get_session().post(f"{self.api.endpoint}/api/validate-yaml", json=question, headers=headers)
+            if response.status_code == 400:
+                raise UserError(
+                    f"the Hub would refuse the model card ({self.describe(response)}): correct export.license, or "
+                    "the metadata of a README.md that you wrote"
+                )
+            hf_raise_for_status(response)
+
+        self.call("check the card for", validate)
 
     def view(self) -> View:
         info = self.call("read", lambda: self.api.model_info(self.repo, revision="main", files_metadata=True))
@@ -337,9 +373,38 @@ class HubStore(HubClient, Store):
         return Path(self.call(f"download {name} from", download))
 
     def squash(self) -> None:
+        """Leaves alone the history of a repository that has another use: a model, or commits that are not oxjax's."""
+        *commits, _ = self._history()  # The Hub made the first one.
+        if "config.json" in self.view().files or not all(STAMP.match(commit.message) for commit in commits):
+            return log.warning("The history of %s is not all this run's, so it stays, and keeps growing", self.repo)
         self.call("squash", lambda: self.api.super_squash_history(self.repo))
 
-    def _commit(self, add: Contents, delete: list[str], message: str, parent: View | None) -> None:
+    def prune(self, run: str) -> None:
+        """Frees the space of the large files that were temporary in this run's commits, and have been replaced.
+
+        A file stays if a branch, a tag or a pull request has it, or if oxjax also committed it for good. The history is
+        not rewritten, so every commit keeps its id.
+        """
+        ours, kept = set[str](), set[str]()
+        for commit in self._history():
+            if stamp := STAMP.match(commit.message):
+                (ours if stamp["run"] == run else kept).update((stamp["digests"] or "").split())
+
+        def delete() -> None:
+            refs = self.api.list_repo_refs(self.repo, include_pull_requests=True)
+            for revision in {ref.target_commit for ref in (*refs.branches, *refs.tags, *(refs.pull_requests or ()))}:
+                files = self.api.model_info(self.repo, revision=revision, files_metadata=True).siblings or []
+                kept.update(file.lfs.sha256[:DIGEST_LENGTH] for file in files if file.lfs)
+            unused = ours - kept
+            stale = [file for file in self.api.list_lfs_files(self.repo) if file.file_oid[:DIGEST_LENGTH] in unused]
+            self.api.permanently_delete_lfs_files(self.repo, stale, rewrite_history=False)
+
+        self.call("prune", delete)
+
+    def _history(self) -> list[Any]:
+        return self.call("read", lambda: self.api.list_repo_commits(self.repo))
+
+    def _commit(self, add: Contents, delete: list[str], message: str, parent: View | None, run: str) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         mark = uuid.uuid4().hex  # It identifies this commit in the history, in case the answer is lost.
@@ -365,12 +430,13 @@ class HubStore(HubClient, Store):
                 self.repo,
                 [*deletions, *additions],
                 commit_message=message,
-                commit_description=f"oxjax {mark}",
+                commit_description=f"oxjax {mark}{f' run={run}' if run else ''} sha256={digests}",
                 parent_commit=base.revision if base else None,
             )
 
         # One at a time, so that a failure repeats one file, and no thread pool can hold up the program's exit.
         additions = [self.call(f"upload {name} to", upload, name) for name in add]
+        digests = " ".join(addition.upload_info.sha256.hex()[:DIGEST_LENGTH] for addition in additions)
         while True:
             try:  # The Hub refuses to delete what is not there, so deleting needs a revision to go by.
                 return self.call("commit to", send, parent or (self.view() if delete else None))

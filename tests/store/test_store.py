@@ -6,6 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError
 from oxjax.hub import require_token
 from oxjax.storage.store import FolderStore, HubStore, files_in
-from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
+from tests.hub_server import QUOTA_REACHED, READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN, both_transports, sha256
 
 WEIGHTS = random.Random(0).randbytes(300_000)
 
@@ -135,21 +136,22 @@ def test_listed_names_cannot_escape(hub, remote, local, tmp_path):
     assert not list(tmp_path.rglob("out"))
 
 
+@both_transports
 def test_transient_failures_are_outlasted_quietly(hub, remote, caplog, capfd):
     caplog.set_level(logging.INFO)
     remote.timeout = 2
     hub.fail(429, "/preupload/")
-    hub.fail(500, "PUT /lfs/")
-    hub.fail("cut", "PUT /lfs/")
+    hub.fail(500, hub.uploads)
+    hub.fail("cut", hub.uploads)
     hub.fail(503, "/commit/", times=2)
     hub.fail("hang", "/revision/")
     hub.fail(502, "HEAD ")
-    hub.fail("cut", "GET .*/resolve/")
+    hub.fail("cut", "GET /xorb/" if hub.xet else "GET .*/resolve/")
     remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
     assert contents(remote) == {"w.safetensors": WEIGHTS}
     assert not hub.faults and len(hub.repos["me/work"].commits) == 2
     assert "HTTP 429" in caplog.text and {record.name for record in caplog.records} == {"oxjax.hub"}
-    assert SIGNATURE not in caplog.text and TOKEN not in caplog.text and capfd.readouterr().err == ""
+    assert not any(secret in caplog.text for secret in (SIGNATURE, TOKEN, XET_TOKEN)) and capfd.readouterr().err == ""
     assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*"))
 
 
@@ -158,9 +160,88 @@ def test_a_rate_limit_is_respected_beyond_the_call_that_met_it(hub, remote, head
     hub.requests.clear()
     hub.fail(429, headers=headers)
     for _ in range(2):
-        with pytest.raises(Unreachable):
+        with pytest.raises(Unreachable, match=r"\(HTTP 429, Injected\): try again later"):
             remote.view()
     assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("hub", "route"),
+    [("lfs", "objects/batch"), ("lfs", "PUT /lfs/"), ("lfs", "GET .*/resolve/")]
+    + [("xet", route) for route in ("-write-token", "/v1/xorbs/", "/shards", "-read-token", "/reconstructions/")],
+    indirect=["hub"],
+)
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause"),
+    [
+        (401, UserError, "token was refused"),
+        (403, UserError, "token was refused"),
+        (429, Unreachable, "HTTP 429"),
+        (500, Unreachable, "HTTP 500"),
+        ("hang", Unreachable, "timed out"),
+    ],
+)
+def test_both_transports_fail_alike_and_at_the_first_attempt(hub, remote, route, fault, kind, cause):
+    remote.retry_timeout, remote.timeout = 0, 0.5 if fault == "hang" else 60
+    hub.fail(fault, route)
+    with pytest.raises(kind, match=cause) as caught:
+        remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
+        contents(remote)
+    assert caught.type is kind and "Secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("hub", ["xet"], indirect=True)
+def test_a_xet_transfer_can_be_cancelled(hub, remote, monkeypatch):
+    monkeypatch.setitem(hub.__dict__, "closing", Mock(wait=lambda: remote.cancel.set() or released.wait()))
+    released = threading.Event()
+    hub.fail("hang", hub.uploads)
+    with pytest.raises(Cancelled):
+        remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
+    released.set()
+
+
+@both_transports
+def test_a_full_quota_is_named_and_the_token_is_not_blamed(hub, remote):
+    hub.quota = -1
+    with pytest.raises(UserError, match=f"storage quota is used up .HTTP 403, {QUOTA_REACHED}") as caught:
+        remote.commit({"w.safetensors": WEIGHTS}, message="Weights")
+    assert caught.type is UserError and "token" not in str(caught.value)
+
+
+@both_transports
+def test_pruning_frees_only_what_the_run_uploaded_and_replaced(hub, remote):
+    def commit(data, run=""):
+        remote.commit({"w.safetensors": data}, message="Weights", run=run)
+
+    repo = hub.repos["me/work"]
+    hub.put("me/work", {"w.safetensors": b"the user's"})
+    commit(b"another run's", "other")
+    commit(b"tagged", "ours")
+    repo.tags["v1"] = repo.commits[-1]
+    for data, run in [(b"final", "ours"), (b"old", "ours"), (b"final", ""), (b"older", "ours"), (b"new", "ours")]:
+        commit(data, run)
+    ids = [commit.id for commit in repo.commits]
+    HubStore("me/work").prune("ours")  # As after a restart.
+    assert repo.stored.keys() == set(map(sha256, [b"the user's", b"another run's", b"tagged", b"final", b"new"]))
+    assert [commit.id for commit in repo.commits] == ids and contents(remote) == {"w.safetensors": b"new"}
+
+
+def test_the_history_of_a_repository_with_another_use_is_not_squashed(hub, remote):
+    hub.put("me/work", {"thesis.txt": b"1"})
+    (model := HubStore("me/model")).create()
+    model.commit({"config.json": b"{}"}, message="Model")
+    for store in (remote, model):
+        store.squash()
+        assert len(hub.repos[store.repo].commits) == 2
+
+
+def test_links_are_not_listed(tmp_path):
+    (folder := tmp_path / "up").mkdir()
+    for path in (tmp_path / "secret", folder / "plain"):
+        path.touch()
+    for name, target in {"file": "../secret", "folder": "..", "broken": "absent"}.items():
+        (folder / name).symlink_to(target)
+    assert files_in(folder) == {"plain": folder / "plain"}
 
 
 def test_a_commit_whose_answer_was_lost_is_no_lost_race(hub, remote):
@@ -210,12 +291,14 @@ def test_absent_unreachable_and_refused_are_told_apart(hub, remote, tmp_path, mo
         require_token()
 
 
-def test_visibility_and_the_plain_client(hub, remote, caplog):
+def test_visibility_and_the_plain_client(hub, remote):
     public = HubStore("open")
     public.create(private=False)
     assert hub.repos["me/work"].private and not hub.repos["me/open"].private
+    with pytest.raises(UserError, match="me/open exists and is public"):
+        public.create(private=True)
+    public.may_be_public = True
     public.create(private=True)
-    assert "stays public" in caplog.text
     public.commit({"README.md": b"# Card", "d/w.safetensors": WEIGHTS}, message="Model")
     assert Path(huggingface_hub.snapshot_download("me/open"), "d/w.safetensors").read_bytes() == WEIGHTS
     assert Path(huggingface_hub.hf_hub_download("me/open", "README.md")).read_bytes() == b"# Card"
