@@ -2,8 +2,11 @@
 # One run as a Slurm job, which saves and goes back into the queue when it is preempted or its time is nearly up:
 #     sbatch --nodes 2 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh nano --data "my texts/"
 # OXJAX names the program, if it is not the `oxjax` on PATH. Three minutes must hold a step and a checkpoint.
+# It takes each node whole, with all its CPUs and memory. To share one, give sbatch --oversubscribe, -c and --mem.
 #SBATCH --job-name=oxjax
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@180

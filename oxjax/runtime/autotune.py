@@ -1,7 +1,7 @@
 """Autotuning: the choice of an implementation for each operation that a model calls.
 
-Tracing the model records each call as a case: an operation at one device's sizes. A trial runs one implementation on
-one case in a child process, checks it against the reference and times it. Its result is cached on disk.
+Tracing the model records each call as a case: an operation at one device's sizes. Each candidate is run on each case
+in a child process, checked against the reference and timed. That measurement is cached on disk.
 """
 
 import contextlib
@@ -32,20 +32,20 @@ from oxjax.runtime import devices, distributed
 from oxjax.runtime.child import CannotStart, Child, Failure
 
 Trace = Callable[[Mapping[str, Implementation]], None]  # Traces a model with the given kernels, by operation.
-Purpose = Literal["train", "resume", "doctor", "info"]  # `info` runs no trial, and goes by the cached results.
+Purpose = Literal["train", "resume", "doctor", "info"]  # `info` measures nothing, and goes by the cached results.
 Choice = tuple[dict[str, Implementation], str]  # The implementation of each operation, and what was rejected.
 
 FORMAT_VERSION = 1
 RETRY_FAILURE_SECONDS = {"train": 24 * 3600, "resume": math.inf, "doctor": 0, "info": math.inf}
 TRIAL_SECONDS = 180
 SPARE_SECONDS = 30  # For the chunked form once a kernel has passed: it is slow to compile, and seldom the faster.
-CLEAR_WIN = 1.25  # A trial cannot see what XLA fuses around the chunked form, so a smaller lead over Pallas is noise.
+CLEAR_WIN = 1.25  # Timing misses what XLA fuses around the chunked form, so a smaller lead over Pallas is noise.
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The verdict "failed" is a crash, an error or a time-out, for which a full or busy machine may be to blame."""
+    """The status "failed" is a crash, an error or a time-out, for which a full or busy machine may be to blame."""
 
     verdict: Literal["passed", "wrong", "refused", "failed", "untried"]
     reason: str = ""
@@ -133,7 +133,7 @@ def _extremes(cases: list[Case]) -> list[Case]:
 
 
 def run_trials(trace: Trace, device: jax.Device, purpose: Purpose) -> list[Result]:
-    """Rank 0 runs the trials, and every process gets its results."""
+    """Rank 0 measures the candidates, and every process gets its results."""
 
     def as_json() -> list[dict[str, Any]]:
         with contextlib.closing(Trials(device)) as trials:
@@ -193,7 +193,7 @@ def fastest(results: list[Result]) -> Choice:
 
 
 class Trials:
-    """Runs trials on one device. Each result is a file in the cache, named by a hash of all that it depends on."""
+    """Measures candidates on one device. Each result is a file in the cache, named by a hash of all that it depends on."""
 
     def __init__(self, device: jax.Device) -> None:
         environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The run itself may already hold most of the memory.
@@ -244,7 +244,7 @@ class Trials:
 
 
 def measure(case_json: str, implementation: str) -> Trial:
-    """Runs one trial. It is called in the child process."""
+    """Checks and times one implementation on one case. It is called in the child process."""
     case = _case(case_json)
     gc.collect()  # This frees the arrays of the case before.
     inputs = case.inputs  # Running out of memory here is no refusal, though JAX may call it a ValueError.

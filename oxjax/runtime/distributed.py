@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from oxjax.errors import UserError
-from oxjax.runtime.launch import Place
+from oxjax.runtime.launch import VARIABLES, Place
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 30  # A process that is silent for so long is dead, and the others abort.
@@ -73,7 +73,11 @@ def from_each(function: Callable[[], T]) -> list[T]:
     from jax._src.distributed import global_state
 
     client, key = global_state.client, f"oxjax/{next(_exchanges)}"
-    assert client, "several processes have a coordinator"
+    if client is None:  # On a TPU pod, JAX sees the other hosts without one.
+        raise UserError(
+            f"this host is one of {jax.process_count()}, as on a TPU pod, and they have no coordinator: start them "
+            f"with launch/ssh.sh, set {', '.join(VARIABLES)} on each, or call jax.distributed.initialize() in a script"
+        )
     try:
         answer: dict[str, Any] = {"result": function()}
     except UserError as error:

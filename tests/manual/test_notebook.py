@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -23,6 +24,25 @@ def test_the_notebook_stores_no_outputs():
     assert not any(
         cell.get("outputs") or cell.get("execution_count") for cell in json.loads(NOTEBOOK.read_text())["cells"]
     )
+
+
+@pytest.mark.parametrize(
+    ("present", "extra", "upgraded"),
+    [
+        ([], "", []),
+        (["transformers", "datasets", "jax_cuda12_plugin"], "[cuda12]", ["transformers", "datasets"]),
+        (["jax_cuda13_plugin"], "[cuda13]", []),
+        (["transformers", "libtpu"], "[tpu]", ["transformers"]),
+    ],
+)
+def test_installing_names_what_must_be_upgraded_together(present, extra, upgraded, monkeypatch):
+    (cell,) = (cell for cell in json.loads(NOTEBOOK.read_text())["cells"] if cell["id"] == "install")
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.util.find_spec", lambda name: name in present)
+        patch.setattr("shutil.which", lambda _: None)
+        patch.setattr("subprocess.run", pip := Mock(return_value=Mock(returncode=0)))
+        exec("".join(cell["source"]).replace('SOURCE = ""', f"SOURCE = {str(ROOT)!r}"), {})
+    assert pip.call_args.args[0][5:] == [f"oxjax{extra} @ {ROOT.as_uri()}", *upgraded, "ipywidgets", "matplotlib"]
 
 
 @pytest.mark.slow

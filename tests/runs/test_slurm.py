@@ -52,7 +52,9 @@ def slurm(tmp_path):
         SlurmdSpoolDir={tmp_path}/spool
         SlurmctldPidFile={tmp_path}/slurmctld.pid
         SlurmdPidFile={tmp_path}/slurmd.pid
-        NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+        NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
+        SelectTypeParameters=CR_CPU_Memory
+        DefMemPerCPU=500
         PartitionName=spot Nodes={host} Default=YES PriorityTier=1
         PartitionName=urgent Nodes={host} PriorityTier=2
         """
@@ -72,6 +74,17 @@ def slurm(tmp_path):
         finally:
             call("scancel", "--user", user)
             wait_for(lambda: not call("squeue", "-h"), 60)
+
+
+@pytest.mark.parametrize(
+    ("flags", "granted"), [([], "cpu=2,mem=8000M"), (["--oversubscribe", "-c", 1, "--mem", 900], "cpu=1,mem=900M")]
+)
+def test_a_job_gets_its_nodes_cpus_and_memory_unless_it_asks_for_less(slurm, tmp_path, flags, granted):
+    (program := tmp_path / "program").write_text('#!/bin/sh\nscontrol show step "$SLURM_JOB_ID.0"\n')
+    program.chmod(0o755)
+    log = tmp_path / "job.log"
+    slurm("sbatch", "--wait", f"--export=ALL,OXJAX={program}", "-o", log, *flags, "launch/slurm.sh", "nano")
+    assert f"TRES={granted}" in log.read_text()
 
 
 def test_a_job_is_requeued_at_a_preemption_and_at_its_warning(slurm, tmp_path):
