@@ -193,7 +193,7 @@ def fastest(results: list[Result]) -> Choice:
 
 
 class Trials:
-    """Measures candidates on one device. Each result is a file in the cache, named by a hash of all that it depends on."""
+    """Measures candidates on one device. Each result is cached in a file, named by a hash of all it depends on."""
 
     def __init__(self, device: jax.Device) -> None:
         environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The run itself may already hold most of the memory.

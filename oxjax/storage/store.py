@@ -331,11 +331,11 @@ class HubStore(HubClient, Store):
             self.repo = url.repo_id
         self.call("write to", lambda: self.api.auth_check(self.repo, write=True))
         if private and not self.may_be_public:
-            self.require_private("set hub.private=false")
+            self.require_private()
         elif not private and self.is_private():
             log.warning("%s already exists and stays private", self.repo)
 
-    def require_private(self, consent: str) -> None:
+    def require_private(self, consent: str = "set hub.private=false") -> None:
         """Refuses a public repository. `consent` says how the user can allow one."""
         if self.is_private() is False:
             raise UserError(

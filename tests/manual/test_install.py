@@ -1,11 +1,15 @@
 """What the extras and the Makefile install."""
 
 import os
+import re
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
+from sentencepiece import sentencepiece_model_pb2
 
 from tests.helpers import ROOT
 
@@ -16,6 +20,13 @@ def test_every_extra_that_names_jax_repeats_its_bounds():
     bounds = {name: r.specifier for name, group in groups.items() for r in map(Requirement, group) if r.name == "jax"}
     assert {bound.operator for bound in bounds["required"]} == {">=", "<"}
     assert bounds == dict.fromkeys({"cuda12", "cuda13", "tpu", "aot", *bounds}, bounds["required"])
+
+
+def test_the_oldest_protobuf_allowed_can_load_sentencepieces_messages():
+    """pip keeps an older protobuf that is already installed, as Colab's is."""
+    needed = re.search(r"Protobuf Python Version: (\S+)", Path(sentencepiece_model_pb2.__file__).read_text("utf-8"))
+    allowed = re.search(r'"protobuf>=([\d.]+)', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert Version(allowed[1]) >= Version(needed[1])
 
 
 @pytest.mark.parametrize(
