@@ -21,7 +21,7 @@ def describe(kind: Any) -> str:
     if origin in (Union, types.UnionType):
         return f"{describe(args[0])}; or None"
     if origin is Annotated:
-        return describe(args[0]) + ("" if args[0] is str else f", {args[1].text}")
+        return describe(args[0]) + ("" if args[0] is str else ", " + " and ".join(rule.text for rule in args[1:]))
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in args)
     if origin is tuple:

@@ -1,10 +1,12 @@
 """Finds a config, native or another trainer's, applies overrides to it, and records where each value came from."""
 
+import ast
 import copy
 import dataclasses
 import logging
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +17,9 @@ from oxjax import files
 from oxjax.compat import krill, oleander, oxidizr
 from oxjax.compat.translation import Translation, leaves
 from oxjax.config import plugins
-from oxjax.config.fields import Linked, build, convert, fields_of, flatten
+from oxjax.config.fields import Linked, UnknownField, build, convert, fields_of, flatten
 from oxjax.config.load import (
-    NOT_A_CONFIG,
+    MAX_BYTES,
     as_overrides,
     assign,
     migrate,
@@ -28,13 +30,27 @@ from oxjax.config.load import (
 )
 from oxjax.config.model import BUILT_IN
 from oxjax.config.schema import Config, why_unused
-from oxjax.errors import UserError, suggest
+from oxjax.errors import UserError, closest_key, suggest
 from oxjax.files import CONFIG_SUFFIXES, is_export, presets, saved_steps
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
 FORMATS = (oxidizr, krill, oleander)  # Each has a NAME, its dotted KEYS, and `translate`.
+SYNONYMS = {  # What other libraries call some fields.
+    **dict.fromkeys(("learning_rate", "lr"), "--lr, which sets optim.muon_lr or optim.adamw_lr"),
+    "weight_decay": "optim.muon_wd or optim.adamw_wd",
+    "max_grad_norm": "optim.grad_clip",
+    "gradient_accumulation_steps": "train.grad_accum",
+    "gradient_checkpointing": "train.remat",
+    "intermediate_size": "model.mlp.width",
+    "output_dir": "workdir",
+    **dict.fromkeys(("num_epochs", "num_train_epochs"), "train.epochs"),
+    **dict.fromkeys(("n_layer", "n_layers", "num_hidden_layers"), "model.num_layers"),
+    **dict.fromkeys(("n_head", "n_heads", "num_heads", "num_attention_heads"), "model.gqa.heads"),
+    **dict.fromkeys(("n_embd", "d_model"), "model.hidden_size"),
+    **dict.fromkeys(("block_size", "context_length", "max_length", "max_seq_len"), "train.seq_len"),
+}
 log = logging.getLogger(__name__)
 
 
@@ -85,7 +101,7 @@ class Loaded:
             "no effect with these layers and settings": [k for k in t.given if k in idle and k not in t.waiting],
         }
         lines = [f"{self.path.name} has keys with {what}: {', '.join(keys)}" for what, keys in groups.items() if keys]
-        return lines + self.idle_overrides()
+        return lines + t.withheld + self.idle_overrides()
 
     def idle_overrides(self) -> list[str]:
         reasons = {name: why_unused(self.config, name) for name in self.translation.overrides}
@@ -122,12 +138,7 @@ class Source:
             self.document, defaulted, self.preset = run_config_file(path)
         else:
             self.document = read_document(path)
-        try:
-            keys = {key for key, _ in flatten(self.document)}
-        except RecursionError:  # A YAML alias can make a section contain itself.
-            raise UserError(f"{path} {NOT_A_CONFIG}") from None
-        if path.suffix.lower() != ".py":
-            self.format = _recognise(keys)
+            self.format = _recognise({key for key, _ in flatten(self.document)})
         self.document = migrate(self.document, path)
         if str(source) in presets():
             self.preset = str(source)
@@ -148,15 +159,27 @@ class Source:
             assign(values, name, value)
         try:
             config = build(Config, values)
+        except UnknownField as error:
+            raise _unknown_field(error.args[0], translation) from None
         except UserError as error:
             raise UserError(_with_origins(str(error), self.path, translation)) from None
+        if self.path.suffix.lower() != ".py":
+            named = (dict(flatten(self.document)) | translation.values).get("hub.repo")
+            config = _without_uploads(config, translation, named)
         # A run's own config means the folder that it is in, wherever that has been moved or copied to.
         saved_in = str(self.path.parent) if self.path.name == "config.json" and files.is_run(self.path.parent) else ""
         own = saved_in and "workdir" not in overrides
         workdir = str(self.path.parent) if own else config.workdir or default_workdir(self.path)
-        if not (own and files.saved_steps(self.path.parent / "checkpoints")):  # A resumed run never opens init.path.
+        resumes = own and saved_steps(self.path.parent / "checkpoints")
+        if not resumes:  # A resumed run never opens init.path.
             self.refuse_named_code(config, overrides)
-        defaulted = {name: x for name, x in values_of(config).items() if name not in self.given and name not in changes}
+        given = self.given | changes.keys()
+        if problem := _template_problem(config.tokenizer.chat_template, "tokenizer.chat_template" in overrides):
+            if not resumes or "tokenizer.chat_template" in overrides:
+                raise UserError(problem)
+            given -= {"tokenizer.path", "tokenizer.chat_template"} - overrides.keys()  # The run has a copy of both.
+            config = dataclasses.replace(config, tokenizer=dataclasses.replace(config.tokenizer, chat_template=None))
+        defaulted = {name: x for name, x in values_of(config).items() if name not in given}
         config = dataclasses.replace(config, workdir=workdir, defaulted=defaulted, preset=self.preset)
         config = dataclasses.replace(config, overridden=(*_displaced(overrides), *overrides), saved_in=saved_in)
         return Loaded(self.path, config, translation)
@@ -195,6 +218,80 @@ def _find(source: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _without_uploads(config: Config, t: Translation, named_repo: str | None) -> Config:
+    """A file that is only data may be anyone's. It can say where to upload, but only the user can say to do so."""
+    if config.hub.push and not t.pushes:
+        t.waiting.append("hub.push")
+        config = dataclasses.replace(config, hub=dataclasses.replace(config.hub, push=False))
+    if not config.hub.private and named_repo not in (None, config.hub.repo) and "hub.private" not in t.overrides:
+        t.withheld.append(f"Only {named_repo} is public by this file: for another, give --config.hub.private=false")
+        config = dataclasses.replace(config, hub=dataclasses.replace(config.hub, private=True))
+    if (
+        config.diloco.on_hub
+        and not t.pushes
+        and not t.overrides.keys() & {"diloco.transport", "diloco.support_repo_id"}
+    ):
+        t.refusals.append(
+            f"DiLoCo's workers would upload to {config.diloco.support_repo_id}: "
+            "give --push to allow it, or name the repository with --config.diloco.support_repo_id"
+        )
+    if config.log.wandb_project and "log.wandb_project" not in t.overrides:
+        t.withheld.append("Nothing is sent to W&B until the project is given as --config.log.wandb_project")
+        config = dataclasses.replace(config, log=dataclasses.replace(config.log, wandb_project=None))
+    return config
+
+
+def _template_problem(template: str | None, from_flag: bool) -> str | None:
+    """A chat template is published with the model, so a config must not pass off a private file as one."""
+    if template is None or "{" in template:
+        return None
+    if not template.lower().endswith(".jinja"):
+        return f"tokenizer.chat_template={template!r} must be Jinja, or the path of a file that ends in .jinja"
+    if not from_flag and not os.path.realpath(os.path.expanduser(template)).lower().endswith(".jinja"):  # noqa: PTH111
+        return f"{template} is a link to another kind of file: to publish that, give --config.tokenizer.chat_template"
+    return None
+
+
+def is_config(name: str) -> bool:
+    """Tells a config from data, for the commands that take either. Nothing is run to find out."""
+    path = Path(name).expanduser()
+    suffix = path.suffix.lower()
+    if name in presets() or files.is_run(path):
+        return True
+    if not path.is_file():  # A bare word is taken for a misspelt preset.
+        missing = not path.exists() and not re.search(r"[*?[]", name)
+        return missing and (suffix in CONFIG_SUFFIXES or bool(re.fullmatch(r"[\w-]+", name)))
+    if suffix not in CONFIG_SUFFIXES or path.stat().st_size > MAX_BYTES:
+        return False
+    if suffix == ".py":
+        return _defines_config(path)
+    if suffix != ".json":
+        return True
+    try:
+        document = read_document(path)
+    except UserError:  # It may be a list, JSON lines, or a config with a mistake, which begins as a config does.
+        start = re.match(rb'[^\w[]*(\w+)"\s*:\s*(\{?)', path.read_bytes())
+        document = {start[1].decode(): {} if start[2] else None} if start else {"": None}
+    known = {*fields_of(Config), "format_version", *(key for format in FORMATS for key in format.KEYS)}
+    sections = {key.partition(".")[0] for key in known if "." in key}
+    return document.keys() <= known or any(isinstance(document.get(key), dict) for key in sections)
+
+
+def _defines_config(path: Path) -> bool:
+    source = path.read_bytes()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # It cannot run, and a config's error says where.
+        return b"\ndef get_config()" in b"\n" + source
+    if any(isinstance(one, ast.FunctionDef) and one.name == "get_config" for one in statements):
+        return True
+    bindings = (one for one in statements if isinstance(one, ast.ImportFrom | ast.Assign))
+    if any(re.search(r"(import|as|,) get_config(,|$)|^get_config =", ast.unparse(one)) for one in bindings):
+        raise UserError(f"{path} may be a config or data: give it as --config to run it, or as --data to read it")
+    return False
+
+
 def _recognise(keys: set[str]) -> ModuleType | None:
     """Returns the format that knows the most keys, so that a misspelt one does not mislead."""
     best = max(FORMATS, key=lambda format: len(keys & format.KEYS))
@@ -212,10 +309,9 @@ def _unknown_field(name: str, translation: Translation) -> UserError:
     fields = fields_of(Config)
     if inside := [field for field in fields if field.startswith(f"{name}.")]:
         return UserError(f"{name} is a section: set its fields one by one, such as {inside[0]}")
-    translated = [field for field, keys in translation.origins.items() if name in keys]
-    elsewhere = translated[:1] or [field for field in fields if field.rpartition(".")[2] == name.rpartition(".")[2]]
-    hint = f"did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(name, fields)
-    return UserError(f"unknown field {name}: {hint if hint.endswith('?') else '`oxjax info CONFIG --json` lists all'}")
+    translated = (field for field, keys in translation.origins.items() if name in keys)
+    close = next(translated, None) or SYNONYMS.get(name.rpartition(".")[2]) or closest_key(name, fields)
+    return UnknownField(name, f"did you mean {close}?" if close else "`oxjax info CONFIG --json` lists all")
 
 
 def _with_origins(message: str, path: Path, translation: Translation) -> str:
@@ -242,6 +338,6 @@ def resolve_model(name: str) -> str:
     run = Path(config.workdir or "").expanduser()
     if saved_steps(run / "checkpoints") or is_export(run / "export") or any(run.glob("*.safetensors")):
         return str(run)
-    if not config.hub.repo:
+    if not config.hub.repo or Path(config.hub.repo).is_file():  # A file might next be taken for a config, and be run.
         raise UserError(f"{name} is a config whose workdir {run} holds no model yet: train it, or name another MODEL")
     return config.hub.repo

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -39,11 +39,27 @@ class Cancelled(Exception):
     """The caller stopped waiting. A commit that was already on its way may still land."""
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """Returns the known name of which `word` may be a misspelling. difflib's own cutoff takes dropout for router."""
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.75)), None)
+
+
+def closest_key(name: str, known: Collection[str]) -> str | None:
+    """Returns the dotted names that `name` may stand for: the same in another section, or a misspelt one in its own."""
+    section, dot, last = name.rpartition(".")
+    beside = {key.removeprefix(section + dot).partition(".")[0] for key in known if key.startswith(section + dot)}
+    elsewhere = " or ".join(key for key in known if key.rpartition(".")[2] == last)
+    close = closest(last, beside)
+    if not beside:  # The section is misspelt too.
+        return elsewhere or closest(name, known)
+    return elsewhere or (close and section + dot + close)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Returns the closest known name, or else all of them, as the end of an error message."""
     known = list(known)
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+    close = closest(word, known)
+    return f"did you mean {close}?" if close else f"choose from {', '.join(known)}"
 
 
 def first_line(error: BaseException) -> str:

@@ -6,9 +6,12 @@ import glob
 import hashlib
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
+import stat
+import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -25,11 +28,35 @@ CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
 FILE_NAME = re.compile(r"\.(txt|md|jsonl?|[ct]sv|parquet|arrow|bin|gz|zst|model)$", re.IGNORECASE)
 MODEL_PATH = re.compile(r"^(runs|checkpoints|configs)/|:|\.(py|ya?ml|safetensors|gguf|pth?)$", re.IGNORECASE)
+MAX_DEPTH = 64  # Of JSON and YAML. Code that walks a document recurses, and Python's stack ends at 1,000 calls.
+MAX_JSON_BYTES = 1 << 26  # Of the settings in a model's folder. The index of a trillion parameters has a fifth of this.
+log = logging.getLogger(__name__)
 
 
 def cache_dir(name: str) -> Path:
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oxjax" / name
-    path.mkdir(parents=True, exist_ok=True)
+    """Returns a folder of the cache. If that cannot be written, one among the temporary files stands in."""
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        path = Path(root).expanduser() / "oxjax" / name
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except (OSError, RuntimeError):  # The second is for a user who has no home.
+        path = _temporary_cache(root, tempfile.gettempdir()) / name
+        path.mkdir(exist_ok=True)
+    return path
+
+
+@functools.cache
+def _temporary_cache(unwritable: str, parent: str) -> Path:
+    """Later processes find the same folder. It holds compiled programs, so nobody else may be able to write to it."""
+    user = os.geteuid() if hasattr(os, "geteuid") else None
+    path = Path(parent, f"oxjax-cache-{user}")
+    with contextlib.suppress(FileExistsError):
+        path.mkdir(0o700)
+    found = path.lstat()
+    if (found.st_uid, found.st_mode & ~stat.S_ISGID) != (user, stat.S_IFDIR | 0o700):
+        path = Path(tempfile.mkdtemp(prefix="oxjax-cache-", dir=parent))
+    log.info("The cache in %s cannot be written, so %s is used: XDG_CACHE_HOME names another", unwritable, path)
     return path
 
 
@@ -127,7 +154,11 @@ def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
 def json_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
     """Reads a JSON object that any program may have written. A missing file has no fields."""
     path = folder / name
-    return parse_json(path, path.read_bytes()) if path.is_file() else {}
+    if not path.is_file():
+        return {}
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    return parse_json(path, path.read_bytes())
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
@@ -137,6 +168,17 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return fields
 
 
+def load_json(contents: str | bytes, **options: Any) -> Any:
+    """Is `json.loads`, but raises a ValueError for a document that is nested more than `MAX_DEPTH` deep."""
+    with contextlib.suppress(RecursionError):
+        level = [document := json.loads(contents, **options)]
+        for _ in range(MAX_DEPTH + 1):
+            if not (containers := [x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)]):
+                return document
+            level = list(itertools.chain.from_iterable(containers))
+    raise ValueError(f"it is nested beyond the limit of {MAX_DEPTH} levels")
+
+
 def parse_json(path: Path, contents: str | bytes) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := sorted(key for key, count in Counter(key for key, _ in pairs).items() if count > 1):
@@ -144,8 +186,8 @@ def parse_json(path: Path, contents: str | bytes) -> dict[str, Any]:
         return dict(pairs)
 
     try:
-        fields = json.loads(contents, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
+        fields = load_json(contents, object_pairs_hook=unique)
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise UserError(f"{path} must hold a JSON object")
@@ -159,8 +201,9 @@ def require_version(path: Path, found: object, newest: int) -> None:
 
 def _config_in(folder: Path) -> dict[str, Any]:
     try:
-        fields = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
+        with (folder / "config.json").open("rb") as file:
+            fields = json.loads(file.read(MAX_JSON_BYTES))
+    except (OSError, ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}
 

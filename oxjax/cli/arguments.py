@@ -255,8 +255,10 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any], ad
     shape = {FIELD_OF[name]: overrides.pop(FIELD_OF[name]) for name in ("--heads", "--head-dim") if name in given}
     if source.format is oxidizr and "--max-steps" in given:
         limit = overrides.pop("train.max_steps")
-        epochs = source.load(overrides).config.train.epochs
-        overrides |= {"train.epochs": epochs, "train.max_steps": None if limit == "0" else limit}
+        train = source.load(overrides).config.train
+        overrides |= {"train.epochs": train.epochs, "train.max_steps": None if limit == "0" else limit}
+        if train.max_tokens:  # The file has given the size of an epoch.
+            overrides["train.max_tokens"] = train.max_tokens
     if shape:
         overrides = _attention_shape(source.load(overrides).config, given) | overrides
     loaded = source.load(overrides)

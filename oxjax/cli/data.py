@@ -16,10 +16,10 @@ from oxjax.cli.arguments import add_command, add_config, add_json, load, overrid
 from oxjax.compat import krill
 from oxjax.config.fields import DATA, PER_START, RepoId, convert, fields_of, fields_with
 from oxjax.config.schema import Config, DataConfig
-from oxjax.config_loader import Loaded, Source
+from oxjax.config_loader import Loaded, Source, is_config
 from oxjax.console import printable
 from oxjax.errors import UserError
-from oxjax.files import CONFIG_SUFFIXES, HUB_ID, is_hub_id, is_run, is_tokenizer_name, presets
+from oxjax.files import HUB_ID, is_hub_id, is_tokenizer_name
 from oxjax.hub import require_token
 from oxjax.storage.store import HubStore
 
@@ -65,7 +65,7 @@ def _load(args: argparse.Namespace, **more: str) -> Loaded:
     """With no CONFIG, every field has its default. The first argument may then be the data."""
     overrides = overrides_of(args)
     name, first = args.config, args.first
-    if first and _is_data(first):
+    if first and not is_config(first):
         if "data.paths" in overrides:
             raise UserError(f"{first} is data, and so is --data: give each path as --data")
         overrides["data.paths"] = [first]
@@ -83,13 +83,6 @@ def _load(args: argparse.Namespace, **more: str) -> Loaded:
     if not loaded.config.data.paths and loaded.translation.trainer:
         raise UserError(f"{name} names no data set: give --data")
     return loaded
-
-
-def _is_data(name: str) -> bool:
-    path = Path(name).expanduser()
-    if name in presets() or path.suffix.lower() in CONFIG_SUFFIXES or is_run(path):
-        return False
-    return path.exists() or not re.fullmatch(r"[\w-]+", name)  # A bare word is taken for a misspelt preset.
 
 
 def train_tokenizer(args: argparse.Namespace) -> None:

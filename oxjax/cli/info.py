@@ -68,13 +68,12 @@ def _ignored_by_doctor() -> set[str]:
 
 def _vocab_size(loaded: Loaded) -> int:
     """Returns the size of the vocabulary without reading any data."""
-    from oxjax.data.corpus import vocab_size_of
-    from oxjax.tokenizer import Tokenizer
+    from oxjax.data.corpus import named_tokenizer, vocab_size_of
 
     config, name = loaded.config, loaded.config.tokenizer.path
     named = "tokenizer.path" in loaded.translation.overrides
     at_hand = name and (named or Path(name).expanduser().exists() or is_tokenizer_name(name))
-    size = vocab_size_of(config, Tokenizer.load(name) if name and at_hand else None)
+    size = vocab_size_of(config, named_tokenizer(config) if at_hand else None)
     if name and not at_hand:
         log.warning("The tokenizer %s is not on disk, so this counts with the config's vocabulary of %d", name, size)
     return size
@@ -138,6 +137,8 @@ def _model_info(name: str, args: argparse.Namespace, overrides: dict[str, Any]) 
 def _config_info(loaded: Loaded, args: argparse.Namespace) -> None:
     config, t = loaded.config, loaded.translation
     if args.output:
+        if t.refusals:  # The new file would train without the check.
+            raise UserError(f"{loaded.path} cannot be written as it is: {t.refusals[0]}")
         named = config.workdir != default_workdir(loaded.path)  # Otherwise the new file's name gives its own.
         unnamed = dataclasses.replace(config, workdir=None)
         write_config(config if named else unnamed, Path(args.output).expanduser(), args.force)

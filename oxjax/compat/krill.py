@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from oxjax.compat.translation import Translation, leaves
+from oxjax.compat.translation import Translation
 from oxjax.config.fields import Text
 from oxjax.errors import UserError, suggest
 
@@ -106,12 +106,9 @@ def _choice(t: Translation, key: str, choices: Mapping[str, object], default: st
 
 
 def _datasets(t: Translation) -> None:
-    entries = t.given.pop("datasets", [])
     names, splits, columns = {}, {}, {}
-    t.unread.discard("datasets")
-    for i, entry in enumerate(entries if isinstance(entries, list) else [entries]):
-        path, split, column = known = [f"datasets[{i}].{key}" for key in ("path", "split", "text_column")]
-        t.given |= {key: value for key, value in leaves(entry, known, f"datasets[{i}].") if value is not None}
+    for entry in t.entries("datasets", "path", "split", "text_column"):
+        path, split, column = f"{entry}.path", f"{entry}.split", f"{entry}.text_column"
         names[path] = t.read(path, Text)
         splits[split] = t.read(split, Text, "train")
         columns[column] = t.read(column, Text, "text")

@@ -170,8 +170,6 @@ def _diloco(t: Translation) -> None:
             t.take(field)
         else:
             t.copy(field, field, DILOCO.get(field.removeprefix("diloco.")))
-    if t["diloco.transport"] == "hub" and not t.pushes:
-        t.refusals.append("DiLoCo's workers would upload to diloco.support_repo_id: give --push to allow it")
 
 
 def _data(t: Translation) -> None:

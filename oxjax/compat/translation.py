@@ -1,13 +1,12 @@
 """Translates another trainer's keys to native fields, and records what became of each key."""
 
-import difflib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING
 from typing import Any
 
 from oxjax.config.fields import convert, fields_of
 from oxjax.config.schema import Config
-from oxjax.errors import UserError
+from oxjax.errors import UserError, closest_key
 
 
 def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -21,11 +20,8 @@ def leaves(document: Any, known: Collection[str], prefix: str = "") -> Iterator[
         elif any(other.startswith(f"{key}.") for other in known):
             yield from leaves(value, known, f"{key}.")
         else:
-            beside = {other.removeprefix(prefix).partition(".")[0] for other in known if other.startswith(prefix)}
-            close = [other for other in known if other.rpartition(".")[2] == name] or [
-                prefix + other for other in difflib.get_close_matches(str(name).lower(), beside, n=1)
-            ]
-            advice = f"did you mean {' or '.join(close)}?" if close else "remove it"
+            close = closest_key(key, known)
+            advice = f"did you mean {close}?" if close else "oxjax cannot honour it (docs/migrating.md lists the keys)"
             raise UserError(f"unknown key {key.partition(':')[0]}: {advice}")
 
 
@@ -47,6 +43,7 @@ class Translation:
         self.resume = "auto"  # Or "never", "local" (there must be a checkpoint) or "remote".
         self.token: str | None = None  # For the Hub. It never enters a config.
         self.waiting: list[str] = []  # Keys about uploads, which take effect only with --push.
+        self.withheld: list[str] = []  # Notices of other settings that need the user's own flag.
 
     def __getitem__(self, field: str) -> Any:
         """Returns the field as the run will have it, so that a value derived from it follows the overrides."""
@@ -61,6 +58,24 @@ class Translation:
         if default is MISSING:
             raise UserError(f"{key} is missing, and this {self.trainer} config needs it")
         return default
+
+    def section(self, key: str, *names: str) -> bool:
+        """Replaces a key whose value is a section with the keys in it. Returns whether it is given, even if empty."""
+        if key not in self.given:
+            return False
+        inside = leaves(self.given.pop(key), [f"{key}.{name}" for name in names], f"{key}.")
+        found = {name: value for name, value in inside if value is not None}
+        self.given |= found
+        self.unread = self.unread - {key} | found.keys()
+        return True
+
+    def entries(self, key: str, *names: str) -> list[str]:
+        """Opens each section of a list, and returns their keys, such as `datasets[0]`."""
+        entries = self.given.pop(key, [])
+        self.unread.discard(key)
+        found = {f"{key}[{i}]": entry for i, entry in enumerate(entries if isinstance(entries, list) else [entries])}
+        self.given |= found
+        return [entry for entry in found if self.section(entry, *names)]
 
     def set(self, field: str, value: Any, *keys: str) -> None:
         self.values[field] = value
@@ -86,7 +101,7 @@ class Translation:
 
     @property
     def pushes(self) -> bool:
-        """Another trainer's file, which may be someone else's, never starts an upload by itself."""
+        """A file, which may be someone else's, never starts an upload by itself."""
         return "hub.push" in self.overrides and self["hub.push"]
 
     def use_data(self, names: Mapping[str, str], **options: Mapping[str, str]) -> None:

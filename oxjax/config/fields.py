@@ -13,7 +13,6 @@ import dataclasses
 import decimal
 import enum
 import functools
-import json
 import math
 import numbers
 import operator
@@ -24,6 +23,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from oxjax.errors import UserError, suggest
+from oxjax.files import load_json
 
 T = TypeVar("T")
 SPELLINGS = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
@@ -38,8 +38,16 @@ class Rule(NamedTuple):
     text: str
 
 
+def at_most(limit: int) -> Rule:
+    """Sizes have limits far above real use, so that a file cannot exhaust memory or time before it is refused."""
+    return Rule(lambda n: n <= limit, f"at most {limit:,}")
+
+
 Count = Annotated[int, Rule(lambda n: n >= 1, "at least 1")]
 Natural = Annotated[int, Rule(lambda n: n >= 0, "at least 0")]
+Few = Annotated[Count, at_most(1 << 10)]  # For what the compiled program may repeat, such as layers.
+Width = Annotated[Count, at_most(1 << 18)]
+Size = Annotated[Count, at_most(1 << 24)]  # For vocabularies, sequences and batches.
 Seed = Annotated[int, Rule(lambda n: 0 <= n < 2**32, "between 0 and 2^32 - 1")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
@@ -47,6 +55,13 @@ Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "between 0 and 1")]
 Momentum = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Text = Annotated[str, Rule(bool, "some text")]
 RepoId = Annotated[str, Rule(re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII).fullmatch, "a Hub id, as owner/name")]
+
+
+class UnknownField(UserError):
+    """Its arguments are the dotted name and a hint, which a caller that knows the whole config can improve on."""
+
+    def __str__(self) -> str:
+        return "unknown field {}: {}".format(*self.args)
 
 
 class Property(enum.Enum):
@@ -137,7 +152,7 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
     kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     for name in values:
         if name not in kinds:
-            raise UserError(f"unknown field {prefix}{name}: {suggest(str(name), kinds)}")
+            raise UnknownField(f"{prefix}{name}", suggest(str(name), kinds))
     fields = {name: convert(kinds[name], value, prefix + name) for name, value in values.items()}
     try:
         return cls(**fields)
@@ -160,8 +175,9 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         return None if unset else convert(args[0], value, name)
     if origin is Annotated and isinstance(args[1], Rule):
         value = convert(args[0], value, name)
-        if not args[1].holds(value):
-            raise UserError(f"{name}={value!r} must be {args[1].text}")
+        for rule in args[1:]:
+            if not rule.holds(value):
+                raise UserError(f"{name}={value!r:.200} must be {rule.text}")
         return value
     if origin is Literal and isinstance(args[0], str):
         word = str(value).strip().lower()
@@ -178,7 +194,7 @@ def convert(kind: Any, value: Any, name: str) -> Any:
     try:
         return _scalar(kind, value) if kind in TYPE_NAMES else _adapter(kind).validate_python(value)
     except (ValueError, ArithmeticError):
-        raise UserError(f"{name}={value!r} must be {TYPE_NAMES.get(kind, kind)}") from None
+        raise UserError(f"{name}={value!r:.200} must be {TYPE_NAMES.get(kind, kind)}") from None
 
 
 def _scalar(kind: type, value: Any) -> Any:
@@ -222,7 +238,7 @@ def _items(value: Any, free_text: bool) -> list[Any]:
         return list(value) if isinstance(value, list | tuple) else [value]
     text = value.strip()
     with contextlib.suppress(ValueError):
-        if isinstance(items := json.loads(text), list):
+        if isinstance(items := load_json(text), list):
             return items
     if text[:1] + text[-1:] in ("()", "[]"):
         inner = text[1:-1].strip()

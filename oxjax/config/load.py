@@ -5,6 +5,8 @@ This module knows nothing of other trainers. `oxjax.config_loader` finds a confi
 
 import dataclasses
 import io
+import itertools
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +21,7 @@ FORMAT_VERSION = 2
 VERSION_1 = {"data.version": 1, "data.parse_special": False}  # What a file of version 1 means by leaving these out.
 MAX_BYTES = 1 << 20  # This is far above any config, so that a data file given by mistake is refused unread.
 NOT_A_CONFIG = "is not a config: give a .py, .yaml or .json file, or a preset's name"
+TOO_DEEP = f"is not a config: it is nested beyond the limit of {files.MAX_DEPTH} levels"
 HEAD = """from ml_collections import ConfigDict
 
 from oxjax import default_config
@@ -27,15 +30,23 @@ from oxjax import default_config
 def get_config() -> ConfigDict:
     config = default_config()
 """
+log = logging.getLogger(__name__)
 
 
 def read_document(path: Path) -> dict[str, Any]:
     """Reads a JSON or YAML file as nested dictionaries, whatever its encoding and line ends."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
-    text = data.decode(files.detect_encoding(io.BytesIO(data)) or "utf-8", "replace")
-    if len(data) > MAX_BYTES or "\0" in text:
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} {NOT_A_CONFIG} (a config has at most {MAX_BYTES >> 20} MiB)")
+    # Among English keys, a few foreign words would count for nothing. UTF-16 and UTF-32, which have NULs, stay whole.
+    sample = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
+    encoding = files.detect_encoding(io.BytesIO(sample)) or "utf-8"
+    text = data.decode(encoding, "replace")
+    if "\0" in text:
         raise UserError(f"{path} {NOT_A_CONFIG}")
+    if not encoding.lower().startswith("utf"):
+        log.warning("%s is read as %s: if that is wrong, save it as UTF-8", path, encoding)
     # Text copied from a web page may bring its code fence, and no-break spaces in indents and after keys.
     text = re.sub(r"(?m)^```\w*(?=\s*$)", "", text.rstrip("\x1a"))
     text = re.sub(r'(?m)^[ \xa0]*(-[ \xa0]+)?("?\w+"?:[ \xa0]+)?', lambda start: start[0].replace("\xa0", " "), text)
@@ -60,6 +71,7 @@ def _parse_yaml(path: Path, text: str) -> dict[str, Any]:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = Constructor
     try:
+        _require_small(path, yaml.compose(text))
         document = yaml.load(text)
     except error.MarkedYAMLError as failure:  # Its own message quotes values, and one may be a token.
         line = f", line {failure.problem_mark.line + 1}," if failure.problem_mark else ""
@@ -67,11 +79,27 @@ def _parse_yaml(path: Path, text: str) -> dict[str, Any]:
         if r"'\t'" in problem:
             problem = "YAML takes spaces, not tabs"
         raise UserError(f"{path}{line} is not valid YAML: {problem}") from None
-    except (error.YAMLError, RecursionError, TypeError):
+    except RecursionError:
+        raise UserError(f"{path} {TOO_DEEP}") from None
+    except (error.YAMLError, TypeError):
         document = None
     if not isinstance(document, dict):
         raise UserError(f"{path} {NOT_A_CONFIG}")
     return document
+
+
+def _require_small(path: Path, root: Any) -> None:
+    """Measures YAML's nodes with their aliases written out, since a few hundred bytes can stand for gigabytes."""
+    level, size = [root] if root else [], 0
+    for _ in range(files.MAX_DEPTH + 1):
+        size += sum(len(node.value) for node in level)  # Characters, items or pairs.
+        if size > MAX_BYTES:
+            raise UserError(f"{path} is not a config: its aliases expand beyond the limit of {MAX_BYTES >> 20} MiB")
+        items = [item for node in level if node.id == "sequence" for item in node.value]
+        level = [*items, *itertools.chain(*(pair for node in level if node.id == "mapping" for pair in node.value))]
+        if not level:
+            return
+    raise UserError(f"{path} {TOO_DEEP}")
 
 
 def migrate(document: dict[str, Any], path: Path) -> dict[str, Any]:

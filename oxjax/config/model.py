@@ -8,28 +8,34 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from oxjax.config import plugins
 from oxjax.config.fields import (
     DATA,
     Count,
+    Few,
     Natural,
     NonNegative,
     Positive,
     Share,
+    Size,
     Unused,
+    Width,
+    at_most,
     build,
     convert,
     setting,
     unused_if,
 )
-from oxjax.errors import UserError, suggest
+from oxjax.errors import UserError, closest
 
 MIXERS = ("gqa", "mla", "mamba1", "mamba2", "mamba3", "gdn2")
 FEED_FORWARDS = ("mlp", "moe")
 BUILT_IN = (*MIXERS, *FEED_FORWARDS)
 ResidualType = Literal["float32", "bfloat16", "auto"]
+FewOrZero = Annotated[Natural, at_most(1 << 10)]
+Span = Annotated[Count, at_most(2**31 - 1)]  # Positions are int32.
 NO_ROPE = unused_if("model.gqa.rotary_dim", 0)
 UNSCALED = unused_if("model.gqa.rope_factor", 1)
 ON_PALLAS = unused_if("kernels", "pallas", "pallas_interpret")
@@ -43,14 +49,14 @@ def _require_divisor(section: Any, part: str, whole: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class GQAConfig:
-    heads: Count = 6  # Query heads.
-    kv_heads: Count = 2  # Each is shared by heads / kv_heads query heads.
-    head_dim: Count = 64  # Of queries, keys and values.
+    heads: Width = 6  # Query heads.
+    kv_heads: Width = 2  # Each is shared by heads / kv_heads query heads.
+    head_dim: Width = 64  # Of queries, keys and values.
     rotary_dim: Natural | None = None  # The leading channels of a head that rotate. None: all of them.
     rope_theta: Positive = setting(10_000.0, NO_ROPE)  # The base of the rotary frequencies.
     # Llama 3's scaling: the slow frequencies are divided by this. 1: no scaling.
     rope_factor: Positive = setting(1.0, NO_ROPE)
-    rope_original_len: Count = setting(8192, UNSCALED, NO_ROPE)  # The context before that scaling.
+    rope_original_len: Span = setting(8192, UNSCALED, NO_ROPE)  # The context before that scaling.
     # A pair that turns fewer times than this in that context is scaled in full.
     rope_low_turns: Positive = setting(1.0, UNSCALED, NO_ROPE)
     # One that turns more times is left alone. Those between are blended.
@@ -59,7 +65,7 @@ class GQAConfig:
     # Blend in the values of the first GQA layer, by two learnt scalars.
     value_residual: bool = setting(False, ONE_GQA_LAYER)
     output_gate: bool = False  # Multiply the heads' outputs by a sigmoid of the layer's input.
-    window: Count | None = None  # The most tokens that one sees, itself included. None: its whole document.
+    window: Span | None = None  # The most tokens that one sees, itself included. None: its whole document.
 
     def __post_init__(self) -> None:
         _require_divisor(self, "kv_heads", "heads")
@@ -75,12 +81,12 @@ class GQAConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MLAConfig:
-    heads: Count = 6  # Query heads.
-    q_latent_dim: Count | None = 192  # None: one full-rank query matrix.
-    kv_latent_dim: Count = 192  # The width of the latent from which keys and values come.
-    head_dim: Count = 64  # The channels of a query or key that carry no position.
-    rotary_dim: Count = 16  # Further channels that do. One rotary key serves all heads.
-    value_dim: Count = 64  # The channels of each head's value.
+    heads: Width = 6  # Query heads.
+    q_latent_dim: Width | None = 192  # None: one full-rank query matrix.
+    kv_latent_dim: Width = 192  # The width of the latent from which keys and values come.
+    head_dim: Width = 64  # The channels of a query or key that carry no position.
+    rotary_dim: Width = 16  # Further channels that do. One rotary key serves all heads.
+    value_dim: Width = 64  # The channels of each head's value.
     latent_norm: bool = True  # RMSNorm on the latents, as DeepSeek has and oxidizr has not.
     rope_theta: Positive = 10_000.0  # The base of the rotary frequencies.
 
@@ -91,22 +97,22 @@ class MLAConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba1Config:
-    expand: Count = 2  # The inner width as a multiple of hidden_size.
-    state_size: Count = 16  # Numbers of state for each inner channel.
-    dt_rank: Count | None = None  # Of the projection that gives the step size. None: hidden_size / 16, rounded up.
-    conv_size: Count = 4  # Taps of the causal convolution.
+    expand: Few = 2  # The inner width as a multiple of hidden_size.
+    state_size: Width = 16  # Numbers of state for each inner channel.
+    dt_rank: Width | None = None  # Of the projection that gives the step size. None: hidden_size / 16, rounded up.
+    conv_size: Few = 4  # Taps of the causal convolution.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2Config:
-    heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
-    head_dim: Count = 64  # The channels of a head.
-    state_size: Count = 64  # Numbers of state for each inner channel.
-    groups: Count = 1  # Each B and C is shared by heads / groups heads.
-    conv_size: Count = 4  # Taps of the causal convolution.
+    heads: Width = 12  # The inner width is heads × head_dim, usually twice hidden_size.
+    head_dim: Width = 64  # The channels of a head.
+    state_size: Width = 64  # Numbers of state for each inner channel.
+    groups: Width = 1  # Each B and C is shared by heads / groups heads.
+    conv_size: Few = 4  # Taps of the causal convolution.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     # Tokens in a chunk of the chunked scan. It changes the speed, not the result.
-    chunk_size: Count = setting(64, ON_PALLAS)
+    chunk_size: Width = setting(64, ON_PALLAS)
 
     def __post_init__(self) -> None:
         _require_divisor(self, "groups", "heads")
@@ -114,16 +120,16 @@ class Mamba2Config:
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba3Config:
-    heads: Count = 12  # The inner width is heads × head_dim, usually twice hidden_size.
-    head_dim: Count = 64  # The channels of a head.
-    state_size: Count = 64  # Numbers of state for each inner channel.
-    groups: Count = 1  # Each B and C is shared by heads / groups heads.
-    mimo_rank: Count = 1  # Writes and reads of the state for each token. 1 is SISO.
+    heads: Width = 12  # The inner width is heads × head_dim, usually twice hidden_size.
+    head_dim: Width = 64  # The channels of a head.
+    state_size: Width = 64  # Numbers of state for each inner channel.
+    groups: Width = 1  # Each B and C is shared by heads / groups heads.
+    mimo_rank: Few = 1  # Writes and reads of the state for each token. 1 is SISO.
     rope_fraction: Share = 0.5  # The share of the state's channels that rotate with the data. 0: no rotation.
-    conv_size: Natural = 0  # Of a convolution over x, B and C, as in Mamba-2. 0: none, as in the paper.
+    conv_size: FewOrZero = 0  # Of a convolution over x, B and C, as in Mamba-2. 0: none, as in the paper.
     output_norm: bool = False  # RMSNorm on each head's output, before the gate.
     # Tokens × mimo_rank in a chunk of the chunked scan. It changes the speed, not the result.
-    chunk_size: Count = setting(64, ON_PALLAS)
+    chunk_size: Width = setting(64, ON_PALLAS)
 
     def __post_init__(self) -> None:
         _require_divisor(self, "groups", "heads")
@@ -133,9 +139,9 @@ class Mamba3Config:
 
 @dataclass(frozen=True, kw_only=True)
 class GDN2Config:
-    heads: Count = 6  # Each has a state of head_dim × head_dim.
-    head_dim: Count = 64  # Of keys and of values.
-    conv_size: Count = 4  # Taps of the causal convolutions.
+    heads: Width = 6  # Each has a state of head_dim × head_dim.
+    head_dim: Width = 64  # Of keys and of values.
+    conv_size: Few = 4  # Taps of the causal convolutions.
     norm_eps: Positive = 1e-5  # Of the gated output norm.
     allow_neg_eigval: bool = False  # The erase gate reaches 2, so the state can reflect as well as shrink.
     # The chunked scan forms the log-decay itself, as Pallas always does, to store less.
@@ -144,15 +150,15 @@ class GDN2Config:
 
 @dataclass(frozen=True, kw_only=True)
 class MLPConfig:
-    width: Count = 1024  # The hidden channels of the SwiGLU.
+    width: Width = 1024  # The hidden channels of the SwiGLU.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    experts: Count = 4  # Routed experts in each layer.
-    top_k: Count = 2  # How many of them a token uses.
-    width: Count = 384  # Of each expert.
-    shared_experts: Natural = 1  # Used by every token, and stored as one MLP this many times as wide.
+    experts: Width = 4  # Routed experts in each layer.
+    top_k: Few = 2  # How many of them a token uses.
+    width: Width = 384  # Of each expert.
+    shared_experts: FewOrZero = 1  # Used by every token, and stored as one MLP this many times as wide.
     router: Literal["softmax", "unnormalised", "sigmoid"] = "softmax"  # Mixtral's, DeepSeek-V2's or DeepSeek-V3's.
     # How far a step moves the sigmoid router's selection bias towards an even load.
     bias_rate: NonNegative = setting(0.001, unused_if("model.moe.router", "softmax", "unnormalised"))
@@ -164,14 +170,14 @@ class MoEConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    vocab_size: Count | None = setting(None, DATA)  # Rows of the embedding. None: the size of the tokenizer.
-    hidden_size: Count = 384  # The width of the residual stream.
-    num_layers: Count = 8  # The number of blocks.
+    vocab_size: Size | None = setting(None, DATA)  # Rows of the embedding. None: the size of the tokenizer.
+    hidden_size: Annotated[Count, at_most(1 << 16)] = 384  # The width of the residual stream.
+    num_layers: Few = 8  # The number of blocks.
     pattern: tuple[str, ...] = ("gqa+mlp",)  # Blocks, as "mixer" or "mixer+feed-forward", repeated to num_layers.
     tie_embeddings: bool = True  # The embedding is also the output head.
     norm_eps: Positive = 1e-6  # Of every RMSNorm whose section has no norm_eps of its own.
     init_std: Positive = 0.02  # Of the embedding, the head, and the matrices of attention, MLPs and experts.
-    attn_res_block: Count | None = None  # Attention residuals, with this many sublayers to a block; 1 is the full form.
+    attn_res_block: Few | None = None  # Attention residuals, with this many sublayers to a block; 1 is the full form.
     residual_dtype: ResidualType = "float32"  # Of the residual stream. "auto": bfloat16 if the products are.
     gqa: GQAConfig = GQAConfig()
     mla: MLAConfig = MLAConfig()
@@ -235,21 +241,18 @@ def _check_block(block: str, prefix: str = "") -> None:
     kinds = block.split("+")
     for kind in kinds:
         if kind not in BUILT_IN and plugins.find(kind) is None:
+            known = dict.fromkeys([*BUILT_IN, *plugins.known()])
+            close = closest(kind, known)
+            others = f"Or did you mean {close}?" if close else f"The known layers are {', '.join(known)}"
             raise UserError(
-                f"{prefix}pattern has the unknown block {block!r}: {suggest(block, _known_blocks())} "
-                f"(if {kind!r} is a layer of someone's own, import its code first, or give --plugin FILE_OR_MODULE)"
+                f"{prefix}pattern has the unknown block {block!r}: if {kind!r} is a layer of someone's own, "
+                f"import its code first, or give --plugin FILE_OR_MODULE. {others}"
             )
     are_mixers = [kind in MIXERS if kind in BUILT_IN else plugins.REGISTERED[kind].is_mixer for kind in kinds]
     if are_mixers not in ([True], [True, False]):
         raise UserError(
             f"{prefix}pattern has the unknown block {block!r}: write mixer or mixer+feed-forward, as in gqa+mlp"
         )
-
-
-def _known_blocks() -> list[str]:
-    parts = dict.fromkeys([*FEED_FORWARDS, *(kind for kind, one in plugins.REGISTERED.items() if not one.is_mixer)])
-    mixers = [kind for kind in dict.fromkeys([*MIXERS, *plugins.known()]) if kind not in parts]
-    return [*mixers, *(f"{mixer}+{part}" for mixer in mixers for part in parts)]
 
 
 @functools.cache

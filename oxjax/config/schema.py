@@ -19,6 +19,7 @@ from oxjax.config.fields import (
     SHARD_RECIPE,
     SHARED,
     Count,
+    Few,
     IsPath,
     Linked,
     Momentum,
@@ -29,8 +30,10 @@ from oxjax.config.fields import (
     Rule,
     Seed,
     Share,
+    Size,
     Text,
     Unused,
+    at_most,
     fields_of,
     setting,
     unused_if,
@@ -59,6 +62,7 @@ ClassName = Annotated[str, Rule(_CLASS_NAME.fullmatch, "a class name, such as My
 License = Annotated[str, Rule(re.compile(r"[A-Za-z\d][\w.+-]*", re.ASCII).fullmatch, "an id, such as apache-2.0")]
 Line = Annotated[str, Rule(lambda text: bool(text.strip()) and text.isprintable(), "one line of text")]
 Encoding = Annotated[str, Rule(lambda name: _is_encoding(name), "an encoding, such as cp1250 or shift_jis")]
+NewVocabulary = Annotated[int, Rule(lambda n: n >= 512, "at least 512"), at_most(1 << 24)]
 JsonObject = Annotated[str, Rule(lambda text: _is_json_object(text), "a JSON object")]
 
 # Properties that several fields have.
@@ -79,7 +83,11 @@ NO_VALIDATION = (
 )
 NO_MUON = unused_if("optim.name", "adamw")
 CONSTANT_LR = unused_if("schedule.name", "constant")
-NO_DECAY = (CONSTANT_LR, unused_if("schedule.stable_until", 1))
+HAS_DECAY_STEPS = Unused(lambda c: c.schedule.decay_steps, "schedule.decay_steps is set")
+STAYS_STABLE = Unused(
+    lambda c: c.schedule.stable_until == 1 and not c.schedule.decay_steps, "schedule.stable_until is 1"
+)
+NO_DECAY = (CONSTANT_LR, STAYS_STABLE)
 NO_BAGS = unused_if("tst.bag_size", 1)
 NO_SWITCH = (NO_BAGS, unused_if("tst.phase_fraction", 0, 1))
 NO_A_LOG = Unused(lambda c: c.model.kinds <= {"gqa", "mla", "mamba3", "mlp", "moe"}, "no layer has an A_log")
@@ -105,7 +113,7 @@ class TokenizerConfig:
     # Jinja, or a .jinja file, to keep with the tokenizer. None: its own, if any.
     chat_template: Text | None = setting(None, IsPath(unless=lambda text: "{" in text))
     # The number of tokens, special tokens included.
-    vocab_size: Annotated[int, Rule(lambda n: n >= 512, "at least 512")] = setting(8192, *NEW_TOKENIZER)
+    vocab_size: NewVocabulary = setting(8192, *NEW_TOKENIZER)
     # SentencePiece BPE, or byte-level BPE.
     kind: Literal["sentencepiece", "byte_bpe"] = setting("sentencepiece", *NEW_TOKENIZER)
     special_tokens: tuple[Text, ...] = setting(("<|endoftext|>",), *NEW_TOKENIZER)  # The first is the EOS token.
@@ -152,7 +160,8 @@ class DataConfig:
     max_train_rows: Count | None = setting(None, *ORDER)  # Train on only this many sequences of each source.
     shuffle_block_rows: Count = setting(1, *ORDER)  # This many consecutive sequences stay together in the shuffle.
     doc_masking: bool = True  # Document masking: documents that are packed into one sequence do not see each other.
-    prefetch: Natural = setting(2, PER_START)  # Batches that the data loader prepares ahead.
+    # Batches that the data loader prepares ahead.
+    prefetch: Annotated[Natural, at_most(1 << 16)] = setting(2, PER_START)
     seed: Seed = setting(0, *ORDER)  # The seed of the shuffle.
     # The rules by which data is read and held out. Runs that began under version 1 keep it: see data.md.
     version: Annotated[int, Rule(lambda n: n in (1, 2), "1 or 2")] = setting(2, FIXED, DATA_ORDER)
@@ -170,12 +179,12 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    seq_len: Count = setting(512, *ORDER, DATA)  # The sequence length (context length), in tokens.
+    seq_len: Size = setting(512, *ORDER, DATA)  # The sequence length (context length), in tokens.
     # The global batch size: a step reads batch_size × grad_accum sequences, over all devices.
-    batch_size: Count = setting(4, Linked(("train.batch_per_device",)))
+    batch_size: Size = setting(4, Linked(("train.batch_per_device",)))
     # batch_size is for each device, as in other trainers. The run records the total.
     batch_per_device: bool = setting(False, Linked(("train.batch_size",)))
-    grad_accum: Count = 1  # Gradient accumulation. It multiplies batch_size; the run chooses its own micro-batches.
+    grad_accum: Size = 1  # Gradient accumulation. It multiplies batch_size; the run chooses its own micro-batches.
     # Sequences on each device at a time. None: derived from the hardware.
     micro_batch_size: Count | None = setting(None, PER_START)
     # The run ends at the first of these four lengths. With none, after one epoch.
@@ -196,6 +205,7 @@ class TrainConfig:
 class OptimConfig:
     name: Literal["muon", "adamw"] = setting("muon", FIXED)  # "muon": Muon on matrices and AdamW on the rest.
     grad_clip: Positive | None = 1.0  # Gradient clipping: the largest global norm of a step's gradient.
+    grad_clip_value: Positive | None = None  # Before that, clamp each element of the gradient to ± this.
     # "muoneq_r" normalises each row first.
     muon_variant: Literal["muon", "moonlight", "muoneq_r"] = setting("muoneq_r", NO_MUON)
     # How Muon's update is scaled. None: "rms" for Moonlight, otherwise "spectral".
@@ -204,7 +214,7 @@ class OptimConfig:
     muon_lr: Positive | None = setting(None, NO_MUON)
     muon_momentum: Momentum = setting(0.8, NO_MUON)  # Muon's momentum. Long runs of large batches take 0.95.
     muon_nesterov: bool = setting(True, NO_MUON, unused_if("optim.muon_momentum", 0))  # Use Nesterov momentum.
-    muon_ns_steps: Count = setting(5, NO_MUON)  # Newton–Schulz iterations.
+    muon_ns_steps: Few = setting(5, NO_MUON)  # Newton–Schulz iterations.
     muon_wd: NonNegative = setting(0.01, NO_MUON)  # Weight decay on Muon's matrices.
     skinny_to_adamw: bool = setting(False, FIXED, NO_MUON)  # Give AdamW the matrices with an aspect ratio of 8 or more.
     adamw_lr: Positive | None = None  # AdamW's peak learning rate. None: 0.02 with spectral Muon, or else 0.003.
@@ -234,7 +244,11 @@ class ScheduleConfig:
     # Steps over which the learning rate rises linearly to its peak.
     warmup_steps: Natural = setting(10, HAS_WARMUP_FRACTION, Linked(("schedule.warmup_fraction",), unsets=True))
     warmup_fraction: Share | None = None  # The warm-up as a share of all steps, in place of warmup_steps.
-    stable_until: Share = setting(0.6, CONSTANT_LR)  # The share of all steps at which the decay starts.
+    # The share of all steps at which the decay starts. None: it starts where the warm-up ends.
+    stable_until: Share | None = setting(
+        0.6, CONSTANT_LR, HAS_DECAY_STEPS, Linked(("schedule.decay_steps",), unsets=True)
+    )
+    decay_steps: Count | None = setting(None, CONSTANT_LR)  # The length of the decay, in place of stable_until.
     # How the learning rate falls from its peak.
     decay_shape: Literal["1-sqrt", "linear", "cosine"] = setting(
         "linear", *NO_DECAY, unused_if("schedule.min_lr_ratio", 1)
@@ -246,7 +260,7 @@ class ScheduleConfig:
 class TSTConfig:
     """Token Superposition Training: the first part of the run reads and predicts bags of tokens."""
 
-    bag_size: Count = setting(1, FIXED)  # Tokens in a bag. 1 is ordinary training throughout.
+    bag_size: Few = setting(1, FIXED)  # Tokens in a bag. 1 is ordinary training throughout.
     phase_fraction: Share = setting(0.3, NO_BAGS)  # The share of all steps that train on bags.
     # Subtract ln(bag_size) from every A_log, to keep the decay for each token.
     alog_shift_at_switch: bool = setting(False, *NO_SWITCH, NO_A_LOG)
@@ -275,6 +289,7 @@ class CompileConfig:
 class LossConfig:
     z_loss: NonNegative = 0.0  # The weight of logsumexp(logits)².
     balance: NonNegative = setting(0.01, NO_MOE)  # The weight of the MoE load-balancing loss.
+    router_z_loss: NonNegative = setting(0.0, NO_MOE)  # The weight of logsumexp(router's logits)², as in ST-MoE.
     chunk_tokens: Count | None = None  # Positions whose logits exist at once on a device. None: 2^25 logits' worth.
 
 
@@ -301,7 +316,7 @@ class EvalConfig:
 class SampleConfig:
     every: Natural = setting(250, NO_SAMPLES, BY_ROUNDS)  # Steps between samples. 0: only at the end.
     prompt: Text = setting("The", NO_SAMPLES)  # The text that each sample continues.
-    max_tokens: Natural = 64  # The length of a sample. 0: no samples.
+    max_tokens: Annotated[Natural, at_most(1 << 16)] = 64  # The length of a sample. 0: no samples.
     temperature: NonNegative = setting(0.7, NO_SAMPLES, unused_if("sample.top_k", 1))  # 0 is greedy.
     top_k: Natural = setting(40, NO_SAMPLES, unused_if("sample.temperature", 0))  # Top-k sampling. 0 is off.
 
@@ -355,7 +370,7 @@ class DiLoCoConfig:
     """Workers that train apart, and share only a folder or a Hub repository."""
 
     enabled: bool = setting(False, FIXED, PER_START)  # This run is one worker of several.
-    n_workers: Count = setting(2, FIXED, SHARED)  # The number of workers.
+    n_workers: Few = setting(2, FIXED, SHARED)  # The number of workers.
     worker_id: Natural = setting(0, FIXED)  # This worker's index, which picks its share of the data.
     is_leader: bool = True  # This worker may take the leader's lease.
     inner_steps: Count = setting(500, SHARED)  # Steps in a round.
@@ -424,7 +439,7 @@ class DiLoCoConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
-    batch_sizes: tuple[Count, ...] = ()  # Micro-batches to measure, over all devices. Empty: the one a run would use.
+    batch_sizes: tuple[Size, ...] = ()  # Micro-batches to measure, over all devices. Empty: the one a run would use.
     iters: Count = 8  # Timed steps.
     warmup: Natural = 2  # Untimed steps before them.
     profile: bool = False  # Also write a profiler trace of one step, to profile/ in the run folder.
@@ -509,6 +524,6 @@ def _is_encoding(name: str) -> bool:
 
 def _is_json_object(text: str) -> bool:
     try:
-        return json.dumps(json.loads(text), allow_nan=False).startswith("{")
-    except (ValueError, RecursionError):
+        return json.dumps(files.load_json(text), allow_nan=False).startswith("{")
+    except ValueError:
         return False

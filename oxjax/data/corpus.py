@@ -18,7 +18,8 @@ from oxjax.data.preprocess import RECIPE_FIELDS, Job, Preprocessor, documents
 from oxjax.data.shards import VALIDATION, Shards, TokenFile, TokenStream, is_prepared
 from oxjax.data.sources import Input, Source, cache_key, content_hash, training_sources, validation_source
 from oxjax.errors import UserError
-from oxjax.tokenizer import Tokenizer, chunks, sample_evenly
+from oxjax.tokenizer import Tokenizer, chunks, fitted, sample_evenly
+from oxjax.tokenizer.hf import Splintr
 from oxjax.tokenizer.load import SETTINGS_FILE
 
 MAX_HELD_OUT = 10_000_000  # The most tokens that `val_fraction` takes.
@@ -68,6 +69,12 @@ class Corpus:
                     f"too little text: {len(source.stream):,} tokens in {source.name}{held_out}, and a step takes "
                     f"{sequences:,} sequences of {part.seq_len:,}: give more data, or lower --batch-size or --seq-len"
                 )
+
+
+def named_tokenizer(config: Config) -> Tokenizer:
+    """Loads `tokenizer.path`. splintr has added special tokens over time, for which an embedding may have no rows."""
+    tokenizer, size = Tokenizer.load(config.tokenizer.path or ""), config.model.vocab_size
+    return fitted(tokenizer, size) if size and isinstance(tokenizer.codec, Splintr) else tokenizer
 
 
 def vocab_size_of(config: Config, tokenizer: Tokenizer | None) -> int:
@@ -177,7 +184,7 @@ def _choose_tokenizer(
     path = Path(name).expanduser()
     create = cfg.create and not (path.exists() or files.is_hub_id(name) or files.is_tokenizer_name(name))
     if name and not create:
-        return Tokenizer.load(name).with_template(cfg.chat_template)
+        return named_tokenizer(config).with_template(cfg.chat_template)
     of_shards = (item.tokenizer() for source in sources for item in source.items if isinstance(item, Shards))
     if not inherited and (inherited := next(filter(None, of_shards), None)):
         log.info("The shards' tokenizer of %s tokens is used, and no new one is trained", f"{inherited.vocab_size:,}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from oxjax.config.fields import Count, build, convert, flatten
+from oxjax.config.fields import Count, Few, build, convert, flatten
 from oxjax.config.model import FEED_FORWARDS, MIXERS, GQAConfig, ModelConfig
 from oxjax.config.schema import ExportConfig
 from oxjax.errors import UserError
@@ -59,7 +59,7 @@ def _read_llama(config: Fields, ours: Fields) -> Fields:
 
 def _read_qwen3(config: Fields, ours: Fields) -> Fields:
     """Qwen3 chooses the sliding window layer by layer, and oxjax for all layers at once."""
-    layers = convert(Count, ours["num_layers"], "num_hidden_layers")
+    layers = convert(Few, ours["num_layers"], "num_hidden_layers")
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     first = convert(int, config.get("max_window_layers", 28), "max_window_layers") if window else layers
     implied = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]

@@ -19,7 +19,7 @@ import numpy as np
 
 from oxjax import files, hub
 from oxjax.compat.oxidizr_weights import TRAINING_CONFIG
-from oxjax.config.fields import Count, Natural, build, convert
+from oxjax.config.fields import Count, Natural, Size, build, convert
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Precision
 from oxjax.config_loader import resolve_model
@@ -43,7 +43,7 @@ WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pi
 MAX_IMPORTED_SEQ_LEN = 2048  # An imported model's context length may be far more than memory holds.
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 RECORD = {  # The types of the fields under the key `oxjax` of an export's config.
-    "seq_len": Count,
+    "seq_len": Size,
     "context": Count | None,
     "doc_masking": bool,
     "step": Natural,
@@ -177,7 +177,7 @@ def _describe_export(config: dict[str, Any], folder: Path) -> Description:
     # transformers saves the record unchanged, but updates its own keys, as when the vocabulary is resized.
     cfg = build(ModelConfig, record["model"], "model.")
     if config.get("model_type") == "oxjax":
-        vocab_size = convert(Count, config.get("vocab_size", cfg.vocab_size), "vocab_size")
+        vocab_size = convert(Size, config.get("vocab_size", cfg.vocab_size), "vocab_size")
         cfg = dataclasses.replace(cfg, vocab_size=vocab_size)
     elif canonical(from_hf_config(config)) != canonical(cfg):
         cfg = from_hf_config(config)

@@ -7,6 +7,7 @@
     sigmoid         s = σ(gate x), chosen by s + bias, g = s / Σ_{top k} s            DeepSeek-V3, arXiv 2412.19437
 
 balance = n Σ_e f_e p̄_e, where f_e is the share of tokens that chose e and p̄_e the mean of p_e (arXiv 2101.03961).
+z-loss = the mean of logsumexp(gate x)², which keeps the router's logits small (arXiv 2202.08906).
 """
 
 import functools
@@ -37,15 +38,17 @@ class MoE(FeedForward):
     def with_routing(self, x: Float[Array, "B T D"], ctx: Context) -> tuple[Float[Array, "B T D"], Routing]:
         cfg, init = self.cfg, normal(self.model.init_std)
         real = ctx.real
-        p, chosen, gates = Router(cfg, init, name="gate")(x)
+        logits, p, chosen, gates = Router(cfg, init, name="gate")(x)
         y = Experts(cfg, init, ctx.implementation("grouped_matmul"), name="experts")(x, chosen, gates)
         if cfg.shared_experts:
             y += MLP(self.model, MLPConfig(width=cfg.shared_experts * cfg.width), name="shared_experts")(x, ctx)
 
         load = (jax.nn.one_hot(chosen, cfg.experts).sum(2) * real[..., None]).sum(1)
         mass = (p * real[..., None]).sum(1)
-        balance = cfg.experts * (load * mass).sum(-1) / jnp.maximum(real.sum(1), 1.0) ** 2
-        return y, Routing(balance, load.sum(0))
+        tokens = jnp.maximum(real.sum(1), 1.0)
+        balance = cfg.experts * (load * mass).sum(-1) / tokens**2
+        z_loss = (jax.nn.logsumexp(logits, -1) ** 2 * real).sum(1) / tokens
+        return y, Routing(balance, load.sum(0), z_loss)
 
 
 class Router(nn.Module):
@@ -55,21 +58,21 @@ class Router(nn.Module):
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"]
-    ) -> tuple[Float[Array, "B T E"], Int[Array, "B T K"], Float[Array, "B T K"]]:
-        """Returns a distribution over the experts, the chosen experts, and their gates."""
+    ) -> tuple[Float[Array, "B T E"], Float[Array, "B T E"], Int[Array, "B T K"], Float[Array, "B T K"]]:
+        """Returns the logits, a distribution over the experts, the chosen experts, and their gates."""
         cfg, shape = self.cfg, (self.cfg.experts, x.shape[-1])
         w = param(self, "weight", shape, role=Role.ROUTER, init=self.initialiser)
         logits = jnp.einsum("BTD,ED->BTE", x.astype(jnp.float32), w, precision="highest")
         if cfg.router == "sigmoid":
             bias = param(self, "selection_bias", shape[:1], role=Role.SELECTION_BIAS, init=zeros)
-            ranking, logits = jax.nn.sigmoid(logits) + bias, jax.nn.log_sigmoid(logits)
+            ranking, scores = jax.nn.sigmoid(logits) + bias, jax.nn.log_sigmoid(logits)
         else:
-            ranking = logits
-        p = jax.nn.softmax(logits)
+            ranking = scores = logits
+        p = jax.nn.softmax(scores)
         _, chosen = jax.lax.top_k(ranking, cfg.top_k)
         if cfg.router == "unnormalised":
-            return p, chosen, jnp.take_along_axis(p, chosen, -1)
-        return p, chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, -1))
+            return logits, p, chosen, jnp.take_along_axis(p, chosen, -1)
+        return logits, p, chosen, jax.nn.softmax(jnp.take_along_axis(scores, chosen, -1))
 
 
 class Experts(nn.Module):

@@ -23,6 +23,7 @@ L = TypeVar("L", bound="Sublayer")
 class Routing(NamedTuple):
     balance: Float[Array, " B"]  # The load-balancing loss of each sequence, so that micro-batches do not change it.
     load: Float[Array, " E"]  # The number of real tokens that chose each expert.
+    z_loss: Float[Array, " B"]  # The router's z-loss of each sequence.
 
 
 class Sublayer(nn.Module, abc.ABC):

@@ -54,7 +54,7 @@ class LossTerm:
 
 @dataclass(frozen=True)
 class NextTokenLoss:
-    """Cross-entropy, with the z-loss, the MoE balance loss and the user's own terms. Each target has weight 1."""
+    """Cross-entropy, with the z-loss, the MoE routers' losses and the user's own terms. Each target has weight 1."""
 
     cfg: LossConfig
     terms: tuple[LossTerm, ...] = ()
@@ -65,10 +65,13 @@ class NextTokenLoss:
         loss, entropy = cross_entropy(output.hidden, head, batch.targets, batch.loss_mask, self.cfg, kernels)
         metrics: Metrics = {"loss": entropy}
         if output.routing:
-            by_sequence = jnp.stack([layer.balance for layer in output.routing.values()]).mean(0)
-            metrics["balance_loss"] = (by_sequence * batch.loss_mask.sum((1, 2))).sum()
+            layers, targets = output.routing.values(), batch.loss_mask.sum((1, 2))
+            metrics["balance_loss"] = (jnp.stack([layer.balance for layer in layers]).mean(0) * targets).sum()
             metrics["load"] = {i: layer.load for i, layer in output.routing.items()}
             loss += self.cfg.balance * metrics["balance_loss"]
+            if self.cfg.router_z_loss:
+                metrics["router_z_loss"] = (jnp.stack([layer.z_loss for layer in layers]).mean(0) * targets).sum()
+                loss += self.cfg.router_z_loss * metrics["router_z_loss"]
         for term in self.terms:
             total = term.total(model, params, batch, output.hidden)
             metrics[TERM_PREFIX + term.name] = total

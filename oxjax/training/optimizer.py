@@ -106,6 +106,9 @@ def make_optimizer(
 
     def clip(grads: Any, state: Any, params: Any = None, *, grad_scale: Any = 1.0) -> tuple[Any, Any]:
         factor = grad_scale
+        if cfg.grad_clip_value is not None:
+            bound = cfg.grad_clip_value / grad_scale
+            grads = jax.tree.map(lambda grad: jnp.clip(grad, -bound, bound), grads)
         if cfg.grad_clip is not None:
             factor *= jnp.minimum(1, cfg.grad_clip / (grad_scale * optax.tree.norm(grads) + 1e-6))
         return optax.tree.scale(factor, grads), state

@@ -23,7 +23,13 @@ DECAY_SHAPES = {
 
 
 def decay_start(cfg: ScheduleConfig, total_steps: int) -> int:
-    return total_steps if cfg.name == "constant" else math.floor(round(cfg.stable_until * total_steps, 6))
+    if cfg.name == "constant":
+        return total_steps
+    if cfg.decay_steps:
+        return max(0, total_steps - cfg.decay_steps)
+    if cfg.stable_until is None:
+        return min(total_steps, warmup_steps(cfg, total_steps))
+    return math.floor(round(cfg.stable_until * total_steps, 6))
 
 
 def warmup_steps(cfg: ScheduleConfig, total_steps: int) -> int:

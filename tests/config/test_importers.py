@@ -6,8 +6,10 @@ import pytest
 
 from oxjax import UserError, load_config
 from oxjax.config_loader import Source
+from oxjax.training.schedule import learning_rate_factor
 from tests.config.samples import KRILL, MAMBA, MLA, OLEANDER, OXIDIZR, assert_fields, write
 
+NEWER = {"model.tokenizer_vocab": "custom"}
 MAMBA3 = MAMBA | {"model.mamba3_enabled": True}
 TRANSLATIONS = {
     "oxidizr attention": (OXIDIZR, {}, {
@@ -45,6 +47,58 @@ TRANSLATIONS = {
         {"mesh.devices": (1, 2), "train.dtype": "bfloat16", "export.dtype": "bfloat16", "train.max_steps": 9},
     ),
     "oxidizr cpu": (OXIDIZR, {"trainer.target_device": "CPU"}, {"mesh.platform": "cpu"}),
+    "oxidizr newer defaults": (OXIDIZR, NEWER | {"model.kv_heads": None, "model.lora": None}, {
+        "tokenizer.path": None, "model.gqa.kv_heads": 4, "optim.adamw_betas": (0.9, 0.95), "optim.adamw_eps": 1e-6,
+        "optim.adamw_wd": 0.1, "optim.decay_everything": False, "optim.grad_clip": 1, "loss.router_z_loss": 0.001,
+        "schedule.name": "constant", "schedule.warmup_fraction": 0.1, "train.remat": False, "data.val_tokens": 0,
+        "data.doc_masking": False, "model.tie_embeddings": False,
+    }),
+    "oxidizr newer optimiser": (
+        OXIDIZR,
+        {"model.tokenizer_vocab": "cl100k_base", "trainer.max_grad_norm": 5, "trainer.max_grad_value": 2}
+        | {"trainer.adamw_beta1": 0.85, "trainer.adamw_beta2": 0.97, "trainer.adamw_eps": "0.00001"}
+        | {"trainer.weight_decay": 0.05, "trainer.weight_decay_rule": "decay_all", "trainer.warmup_steps": 2}
+        | {"trainer.seed": 7, "trainer.activation_checkpointing": "all"},
+        {"tokenizer.path": "cl100k_base", "optim.grad_clip": 5, "optim.grad_clip_value": 2, "optim.adamw_eps": 1e-5}
+        | {"optim.adamw_betas": (0.85, 0.97), "optim.adamw_wd": 0.05, "optim.decay_everything": True}
+        | {"schedule.warmup_steps": 2, "schedule.warmup_fraction": None, "train.seed": 7, "data.seed": 7}
+        | {"train.remat": True},
+    ),
+    "oxidizr newer attention": (
+        OXIDIZR,
+        {"model.num_heads": 6, "model.head_dim": 16, "model.qk_norm": True, "model.tie_word_embeddings": True}
+        | {"model.sliding_window": 5, "trainer.weight_decay_rule": "skip_all"}
+        | {"trainer.activation_checkpointing.layers": [0], "model.rope_scaling": {"type": "llama3", "factor": 8}
+        | {"low_freq_factor": 2, "high_freq_factor": 3, "original_max_position_embeddings": 64}},
+        {"model.gqa.head_dim": 16, "model.gqa.qk_norm": True, "model.tie_embeddings": True, "model.gqa.window": 5}
+        | {"model.gqa.rope_factor": 8, "model.gqa.rope_low_turns": 2, "model.gqa.rope_high_turns": 3}
+        | {"model.gqa.rope_original_len": 64, "optim.adamw_wd": 0, "train.remat": True},
+    ),
+    "oxidizr newer dense mla": (OXIDIZR, NEWER | MLA | {"model.num_experts": None}, {"model.pattern": ("mla+mlp",)}),
+    "oxidizr newer experts": (OXIDIZR, MLA | {"model.kv_latent_dim": None, "trainer.z_loss_alpha": 0.5}, {
+        "model.pattern": ("gqa+moe",), "loss.router_z_loss": 0.5,
+    }),
+    "oxidizr mixture": (
+        OXIDIZR,
+        {"trainer.data.sources": [{"path": "a.bin", "weight": 0.7}, {"path": "b.bin", "weight": 0.3}]}
+        | {"trainer.data.rows_per_epoch": 100, "trainer.eval.holdout_fraction": 0.02},
+        {"data.paths": ("a.bin", "b.bin"), "data.weights": (0.7, 0.3), "train.max_tokens": 3 * 100 * 16}
+        | {"train.epochs": None, "data.val_fraction": 0.02, "data.val_tokens": None, "eval.every": 500}
+        | {"eval.max_tokens": 50 * 4 * 16, "eval.patience": None},
+    ),
+    "oxidizr held-out rows": (OXIDIZR, {"trainer.eval": {"holdout_rows": 9, "early_stopping": {}}}, {
+        "data.val_tokens": 9 * 16, "eval.patience": 5, "eval.min_delta": 0,
+    }),
+    "oxidizr validation file": (
+        OXIDIZR,
+        {"trainer.eval": {"data_file": "v.bin", "interval": 7, "batches": 2}}
+        | {"trainer.eval.early_stopping": {"patience": 3, "min_delta": 0.5}},
+        {"data.val_paths": ("v.bin",), "eval.every": 7, "eval.max_tokens": 128, "eval.patience": 3}
+        | {"eval.min_delta": 0.5},
+    ),
+    "oxidizr document mask": (OXIDIZR, {"model.tokenizer_vocab": "llama3", "trainer.document_mask": {}}, {
+        "data.doc_masking": True,
+    }),
     "krill llama": (KRILL, {}, {
         "workdir": "out", "model.gqa.head_dim": 4, "model.gqa.qk_norm": False, "model.gqa.rope_theta": 1e4,
         "model.vocab_size": None, "tokenizer.path": "someone/tokenizer", "tokenizer.vocab_size": 32_000,
@@ -144,6 +198,17 @@ def test_recognised_by_content(document, name):
         (OXIDIZR, MAMBA | {"model.mamba2_expand": 3}, "model.mamba2_expand=3 must equal model.mamba2_num_heads=8"),
         (OXIDIZR, MLA | {"model.experts_per_tok": 4}, "see model.experts_per_tok and model.num_experts"),
         (OXIDIZR, {"trainer.distributed": True}, "trainer.distributed is a section"),
+        (OXIDIZR, {"trainer.dropout": 0.1}, "unknown key trainer.dropout: oxjax cannot honour it"),
+        (OXIDIZR, {"model.lora": {"rank": 4}, "model.gdn_layers": [0]}, "model.lora and model.gdn_layers cannot be"),
+        (OXIDIZR, {"trainer.target_grad_norm": 1}, "trainer.target_grad_norm cannot be honoured"),
+        (OXIDIZR, {"trainer.spike_guard": {}}, "trainer.spike_guard cannot be honoured"),
+        (OXIDIZR, {"trainer.shuffle_rows": False}, "trainer.shuffle_rows: false cannot be honoured"),
+        (OXIDIZR, {"model.rope_scaling": {"type": "yarn", "factor": 2}}, "type='yarn' cannot be honoured"),
+        (OXIDIZR, {"model.tokenizer_vocab": "cl100k"}, "model.tokenizer_vocab='cl100k' is unknown"),
+        (OXIDIZR, {"trainer.eval": {"data_file": "a", "holdout_rows": 1}}, "holdout_rows exclude each other"),
+        (OXIDIZR, {"trainer.eval.intervall": 1}, "did you mean trainer.eval.interval"),
+        (OXIDIZR, {"trainer.data.sources": [{"path": "a", "weight": 1}, {"path": "b"}]}, r"\[1\].weight is missing"),
+        (OXIDIZR, {"trainer.document_mask": {}}, "give --tokenizer"),
         (KRILL, {"train.model_config_name": "smal"}, "train.model_config_name='smal' is unknown: did you mean small"),
         (KRILL, {"train.resume": "perhaps"}, "train.resume='perhaps' is unknown"),
         (KRILL, {"datasets": [{"path": "a", "spilt": "b"}]}, r"did you mean datasets\[0\].split"),
@@ -159,6 +224,50 @@ def test_recognised_by_content(document, name):
 def test_errors_name_the_foreign_key(document, changes, message):
     with pytest.raises(UserError, match=message):
         load_config(write(document, changes))
+
+
+@pytest.mark.parametrize(
+    ("keys", "factors"),
+    [
+        ({"warmup_ratio": None}, {0: 1, 109: 1}),
+        ({"warmup_ratio": 0.15}, {0: 1 / 17, 16: 1, 109: 1}),
+        ({"lr_schedule": "cosine", "warmup_steps": 10, "min_lr_ratio": 0.1}, {4: 0.5, 10: 1, 60: 0.55, 110: 0.1}),
+        ({"lr_schedule": "linear"}, {10: 1, 11: 1, 44: 2 / 3}),
+        ({"lr_schedule": "wsd"}, {99: 1, 100: 10 / 11}),
+        ({"lr_schedule": "wsd", "decay_ratio": 0.25, "decay_shape": "cosine"}, {82: 1, 96: 0.5}),
+        ({"lr_schedule": "wsd", "decay_steps": 20, "decay_shape": "sqrt"}, {90: 1, 95: 0.5}),
+    ],
+)
+def test_oxidizrs_schedules(keys, factors):
+    config = load_config(write(OXIDIZR, {f"trainer.{key}": value for key, value in keys.items()}))
+    assert {step: learning_rate_factor(config.schedule, step, 110) for step in factors} == pytest.approx(factors)
+
+
+def test_a_variable_in_a_path_expands_only_to_a_place_on_disk(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("DATA", str(tmp_path))
+    monkeypatch.setenv("SECRET", "hf_abcdefgh")
+    keys = {"trainer.data.sources": [{"path": "${DATA}/a.bin", "weight": 2}], "trainer.checkpoint_dir": "${DATA}/run"}
+    assert_fields(
+        load_config(write(OXIDIZR, keys)), {"data.paths": (f"{tmp_path}/a.bin",), "workdir": f"{tmp_path}/run"}
+    )
+    for variable in ("SECRET", "NOT_SET"):
+        path = write(OXIDIZR, keys | {"trainer.data.sources": [{"path": f"${{{variable}}}/a", "weight": 2}]})
+        shown = cli("train", path, status=2).err
+        assert f"${{{variable}}}" in shown and "hf_abcdefgh" not in shown
+        assert cli("train", path, "-d", "a", "-d", "b").config.data.weights == ()
+
+
+def test_a_separator_must_be_the_tokenizers_eos():
+    def load(**mask):
+        overrides = {"tokenizer.path": "bytes", "data.paths": "a.bin"}
+        return load_config(write(OXIDIZR, {"trainer.document_mask": mask}), overrides)
+
+    assert load(separator_id=256).data.doc_masking
+    with pytest.raises(UserError, match="separator_id cannot be honoured"):
+        load(separator_id=2)
+    Path("a.bin.tokens.json").write_text('{"separator_id": 2}')
+    with pytest.raises(UserError, match=r"a\.bin\.tokens\.json cannot be honoured"):
+        load()
 
 
 def test_an_override_by_the_foreign_name_gets_the_native_one():

@@ -31,7 +31,7 @@ def test_a_saved_config_means_the_same_from_any_directory():
 
 @pytest.mark.parametrize("name", ["mine.json", "mine.yaml"])
 def test_a_file_lists_only_what_it_changes(name):
-    config = load_config(write({"model": {"hidden_size": 8, "vocab_size": 9}, "format_version": 1}, name=name))
+    config = load_config(write({"model": {"hidden_size": 8, "vocab_size": 9}, "format_version": 2}, name=name))
     model = dataclasses.replace(Config().model, hidden_size=8, vocab_size=9)
     assert config == Config(workdir="runs/mine", model=model)
 
@@ -64,6 +64,12 @@ def test_an_item_keeps_its_own_brackets(text, tokens):
     [
         ({"train.seq_ln": 8}, "unknown field train.seq_ln: did you mean train.seq_len"),
         ({"model.seq_len": 8}, "did you mean train.seq_len"),
+        ({"optim.learning_rate": 1}, "did you mean --lr"),
+        ({"model.dropout": 0.1}, "unknown field model.dropout: `oxjax info CONFIG --json` lists all"),
+        ({"trian.seq_ln": 8}, "did you mean train.seq_len"),
+        ({"model.pattern": "retention"}, "block 'retention': if 'retention' is a layer of someone's own"),
+        ({"model.pattern": "gqa+mpl,mamba"}, "--plugin FILE_OR_MODULE. The known layers are gqa, mla,"),
+        ({"model.pattern": "gdn+mlp"}, "did you mean gdn2"),
         ({"train": 8}, "train is a section"),
         ({"train.seq_len": "8.5"}, "train.seq_len='8.5' must be a whole number"),
         ({"optim.muon_lr": "nan"}, "must be a finite number"),
@@ -78,6 +84,15 @@ def test_an_item_keeps_its_own_brackets(text, tokens):
 def test_mistakes(overrides, message):
     with pytest.raises(UserError, match=message):
         load_config(TINY, overrides)
+
+
+@pytest.mark.parametrize("name", ["optim.learning_rate", "model.dropout", "model.seq_len", "train.seq_ln"])
+def test_a_file_gets_the_suggestion_that_a_flag_gets(name):
+    with pytest.raises(UserError) as in_file:
+        load_config(write({"format_version": 2}, {name: 1}))
+    with pytest.raises(UserError) as in_flag:
+        load_config(TINY, {name: 1})
+    assert str(in_file.value) == str(in_flag.value)
 
 
 @pytest.mark.parametrize(

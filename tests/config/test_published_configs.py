@@ -10,7 +10,8 @@ import pytest
 from oxjax import load_config
 from oxjax.config.schema import ExportConfig
 from oxjax.config_loader import Source
-from tests.config.samples import KRILL, assert_fields, write
+from oxjax.data.corpus import prepare_corpus
+from tests.config.samples import KRILL, OXIDIZR, assert_fields, write
 from tests.helpers import oxjax_cli, shared
 
 HYBRID = ("mamba2", "mamba2", "mamba2", "mla+moe")
@@ -34,6 +35,14 @@ def test_every_file_loads():
     assert found.keys() == EXPECTED.keys()
     for name, path in found.items():
         assert_fields(load_config(path), EXPECTED[name])
+
+
+@pytest.mark.slow
+def test_a_vocabulary_may_lack_the_special_tokens_that_splintr_has_added_since():
+    pytest.importorskip("splintr")
+    config = load_config(write(OXIDIZR, {"model.tokenizer_vocab": "cl100k_base", "model.vocab_size": 100_315}))
+    tokenizer = prepare_corpus(config).tokenizer
+    assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.encode("Hello world")) == (100_315, 100_257, [9906, 1917])
 
 
 def test_oleanders_preset_is_the_published_run():

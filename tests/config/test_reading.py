@@ -28,6 +28,17 @@ def test_variants_read_as_the_clean_file(variant):
         assert load_config(path) == clean
 
 
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [("cp1251", "Однажды"), ("cp1250", "Zażółć gęślą jaźń"), ("cp1252", "Il était une fois"), ("gbk", "从前有座山")],
+)
+def test_a_few_words_decide_the_encoding(encoding, prompt, caplog):
+    text = f"train:\n  seq_len: 8\n  batch_size: 2\nmodel:\n  hidden_size: 32\nsample:\n  prompt: {prompt}\n"
+    Path("a.yaml").write_bytes(text.encode(encoding))
+    assert load_config("a.yaml").sample.prompt == prompt
+    assert "a.yaml is read as " in caplog.text
+
+
 def test_yaml_does_not_guess_at_numbers_or_dates():
     path = write(OXIDIZR)
     text = path.read_text().replace("dir: out", "dir: 2025-01-02").replace("log_interval: 5", "log_interval: 010")

@@ -44,14 +44,15 @@ PAIRS = {
     **section("model.moe", router=("sigmoid", "softmax"), bias_rate=(0.001, 0.01)),
     **section("train", seq_len=(16, 8), batch_size=(2, 4), grad_accum=(1, 2), dtype=("float32", "bfloat16")),
     **section("train", remat=OFF_ON, micro_batch_size=(None, 1)),
-    **section("loss", z_loss=(0, 0.1), balance=(0.01, 0.1), chunk_tokens=(None, 8)),
+    **section("loss", z_loss=(0, 0.1), balance=(0.01, 0.1), router_z_loss=(0, 0.1), chunk_tokens=(None, 8)),
     **section("optim", name=("muon", "adamw"), grad_clip=(None, 1), skinny_to_adamw=OFF_ON, decay_everything=OFF_ON),
     **section("optim", muon_variant=("muon", "muoneq_r"), muon_scale=("spectral", "rms"), muon_lr=(0.02, 0.01)),
     **section("optim", muon_momentum=(0.9, 0.5), muon_nesterov=OFF_ON, muon_ns_steps=(5, 3), muon_wd=(0, 0.1)),
     **section("optim", adamw_lr=(0.01, 0.02), adamw_betas=((0.9, 0.9), (0.9, 0.5)), adamw_eps=(1e-8, 0.1)),
-    **section("optim", adamw_wd=(0.1, 0.2)),
+    **section("optim", adamw_wd=(0.1, 0.2), grad_clip_value=(None, 0.1)),
     **section("schedule", name=("wsd", "constant"), warmup_steps=(2, 4), warmup_fraction=(None, 0.2)),
     **section("schedule", stable_until=(0.5, 0.7), decay_shape=("linear", "cosine"), min_lr_ratio=(0, 0.1)),
+    **section("schedule", decay_steps=(None, 3)),
 }
 START = {name: first for name, (first, _) in PAIRS.items()} | {"mesh.data": 1}
 
@@ -90,7 +91,7 @@ def rates(config):
 def setting_for(name):
     """What shows the field, and the layers that it needs."""
     top, kind = name.split(".")[:2]
-    if name in ("loss.balance", "model.moe.bias_rate"):
+    if name in ("loss.balance", "loss.router_z_loss", "model.moe.bias_rate"):
         return train_step, {"model.pattern": "gqa+moe", "optim.name": "adamw"}
     if top in ("train", "loss"):
         return train_step, {"model.pattern": "gqa", "optim.name": "adamw"}
@@ -132,6 +133,7 @@ def test_a_field_has_an_effect(name):
         ("optim.muon_nesterov", {"optim.muon_momentum": 0}),
         ("optim.decay_everything", {"optim.adamw_wd": 0}),
         ("schedule.warmup_steps", {"schedule.warmup_fraction": 0.1}),
+        ("schedule.stable_until", {"schedule.decay_steps": 3}),
         ("schedule.min_lr_ratio", {"schedule.name": "constant"}),
         ("schedule.min_lr_ratio", {"schedule.stable_until": 1}),
         ("schedule.decay_shape", {"schedule.stable_until": 1}),

@@ -56,6 +56,16 @@ def test_balance_loss_and_its_gradient_ignore_padding():
     assert_close(grads["gate"]["weight"], v["out.balance_loss_grad_gate"], 1e-4)
 
 
+@pytest.mark.reference
+@pytest.mark.parametrize("router", ["softmax", "sigmoid"])
+def test_the_z_loss_is_that_of_the_real_tokens_logits(router):
+    v, params, run = upstream(router)
+    batch, time, _ = v["in.x"].shape
+    logits = v["out.router_logits"].reshape(batch, time, -1)[:, :30]
+    routing = run(params, v["in.x"], np.tile(np.arange(time) < 30, (batch, 1)))[1]
+    assert_close(routing.z_loss, (np.log(np.exp(logits).sum(-1)) ** 2).mean(1), 2e-5)
+
+
 @pytest.mark.parametrize("experts", [4, 32])
 def test_rows_multiplied_follow_the_choices_not_the_experts(experts, monkeypatch):
     rows, multiplied, matmul = 8192, [], chunked.matmul

@@ -135,6 +135,14 @@ def test_clipping_is_by_the_global_norm():
     assert_close(got, {"a": np.array([[-0.3 / 1.3]]), "b": np.array([[-0.4 / 1.4]])}, 1e-4)
 
 
+def test_elements_are_clamped_before_the_norm_is_clipped():
+    cfg = OptimConfig(grad_clip=0.5, grad_clip_value=4, adamw_lr=1, adamw_eps=1)
+    params = {"a": np.zeros(2, np.float32)}
+    optimizer = make_optimizer(cfg, {"a": Weight((2,), (None,), Role.OTHER, ones)}, "float32")
+    updates, _ = optimizer.update({"a": np.float32([6, -90])}, optimizer.init(params), params, grad_scale=0.5)
+    assert_close(updates, {"a": np.array([-0.3 / 1.3, 0.4 / 1.4])}, 1e-4)
+
+
 MUON = {
     *("in_proj", "out_proj", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
