@@ -103,4 +103,7 @@ def exhaustive(*values):
 def batch_of(sequences, shape, delimiter=None):
     from oxjax.data.dataset import Example, make_batch
 
-    return make_batch([Example.from_tokens(tokens, delimiter) for tokens in sequences], shape)
+    def example(tokens):
+        return Example(tokens, np.append(1, np.asarray(tokens[:-1]) == delimiter).cumsum(dtype=np.int32))
+
+    return make_batch(list(map(example, sequences)), shape)

@@ -47,8 +47,10 @@ COMMON = {
 }
 READING = {
     "--split": Flag("data.split", "NAME", "the split of a Hugging Face dataset, such as train[:1000]"),
-    "--column": Flag("data.column", "NAME", "the field of each record (default: text, content or input_ids)"),
+    "--column": Flag("data.column", "NAME", "the field of each record (default: text, content, input_ids or messages)"),
     "--separator": Flag("data.separator", "TEXT", "what separates a text file's documents: some text, or blank-lines"),
+    "--encoding": Flag("data.encoding", "NAME", "of files that are not Unicode, such as cp1250 (default: detected)"),
+    "--token-dtype": Flag("data.token_dtype", "TYPE", "of a bare token file's ids, such as uint16 or int64"),
 }
 DATA_FLAGS = {
     "--tokenizer": Flag("tokenizer.path", "PATH", "a file, folder, Hub id or name such as gpt2; none trains one"),
@@ -71,7 +73,7 @@ XTRAIN = {
     "--batch": Flag("train.batch_size", "N", "as --batch-size"),
     "--seq": Flag("train.seq_len", "N", "as --seq-len"),
     "--max-lr": Flag("optim.adamw_lr", "LR", "AdamW's peak learning rate"),
-    "--val-tokens": Flag("data.val_tokens", "N", "tokens held out from the end"),
+    "--val-tokens": Flag("data.val_tokens", "N", "tokens held out; of one file, its end"),
     "--eval-every": Flag("eval.every", "N", "steps between validations"),
 }
 BENCH = {

@@ -14,7 +14,7 @@ from typing import Any
 
 from oxjax.cli.arguments import add_command, add_config, add_json, load, overrides_of
 from oxjax.compat import krill
-from oxjax.config.fields import DATA, PER_START, RepoId, convert, fields_of, fields_with
+from oxjax.config.fields import DATA, PER_START, RepoId, build, convert, fields_of, fields_with
 from oxjax.config.schema import Config, DataConfig
 from oxjax.config_loader import Loaded, Source, is_config
 from oxjax.console import printable
@@ -55,6 +55,7 @@ def add_commands(commands: Any) -> None:
     given = parser.add_mutually_exclusive_group()
     given.add_argument("--ids", metavar="1,2,3", help="without it or --data, they are read from standard input")
     given.add_argument("-d", "--data", metavar="PATH", help="a token file, or a folder of shards")
+    parser.add_argument("--token-dtype", metavar="TYPE", help="the type of a bare token file's ids, such as uint16")
 
 
 def _ignored_fields() -> set[str]:
@@ -147,11 +148,12 @@ def preprocess(args: argparse.Namespace) -> None:
     from oxjax.data.preprocess import Job
 
     if corpus := prepare_share(loaded.config, None, Job(int(share[1]), int(share[2]), args.force, verify=True)):
+        held_out = corpus.scored  # This searches even a large corpus for its validation text.
         log.info(
             "%s sequences of %s tokens to train on, and %s tokens for validation",
-            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.num_tokens)),
+            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, held_out.num_tokens)),
         )
-        for source in filter(None, [*corpus.sources, corpus.validation]):
+        for source in corpus.all_sources:
             print(printable("\n".join(str(part.path) for part in source.parts)))
 
 
@@ -192,7 +194,10 @@ def decode(args: argparse.Namespace) -> None:
 
     if args.first and args.tokenizer:
         raise UserError(f"give one TOKENIZER, not {args.first} and {args.tokenizer}")
-    found = sources.training_sources(DataConfig(paths=(args.data,))) if args.data else []
+    cfg = build(DataConfig, {"paths": [args.data] if args.data else [], "token_dtype": args.token_dtype}, "data.")
+    if args.token_dtype and not args.data:
+        raise UserError("--token-dtype has no meaning without --data")
+    found = [sources.whole_source(cfg)] if args.data else []
     if found and found[0].inputs:
         raise UserError(f"--data {args.data} must be token files or shards: `oxjax preprocess` makes them")
     carried = (item.tokenizer() for source in found for item in source.items if isinstance(item, Shards))
@@ -201,8 +206,8 @@ def decode(args: argparse.Namespace) -> None:
         raise UserError("give the TOKENIZER that made the ids: a file, a model's folder, or a name such as gpt2")
     blocks: Iterable[list[int]]
     if found:
-        stream = corpus.read_whole(found[0], DataConfig(), tokenizer, tokenizer.vocab_size).stream
-        blocks = (ids.tolist() for ids in stream.blocks(len(stream)))
+        stream = corpus.read_whole(found[0], cfg, tokenizer, tokenizer.vocab_size).stream
+        blocks = (span.ids.tolist() for span in stream.blocks(len(stream)))
     else:
         blocks = [_ids(sys.stdin.read() if args.ids is None else args.ids, tokenizer.vocab_size)]
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():  # A file gets the text itself.

@@ -38,7 +38,10 @@ SAMPLING = {
     "presence_penalty": (float, "taken off a logit for any use in the answer (default: 0)"),
     "seed": (int, "default: a new one each time"),
 }
-OPTIONS = {"data": ("split", "column", "separator"), "tasks": ("limit", "num_fewshot", "include_path")}
+OPTIONS = {
+    "data": ("split", "column", "separator", "encoding", "token_dtype"),
+    "tasks": ("limit", "num_fewshot", "include_path"),
+}
 log = logging.getLogger(__name__)
 
 

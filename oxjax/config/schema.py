@@ -132,9 +132,9 @@ class DataConfig:
     # Each path's share of the sequences. Empty: the paths are concatenated.
     weights: tuple[Positive, ...] = setting((), *ORDER)
     split: tuple[Text, ...] = ()  # The Hugging Face split, such as "train[:10%]": one for all paths, or one each.
-    # The field to read: one for all paths, or one each. Empty: text, content or input_ids.
+    # The field to read: one for all paths, or one each. Empty: text, content, input_ids or messages.
     column: tuple[Text, ...] = ()
-    # What separates the documents in a text file: some text, or "blank-lines". None: a file is one document.
+    # What separates the documents in a text file: some text, or "blank-lines". EOS always does.
     separator: Text | None = setting(None, SHARD_RECIPE)
     # The encoding of files that are not Unicode, such as "cp1250". None: it is detected.
     encoding: Encoding | None = None
@@ -143,7 +143,7 @@ class DataConfig:
     streaming: bool = False  # Read a Hugging Face dataset as it arrives, and keep no copy of it.
     max_documents: Count | None = setting(None, SHARD_RECIPE)  # Read only this many documents of each source.
     skip_broken: bool = setting(False, SHARD_RECIPE)  # Count and skip the records that cannot be read.
-    parse_special: bool = setting(False, SHARD_RECIPE)  # Text that spells a special token becomes that token.
+    parse_special: bool = setting(True, SHARD_RECIPE)  # Text that spells a special token becomes that token.
     clean: bool = setting(False, SHARD_RECIPE)  # Trim each document's whitespace, and remove invalid characters.
     min_chars: Natural = setting(0, SHARD_RECIPE)  # Drop documents with fewer characters.
     min_tokens: Natural = setting(0, SHARD_RECIPE)  # Drop documents with fewer tokens, EOS included.
@@ -151,7 +151,7 @@ class DataConfig:
     prepared: Text | None = setting(None, IsPath())  # The folder for the token shards. None: the cache.
     val_paths: tuple[Text, ...] = setting((), IsPath(unless=files.is_hub_id))  # Validation data, if none is held out.
     val_split: Text | None = setting(None, *ORDER)  # Validate on this split of val_paths, or else of paths.
-    # Tokens held out from the end for validation. 0: none. None: val_fraction, up to 10 million.
+    # Tokens held out for validation, from the end if the data is one file. 0: none. None: val_fraction, to 10 million.
     val_tokens: Natural | None = setting(None, *ORDER, OWN_VALIDATION)
     # The share of the tokens that is held out.
     val_fraction: Share = setting(
@@ -173,7 +173,7 @@ class DataConfig:
 
     @property
     def holds_out(self) -> bool:
-        """Whether validation reads the end of the training data, having no source of its own."""
+        """Whether validation comes out of `paths`, having no setting that names other data."""
         return not self.val_paths and not self.val_split
 
 

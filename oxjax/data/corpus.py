@@ -1,10 +1,14 @@
 """Prepares what a config trains on: it chooses or trains the tokenizer, preprocesses, and splits off validation."""
 
+import bisect
 import functools
 import hashlib
 import itertools
 import logging
+import math
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self, cast
@@ -14,16 +18,20 @@ import numpy as np
 from oxjax import console, files
 from oxjax.config.schema import Config, DataConfig
 from oxjax.data.dataset import ConcatDataset, TokenDataset
-from oxjax.data.preprocess import RECIPE_FIELDS, Job, Preprocessor, documents
-from oxjax.data.shards import VALIDATION, Shards, TokenFile, TokenStream, is_prepared
-from oxjax.data.sources import Input, Source, cache_key, content_hash, training_sources, validation_source
+from oxjax.data.documents import DocumentReader
+from oxjax.data.preprocess import RECIPE_FIELDS, Job, Preprocessor
+from oxjax.data.shards import VALIDATION, Shards, cache_key, checksum, is_prepared
+from oxjax.data.sources import Input, Snapshot, Source, training_sources, validation_source
+from oxjax.data.tokens import ENDS, Delimiter, Piece, TokenFile, TokenStream
+from oxjax.data.validation import complement, held_out_spans, tail_span, without_training_text
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer, chunks, fitted, sample_evenly
 from oxjax.tokenizer.hf import Splintr
 from oxjax.tokenizer.load import SETTINGS_FILE
 
 MAX_HELD_OUT = 10_000_000  # The most tokens that `val_fraction` takes.
-TOKENIZER_CACHE_VERSION = 1
+SMALL = 1 << 25  # Up to so many tokens, the data is hashed and searched before the run starts, in under a second.
+TOKENIZER_CACHE_VERSION = 2
 BYTES_PER_TOKEN = 8  # About twice the usual figure.
 log = logging.getLogger(__name__)
 
@@ -33,41 +41,138 @@ class TokenizedSource:
     name: str
     parts: Sequence[TokenFile | Shards]
     stream: TokenStream
-    delimiter: int | None
+    inputs: Sequence[tuple[int, str]]  # Where each file's tokens begin in the stream, and its name.
+    has_boundaries: bool  # Whether its documents' ends are stored, or a delimiter was seen.
 
     @classmethod
-    def of(cls, name: str, parts: Sequence[TokenFile | Shards], vocab_size: int, delimiter: int | None = None) -> Self:
-        stream = TokenStream([file for part in parts for file in part.token_files()], vocab_size)
-        return cls(name, parts, stream, delimiter)
+    def of(
+        cls,
+        name: str,
+        parts: Sequence[TokenFile | Shards],
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        version: int = 2,
+        origins: Sequence[Sequence[Input]] = (),
+    ) -> Self:
+        """`origins` has the inputs that each part was made from, where they are known."""
+        eos = Delimiter(tokenizer.eos_id) if tokenizer else None
+        candidates = [eos, *(Delimiter(token, True) for token in tokenizer.start_ids[:1])] if tokenizer and eos else []
+        found: dict[Delimiter | None, Delimiter | None] = {}  # The first file of each format settles the others.
+        token_files, inputs, length = [], [], 0
+        for part, origin in itertools.zip_longest(parts, origins):
+            starts: dict[int, int] = {}
+            for file in part.token_files():
+                for index, offset in file.entry.get("inputs", {0: 0}).items():
+                    starts.setdefault(int(index), length + offset)
+                length += file.length
+                if file.length and ENDS not in file.beside:
+                    if version > 1 or file.dtype.itemsize == 2:
+                        file.require_width(vocab_size)
+                    if file.delimiter not in found:
+                        found[file.delimiter] = file.find_delimiter(candidates, vocab_size)
+                    file = replace(file, delimiter=eos if version == 1 else found[file.delimiter] or eos)
+                token_files.append(file)
+            for index, start in starts.items():
+                unnamed = f"input {index + 1} of {part.path}" if len(starts) > 1 else str(part.path)
+                inputs.append((start, str(origin[index].location) if origin else unnamed))
+        has_boundaries = all(x and (version > 1 or x == eos) for x in found.values())
+        return cls(name, parts, TokenStream.of(token_files, vocab_size), inputs, has_boundaries)
 
-    def dataset(self, seq_len: int) -> TokenDataset:
-        lengths = {part.manifest["row_length"] if isinstance(part, Shards) else None for part in self.parts}
-        packed_length = lengths.pop() if lengths in ({seq_len}, {seq_len + 1}) else None
-        return TokenDataset(self.stream, 0, len(self.stream), seq_len, self.delimiter, packed_length)
+    @property
+    def row_length(self) -> int | None:
+        """The length of its sequences, if all were stored already packed."""
+        lengths = {piece.file.row_length for piece in self.stream.pieces}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def dataset(self, seq_len: int, doc_masking: bool = True) -> TokenDataset:
+        packed_length = self.row_length if self.row_length in (seq_len, seq_len + 1) else None
+        return TokenDataset(self.stream, seq_len, doc_masking, packed_length)
+
+    def spans(self, wanted: int) -> list[tuple[int, int]]:
+        return held_out_spans(self.stream, [start for start, _ in self.inputs], wanted, self.row_length)
+
+    def warn_of_long_records(self, seq_len: int) -> None:
+        lengths = np.diff(self.stream.whole_records)
+        if count := int((lengths > seq_len + 1).sum()):
+            log.warning(
+                "%s of the %s conversations and masked records in %s do not fit in a sequence, and go on in the next "
+                "without their start: --seq-len %d would hold all",
+                *(f"{count:,}", f"{len(lengths):,}", self.name, lengths.max() - 1),
+            )
 
 
 @dataclass(frozen=True)
 class Corpus:
+    cfg: DataConfig
     tokenizer: Tokenizer | None  # Token ids may come without one.
     vocab_size: int
     sources: Sequence[TokenizedSource]  # One for each part of `train`.
-    validation: TokenizedSource | None  # None if `held_out` is the end of the sources.
-    train: ConcatDataset
-    held_out: ConcatDataset
+    validation: TokenizedSource | None  # Validation data of its own.
+    train: ConcatDataset[TokenDataset]
+    held_out: ConcatDataset[TokenDataset]  # What each source holds out, which may be nothing, and then `validation`.
 
     @property
+    def all_sources(self) -> list[TokenizedSource]:
+        return [*self.sources, *filter(None, [self.validation])]
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A resumed run checks this hash of the tokens, so that its position and its losses keep their meaning."""
-        streams = [source.stream.fingerprint for source in filter(None, [*self.sources, self.validation])]
+        streams = [source.stream.fingerprint() for source in self.all_sources]
+        if self.cfg.version > 1:  # The held-out spans depend on where the inputs begin.
+            streams += [cache_key([start for start, _ in source.inputs]) for source in self.sources]
         return hashlib.sha256("".join(streams).encode()).hexdigest()
+
+    @property
+    def is_small(self) -> bool:
+        return sum(len(source.stream) for source in self.all_sources) <= SMALL
+
+    @functools.cached_property
+    def checksum(self) -> Future[str]:
+        """A hash of every stored byte, which the fingerprint only samples. It is computed in the background."""
+        future: Future[str] = Future()
+
+        def compute() -> None:
+            try:
+                parts = [part for source in self.all_sources for part in source.parts]
+                bare = [part for part in parts if isinstance(part, TokenFile)]
+                found = [part.checksum() for part in parts if isinstance(part, Shards)]
+                found += [checksum([file.path for file in bare])] if bare else []
+                for file in bare:  # This fails if the file has changed since the run began to read it.
+                    file.read(0, 1, self.vocab_size)
+                future.set_result(cache_key(found))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=compute, daemon=True).start()  # A short run does not wait for a huge corpus.
+        return future
+
+    @functools.cached_property
+    def scored(self) -> ConcatDataset[TokenDataset]:
+        """The validation data, with a loss mask over all of it that is also in the training data."""
+        if self.cfg.version == 1 or not self.held_out.num_tokens or not self.train.num_tokens:
+            return self.held_out
+        # A large corpus is searched in mid-run, when a refusal would cost more than it saves.
+        return without_training_text(self.held_out, self.train, self.tokenizer, self._name, may_refuse=self.is_small)
+
+    def _name(self, piece: Piece) -> str:
+        """Returns the name of the input in which a piece of one of the sources begins."""
+        source, start = next(
+            (source, start)
+            for source in self.all_sources
+            for whole, start in zip(source.stream.pieces, source.stream.starts, strict=False)
+            if whole.file is piece.file
+        )
+        return source.inputs[bisect.bisect_right(source.inputs, start + piece.start, key=lambda x: x[0]) - 1][1]
 
     def require_step(self, sequences: int) -> None:
         for source, part in zip(self.sources, self.train.parts, strict=True):
             if not len(part) or len(self.train) < sequences:
-                held_out = "" if self.validation else f", less {self.held_out.num_tokens:,} held out"
+                held = sum(one.num_tokens for one in self.held_out.parts[: len(self.sources)])
                 raise UserError(
-                    f"too little text: {len(source.stream):,} tokens in {source.name}{held_out}, and a step takes "
-                    f"{sequences:,} sequences of {part.seq_len:,}: give more data, or lower --batch-size or --seq-len"
+                    f"too little text: {len(source.stream):,} tokens in {source.name}, less {held:,} held out, and a "
+                    f"step takes {sequences:,} sequences of {part.seq_len:,}: give more data, or lower --batch-size "
+                    "or --seq-len"
                 )
 
 
@@ -107,16 +212,48 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
     if tokenized is None or val_tokenized is None:
         return None
 
-    train = [source.dataset(config.train.seq_len) for source in tokenized]
-    held_out = [source.dataset(config.train.seq_len) for source in val_tokenized]
-    if not validation:
-        total = sum(part.num_tokens for part in train)
-        by_fraction = max(2, min(round(total * cfg.val_fraction), MAX_HELD_OUT)) if cfg.val_fraction else 0
-        wanted = by_fraction if cfg.val_tokens is None else cfg.val_tokens
-        splits = [part.split(round(wanted * part.num_tokens / max(1, total))) for part in train]
-        train, held_out = [split[0] for split in splits], [split[1] for split in splits]
+    seq_len = config.train.seq_len
+    whole = [source.dataset(seq_len, cfg.doc_masking) for source in tokenized]
+    spans = _held_out(cfg, sources, tokenized, whole)
+    train = [x.select(complement(some, x.num_tokens)) for x, some in zip(whole, spans, strict=True)]
+    held_out = [x.select(some) for x, some in zip(whole, spans, strict=True)]
+    for source in val_tokenized:
+        held_out.append(source.dataset(seq_len, cfg.doc_masking))
+        if cfg.version > 1 and (config.eval.max_tokens or math.inf) <= MAX_HELD_OUT < len(source.stream):
+            held_out[-1] = held_out[-1].select(source.spans(MAX_HELD_OUT))  # This bounds the search in training.
     datasets = ConcatDataset([part.full_sequences(cfg.max_train_rows) for part in train]), ConcatDataset(held_out)
-    return Corpus(tokenizer, vocab_size, tokenized, val_tokenized[0] if validation else None, *datasets)
+    corpus = Corpus(cfg, tokenizer, vocab_size, tokenized, val_tokenized[0] if validation else None, *datasets)
+    for source in corpus.all_sources:
+        source.warn_of_long_records(seq_len)
+    corpus.fingerprint  # noqa: B018 (It checks samples of the token files.)
+    if corpus.is_small:
+        corpus.checksum.result()
+        corpus.scored  # noqa: B018 (It refuses copies.)
+    return corpus
+
+
+def _holds_out_tail(cfg: DataConfig, inputs: int) -> bool:
+    """`--val-tokens` on one file takes its end, as xtrain does."""
+    return cfg.version == 1 or (cfg.val_tokens is not None and inputs == 1)
+
+
+def _held_out(
+    cfg: DataConfig, sources: Sequence[Source], tokenized: Sequence[TokenizedSource], whole: Sequence[TokenDataset]
+) -> list[list[tuple[int, int]]]:
+    """Returns the spans that each source holds out for validation."""
+    total = sum(part.num_tokens for part in whole)
+    by_fraction = max(2, min(round(total * cfg.val_fraction), MAX_HELD_OUT)) if cfg.val_fraction else 0
+    wanted = by_fraction if cfg.val_tokens is None else cfg.val_tokens
+    spans = []
+    for source, tokens, part in zip(sources, tokenized, whole, strict=True):
+        share = round(wanted * part.num_tokens / max(1, total)) if cfg.holds_out and source.holds_out else 0
+        if not _holds_out_tail(cfg, sum(len(one.inputs) for one in tokenized)):
+            spans.append(tokens.spans(share))
+            continue
+        if part.packed_length:
+            share = math.ceil(share / part.seq_len) * part.packed_length
+        spans.append([tail_span(part.stream, share)])
+    return spans
 
 
 def read_whole(source: Source, cfg: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> TokenizedSource:
@@ -142,15 +279,17 @@ def _tokenize(
     folders = itertools.chain(below, itertools.repeat(root))
     vocab_size = preprocessor.vocab_size
     parts: list[list[Any]] = [[] if source.items else [TokenFile.random(vocab_size)] for source in sources]
+    origins: list[list[Any]] = [[] for _ in sources]
     for i, is_input, items in groups:
         parts[i] += [preprocessor.run(cast(list[Input], items), validation, next(folders))] if is_input else items
+        origins[i] += [items] if is_input else [()] * len(items)
         for item in items:
             if isinstance(item, Shards):
                 item.check(preprocessor.tokenizer, preprocessor.job.verify)
     if any(None in some for some in parts):
         return None
-    delimiter = preprocessor.eos_id if preprocessor.cfg.doc_masking else None
-    return [TokenizedSource.of(source.name, parts[i], vocab_size, delimiter) for i, source in enumerate(sources)]
+    settings = vocab_size, preprocessor.tokenizer, preprocessor.cfg.version
+    return [TokenizedSource.of(source.name, parts[i], *settings, origins[i]) for i, source in enumerate(sources)]
 
 
 def _prepared_folder(cfg: DataConfig, sources: Sequence[Source]) -> Path | None:
@@ -171,6 +310,9 @@ def _warn_of_unused_settings(cfg: DataConfig, sources: Sequence[Source]) -> None
     kinds = {one.kind for source in sources for one in source.inputs}
     used = dict.fromkeys((*RECIPE_FIELDS, "prepared"), bool(kinds))
     used |= {"separator": "text" in kinds, "column": bool(kinds - {"text"}), "streaming": "dataset" in kinds}
+    used["encoding"] = bool(kinds - {"table", "dataset"})
+    used["token_dtype"] = any(isinstance(x, TokenFile) and not x.offset for source in sources for x in source.items)
+    used["parse_special"] |= cfg.version == 1  # That version has another default.
     if unused := [name for name in used if not used[name] and getattr(cfg, name) != getattr(DataConfig(), name)]:
         log.warning("No effect on this kind of data: %s", ", ".join(f"data.{name}" for name in unused))
 
@@ -210,19 +352,23 @@ def trained_tokenizer(config: Config, sources: Sequence[Source], validation: Sou
         return None
     cfg, data = replace(config.tokenizer, path=None, create=False, chat_template=None), config.data
     val_inputs = validation.inputs if validation else []
-    names = (*RECIPE_FIELDS, "holds_out", "val_tokens", "val_fraction")
+    names = (*RECIPE_FIELDS, "encoding", "version", "holds_out", "val_tokens", "val_fraction")
     settings = {name: getattr(data, name) for name in names if name != "min_tokens"}  # That filter needs a tokenizer.
-    hashes = [(content_hash(source.inputs), source.weight) for source in sources]
-    key = cache_key(TOKENIZER_CACHE_VERSION, asdict(cfg), settings, content_hash(val_inputs), hashes)
-    folder = files.cache_dir("tokenizers") / key[:32]
+    snapshots = [Snapshot(inputs) for inputs in (val_inputs, *(source.inputs for source in sources))]
+    contents = [snapshot.sha256 for snapshot in snapshots], [source.weight for source in sources]
+    folder = files.cache_dir("tokenizers") / cache_key(TOKENIZER_CACHE_VERSION, asdict(cfg), settings, contents)[:32]
     if not (folder / SETTINGS_FILE).exists():
+        reader = DocumentReader(data, cfg.special_tokens[0] if data.version > 1 and data.parse_special else None)
+        tail = functools.partial(_tail_bytes, data, sum(len(source.inputs) for source in sources))
         texts: list[str] = []
         for source in sources:
             budget = cfg.sample_bytes * source.weight / sum(other.weight for other in sources)
             try:
-                texts += sample_evenly(_texts(source, data, val_inputs), budget, functools.partial(_tail_bytes, data))
+                texts += sample_evenly(_texts(reader, source, val_inputs), budget, tail)
             except _NotTextError:
                 return None
+        for snapshot in snapshots:
+            snapshot.require_unchanged()
         if not texts:
             raise UserError(f"no document is left of {sources[0].name}: all are empty, broken or filtered out")
         size = sum(len(text.encode()) for text in texts)
@@ -234,17 +380,17 @@ def trained_tokenizer(config: Config, sources: Sequence[Source], validation: Sou
     return Tokenizer.load(folder)
 
 
-def _texts(source: Source, cfg: DataConfig, validation: Sequence[Input]) -> Iterator[bytes]:
+def _texts(reader: DocumentReader, source: Source, validation: Sequence[Input]) -> Iterator[bytes]:
     with console.Meter("Sampled") as meter:
-        for text, drop_reason, _ in documents(source.inputs, cfg, None, validation):
-            if isinstance(text, np.ndarray):
+        for document in reader.documents(source.inputs, validation):
+            if isinstance(document.data, np.ndarray):
                 raise _NotTextError
-            for chunk in () if drop_reason else map(str.encode, chunks(text)):
+            for chunk in () if document.drop_reason else map(str.encode, chunks(document.data)):
                 meter.add(len(chunk))
                 yield chunk
 
 
-def _tail_bytes(cfg: DataConfig, total: int) -> int:
-    """Estimates the held-out end with a margin of two, as it is measured in tokens, which do not exist yet."""
+def _tail_bytes(cfg: DataConfig, inputs: int, total: int) -> int:
+    """Estimates a held-out end with a margin of two, as it is measured in tokens, which do not exist yet."""
     tail = 2 * cfg.val_fraction * total if cfg.val_tokens is None else BYTES_PER_TOKEN * cfg.val_tokens
-    return int(min(tail, 0.9 * total)) if cfg.holds_out else 0
+    return int(min(tail, 0.9 * total)) if cfg.holds_out and _holds_out_tail(cfg, inputs) else 0

@@ -4,33 +4,24 @@ An example is a sequence of up to T + 1 tokens with its document boundaries and 
 tokens as inputs and the last T as targets. Token superposition (arXiv 2605.06546) is a transform of such a batch.
 """
 
+import array
 import bisect
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from oxjax.data.shards import TokenStream
+from oxjax.data.tokens import TokenStream
 
 
 class Example(NamedTuple):
     tokens: np.ndarray  # [T + 1] or shorter.
     segment_ids: np.ndarray  # Numbers the documents in order, from 1.
     loss_mask: np.ndarray | None = None  # True for the tokens that are predicted. None means all of them.
-
-    @classmethod
-    def from_tokens(cls, tokens: np.ndarray, delimiter: int | None = None) -> Self:
-        """Derives the document boundaries from a delimiter, which is the last token of each document."""
-        if delimiter is None:
-            return cls(tokens, np.ones(len(tokens), np.int32))
-        starts = np.empty(len(tokens), np.int32)
-        starts[0] = 1
-        starts[1:] = tokens[:-1] == delimiter
-        return cls(tokens, np.add.accumulate(starts, dtype=np.int32))
 
 
 class Dataset(Protocol):
@@ -47,59 +38,80 @@ class Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Example: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TokenDataset:
     """Cuts a token stream into windows of `seq_len` + 1 that overlap by one, so that each token is a target once.
 
-    Sequences that were stored already packed are not cut anew, because the next one may not continue them.
+    A window ends early rather than cut a record that must stay whole, such as a conversation. Sequences that were
+    stored already packed are not cut anew, because the next one may not continue them.
     """
 
     stream: TokenStream
-    start: int
-    stop: int
     seq_len: int
-    delimiter: int | None = None  # Without one, a whole sequence is one document.
+    doc_masking: bool = True  # Without it, a whole sequence is one document.
     packed_length: int | None = None  # The length of packed sequences: `seq_len`, or one more.
+    scored: np.ndarray | None = None  # A further loss mask, over the whole stream.
 
     @property
     def num_tokens(self) -> int:
-        return self.stop - self.start
+        return len(self.stream)
 
     @functools.cached_property
-    def _length(self) -> int:
-        if self.packed_length:
-            return self.num_tokens // self.packed_length
-        return max(0, math.ceil((self.num_tokens - 1) / self.seq_len))  # The last sequence may be short.
+    def _windows(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The start and the stop of each sequence. The last stop may be beyond the stream."""
+        length, size = self.num_tokens, self.packed_length or self.seq_len + 1
+        if self.packed_length or not len(self.stream.whole_records):
+            regular = range(0, length - size + 1, size) if self.packed_length else range(0, length - 1, self.seq_len)
+            return regular, range(size, size + regular.stop, regular.step)
+        firsts, lasts = (memoryview(np.ascontiguousarray(x)) for x in self.stream.whole_records.T)
+        starts, stops = array.array("q"), array.array("q")
+        start = 0
+        while start < length - 1:
+            stop = min(start + size, length)
+            following = stop - 1
+            i = bisect.bisect_right(firsts, stop) - 1
+            if i >= 0 and lasts[i] > stop and firsts[i] > start:
+                stop = following = firsts[i]
+            elif i >= 0 and lasts[i] == stop:
+                following = stop
+            starts.append(start)
+            stops.append(stop)
+            start = following
+        return starts, stops
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._windows[0])
 
     def __getitem__(self, index: int) -> Example:
-        if not 0 <= index < self._length:
-            raise IndexError(index)
-        start = self.start + index * (self.packed_length or self.seq_len)
-        stop = min(start + (self.packed_length or self.seq_len + 1), self.stop)
-        return Example.from_tokens(self.stream.read(start, stop), self.delimiter)
+        starts, stops = self._windows
+        start, stop = starts[index], min(stops[index], len(self.stream))
+        tokens, ends, loss_mask = self.stream.read(start, stop)
+        begins = np.zeros(len(tokens), np.int32)
+        begins[0] = 1
+        if self.doc_masking:
+            begins[1:] = ends[:-1]
+        if self.scored is not None:
+            loss_mask = self.scored[start:stop] & (True if loss_mask is None else loss_mask)
+        return Example(tokens, np.add.accumulate(begins, dtype=np.int32), loss_mask)
 
-    def split(self, held_out: int) -> tuple[Self, Self]:
-        """Splits off the last `held_out` tokens, rounded up to whole sequences if those are packed."""
-        if self.packed_length:
-            held_out = math.ceil(held_out / self.seq_len) * self.packed_length
-        cut = max(self.start, self.stop - held_out)
-        return replace(self, stop=cut), replace(self, start=cut)
+    def select(self, ranges: Sequence[tuple[int, int]]) -> Self:
+        return replace(self, stream=self.stream.select(ranges))
 
     def full_sequences(self, limit: int | None = None) -> Self:
-        """Drops a short last sequence, and keeps at most `limit` of the others."""
-        stride = self.packed_length or self.seq_len
-        overlap = 0 if self.packed_length else 1
-        count = min(max(0, self.num_tokens - overlap) // stride, limit or len(self))
-        return replace(self, stop=self.start + count * stride + overlap if count else self.start)
+        """Drops a last sequence that the stream's end cuts short, and keeps at most `limit` of the others."""
+        stops = self._windows[1]
+        count = min(bisect.bisect_right(stops, self.num_tokens), len(self), limit or len(self))
+        stop = stops[count - 1] if count else 0
+        return self if stop == self.num_tokens else self.select([(0, stop)])
 
 
-class ConcatDataset:
+Part = TypeVar("Part", bound=Dataset, covariant=True)
+
+
+class ConcatDataset(Generic[Part]):
     """Joins one dataset for each source. The loader shuffles and weights the parts separately."""
 
-    def __init__(self, parts: Sequence[Dataset]) -> None:
+    def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self.seq_len = parts[0].seq_len
         self.num_tokens = sum(part.num_tokens for part in parts)

@@ -1,16 +1,15 @@
-"""Preprocessing: records are filtered into documents, tokenized in chunks, and written as shards.
+"""Preprocessing: documents are tokenized in chunks, and written as shards with their boundaries and loss masks.
 
 Where a shard ends depends only on the documents before it. So several machines can share the work, and a killed job
 can resume: each reads all the text, which settles duplicates and shard ends, but tokenizes only the shards it lacks.
 """
 
+import array
 import collections
-import contextlib
-import hashlib
+import functools
 import itertools
 import logging
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,33 +21,19 @@ import numpy as np
 from oxjax import console, files
 from oxjax.config.fields import SHARD_RECIPE, fields_with
 from oxjax.config.schema import DataConfig
-from oxjax.data import shards
-from oxjax.data.readers import MAX_RECORD, TOO_LONG, Broken, Record, log_once
-from oxjax.data.shards import FORMAT_VERSION, MANIFEST, PROGRESS, Shards
-from oxjax.data.sources import Input, cache_key, content_hash
+from oxjax.data.documents import Document, DocumentReader
+from oxjax.data.shards import KIND, Draft, Shards, cache_key
+from oxjax.data.sources import ChangedError, Input, Snapshot
+from oxjax.data.tokens import ENDS, MASK, WHOLE
 from oxjax.errors import UserError
 from oxjax.tokenizer import CHUNK, Tokenizer, chunks
 
 RECIPE_FIELDS = fields_with(DataConfig, SHARD_RECIPE)
-RECIPE_PARTS = {
-    "tokenizer_sha256": "another tokenizer",
-    "vocab_size": "another vocabulary size",
-    "inputs_sha256": "other data",
-    "validation_sha256": "other validation data",
-}
-PACKING_SAMPLE = 64  # So many records of ids show whether an input holds packed sequences or documents.
-MAX_LOGGED_SKIPS = 5
 SHARD_BYTES = 1 << 26  # Of text. A kill loses this much work, and a shard's ids are held in memory.
 BATCH_BYTES = (1 << 18) * min(32, os.cpu_count() or 1)  # Of text, in one call of the tokenizer.
 CHUNK_OVERHEAD = 64  # Bytes that each chunk adds to the size of a batch.
 Counts = dict[str, dict[str, int]]  # The documents and tokens that were "read", "kept", or dropped for each reason.
 log = logging.getLogger(__name__)
-
-
-class Document(NamedTuple):
-    data: str | Iterator[str] | np.ndarray  # A document that is too long for memory is streamed.
-    drop_reason: str | None = None
-    packed: bool = False  # The ids are a packed sequence, which gets no EOS.
 
 
 class Chunk(NamedTuple):
@@ -60,103 +45,6 @@ class Chunk(NamedTuple):
     shard: int
     first: bool
     last: bool
-
-
-def documents(
-    inputs: Sequence[Input], cfg: DataConfig, vocab_size: int | None = None, validation: Sequence[Input] = ()
-) -> Iterator[Document]:
-    """Yields all documents in order, with the reason to drop any that is filtered, repeated or also in `validation`."""
-    with contextlib.closing(sqlite3.connect("")) as seen:  # A temporary database spills to disk as it grows.
-        seen.execute("CREATE TABLE seen (digest PRIMARY KEY, reason) WITHOUT ROWID")
-        add = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
-        seen.executemany(add, ((key, "validation") for key in map(_digest, _read(validation, cfg, vocab_size)) if key))
-        for document in _read(inputs, cfg, vocab_size):
-            if (cfg.deduplicate or validation) and (key := _digest(document)):
-                if earlier := seen.execute("SELECT reason FROM seen WHERE digest = ?", [key]).fetchone():
-                    document = document._replace(drop_reason=earlier[0])
-                elif cfg.deduplicate and not document.packed:
-                    seen.execute(add, [key, "duplicate"])
-            yield document
-
-
-def _digest(document: Document) -> bytes | None:
-    data = document.data
-    if document.drop_reason or isinstance(data, Iterator):
-        return None
-    return hashlib.sha256(data.encode() if isinstance(data, str) else data.astype("<u4").tobytes()).digest()[:16]
-
-
-def _read(inputs: Sequence[Input], cfg: DataConfig, vocab_size: int | None) -> Iterator[Document]:
-    records = ((one, *marked) for one in inputs for marked in _mark_packed(one.records(cfg)))
-    skipped = 0
-    for one, (line, value), packed in itertools.islice(records, cfg.max_documents):
-        if isinstance(value, str):
-            line, value = _check_text(one, line, value, cfg.clean)
-        elif isinstance(value, np.ndarray) and len(value) and vocab_size:
-            worst = value.min() if value.min() < 0 else value.max()
-            if not 0 <= worst < vocab_size:
-                value = Broken(f"the token id {worst} is beyond the vocabulary of {vocab_size} ({shards.VOCAB_ADVICE})")
-
-        if isinstance(value, Broken):
-            fault = f"{one.describe(line)}: {value.cause}"
-            if not cfg.skip_broken:
-                raise UserError(f"{fault}: fix it, or skip such records with --config.data.skip_broken")
-            skipped += 1
-            if skipped <= MAX_LOGGED_SKIPS:
-                log_once(f"Skipping {fault}")
-            yield Document("", "broken")
-        elif isinstance(value, Iterator):
-            yield Document(_check_stream(one, line, value, cfg.clean))
-        elif value is None or not len(value) or (isinstance(value, str) and value.isspace()):
-            yield Document("", "empty")
-        elif isinstance(value, str):
-            text = value.strip() if cfg.clean else value
-            yield Document(text, "min_chars" if len(text) < cfg.min_chars else None)
-        else:
-            if cfg.clean or cfg.min_chars or cfg.parse_special:
-                log_once("data.clean, data.min_chars and data.parse_special have no effect on token ids")
-            yield Document(value, packed=packed)
-
-
-def _mark_packed(records: Iterator[Record]) -> Iterator[tuple[Record, bool]]:
-    """Takes records of ids that all have one length for packed sequences. The last may be a shorter remainder."""
-    start = list(itertools.islice(records, 1))
-    if start and isinstance(start[0].value, np.ndarray):
-        start += itertools.islice(records, PACKING_SAMPLE)
-    lengths = [len(value) for _, value in start if isinstance(value, np.ndarray)]
-    packed = len(lengths) > 1 and len(set(lengths[: max(2, len(lengths) - 1)])) == 1
-    return zip(itertools.chain(start, records), itertools.repeat(packed))
-
-
-def _check_text(one: Input, line: int, text: str, clean: bool) -> tuple[int, str | Broken]:
-    if len(text) > MAX_RECORD:
-        return line, Broken(TOO_LONG)
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        if clean:
-            return line, text.encode(errors="ignore").decode()
-        if one.kind == "text":
-            line += text.count("\n", 0, error.start)
-        return line, Broken("not valid UTF-8 (data.clean would remove the bad characters)")
-    return line, text
-
-
-def _check_stream(one: Input, line: int, parts: Iterable[str], clean: bool) -> Iterator[str]:
-    """Checks and cleans a streamed document. It cannot be skipped, as its start is written before its end is read."""
-    trailing_space, begun = "", False
-    for part in parts:
-        fault_line, text = _check_text(one, line, part, clean)
-        if isinstance(text, Broken):
-            raise UserError(f"{one.describe(fault_line)}: {text.cause}")
-        line += text.count("\n")
-        if clean:
-            whole = trailing_space + text if begun else text.lstrip()
-            text = whole.rstrip()
-            trailing_space = whole[len(text) :]
-            begun = begun or bool(text)
-        yield text
 
 
 @dataclass(frozen=True)
@@ -182,77 +70,76 @@ class Preprocessor:
     def eos_id(self) -> int | None:
         return self.tokenizer.eos_id if self.tokenizer else None
 
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        return self.tokenizer.start_ids if self.tokenizer and self.cfg.version > 1 else ()
+
+    @functools.cached_property
+    def turn_ids(self) -> list[int]:
+        """The special tokens with which the chat template marks turns. A document that has one is a conversation."""
+        if not (self.tokenizer and self.tokenizer.chat_template and self.cfg.version > 1):
+            return []
+        from oxjax.tokenizer.chat import ends_turns_with_eos  # Jinja takes a while to import.
+
+        named = {token for name, token in self.tokenizer.codec.special.items() if name in self.tokenizer.chat_template}
+        eos = {self.tokenizer.eos_id}
+        return sorted((named | eos if ends_turns_with_eos(self.tokenizer) else named - eos) - {*self.start_ids})
+
+    def _recipe(self, inputs: Snapshot, validation: Snapshot | None) -> dict[str, Any]:
+        """Returns all that decides the shards. The order of the keys decides the name of their folder in the cache."""
+        cfg, tokenizer = self.cfg, self.tokenizer
+        recipe = {
+            "tokenizer_sha256": tokenizer.sha256 if tokenizer else None,
+            "vocab_size": self.vocab_size,
+            "inputs_sha256": inputs.sha256,
+            "validation_sha256": validation.sha256 if validation else None,
+        } | {name: getattr(cfg, name) for name in sorted(RECIPE_FIELDS, key="min_tokens".__eq__)}
+        if cfg.encoding:
+            recipe["encoding"] = cfg.encoding
+        if cfg.version > 1:
+            recipe |= {"version": cfg.version, "start_ids": list(self.start_ids)}
+            recipe["eos_ends_turns"] = self.eos_id in self.turn_ids
+            recipe["chat_template_sha256"] = cache_key(tokenizer and tokenizer.chat_template)
+        return recipe
+
     def run(self, inputs: Sequence[Input], validation: Sequence[Input], folder: Path | None) -> Shards | None:
         """Writes shards to `folder`, or else to the cache. Returns None while other machines have yet to finish."""
-        # min_tokens comes last, because the order of the keys decides the name of the folder in the cache.
-        recipe = {
-            "tokenizer_sha256": self.tokenizer.sha256 if self.tokenizer else None,
-            "vocab_size": self.vocab_size,
-            "inputs_sha256": content_hash(inputs),
-            "validation_sha256": content_hash(validation) if validation else None,
-        } | {name: getattr(self.cfg, name) for name in sorted(RECIPE_FIELDS, key="min_tokens".__eq__)}
-        folder = folder or files.cache_dir("tokens") / cache_key(FORMAT_VERSION, recipe)[:32]
-        if finished := self._claim(folder, recipe):
-            if self.tokenizer and self.job.verify and os.access(folder, os.W_OK):
-                self.tokenizer.save(folder)  # No checksum covers its files, or its chat template.
+        snapshot, val_snapshot = Snapshot(inputs), Snapshot(validation) if validation else None
+        recipe = self._recipe(snapshot, val_snapshot)
+        folder = folder or files.cache_dir("tokens") / cache_key(self.cfg.version, recipe)[:32]
+        draft = Draft(folder, recipe, self.dtype, self.job.force, self.job.verify)
+        if finished := draft.reuse(self.tokenizer):
             return finished
+        draft.begin()
         name = f"{inputs[0].location}" + (f" and {len(inputs) - 1:,} more" if len(inputs) > 1 else "")
         log.info("Tokenizing %s", name)
-        total = self._write_shards(documents(inputs, self.cfg, self.vocab_size, validation), folder)
-        records = [record for index in range(total) if (record := self._finished_shard(folder, index, verify=False))]
-        if len(records) < total:
-            log.info("%d of the %d shards in %s are done: the last machine completes it", len(records), total, folder)
+        splits_text = self.cfg.version > 1 and self.cfg.parse_special and self.eos_id not in self.turn_ids
+        end_of_text = self.tokenizer.roles["eos_token"] if self.tokenizer and splits_text else None
+        reader = DocumentReader(self.cfg, end_of_text, self.tokenizer, self.vocab_size)
+        try:
+            total = self._write_shards(reader.documents(inputs, validation), draft, snapshot, val_snapshot)
+            snapshot.require_unchanged()
+        except ChangedError:
+            draft.discard()
+            raise
+        entries = [entry for index in range(total) if (entry := draft.entry(index))]
+        if len(entries) < total:
+            log.info("%d of the %d shards in %s are done: the last machine completes it", len(entries), total, folder)
             return None
-        counts = _sum_counts([record.pop("counts") for record in records])
+        counts = _sum_counts([entry.pop("counts") for entry in entries])
         if not counts["kept"]["tokens"]:
-            shards.clear(folder)
+            draft.discard()
             raise UserError(f"no document is left of {name}. {_describe_counts(counts)}")
-        lengths = {record.pop("row_length") for record in records}
-        if self.tokenizer:
-            self.tokenizer.save(folder)
-        manifest = {"kind": shards.KIND, "dtype": self.dtype, "tokenizer_sha256": recipe["tokenizer_sha256"]}
+        lengths = {entry.pop("row_length") for entry in entries}
+        manifest = {"kind": KIND, "dtype": self.dtype, "tokenizer_sha256": recipe["tokenizer_sha256"]}
         manifest |= {"eos_id": self.eos_id, "row_length": lengths.pop() if len(lengths) == 1 else None}
-        manifest |= {"recipe": recipe, "counts": counts, "shards": records}
-        files.write_json(folder / MANIFEST, FORMAT_VERSION, manifest)
+        shards = draft.publish(manifest | {"recipe": recipe, "counts": counts, "shards": entries}, self.tokenizer)
         log.info("%s", _describe_counts(counts))
-        return Shards.open(folder)
+        return shards
 
-    def _claim(self, folder: Path, recipe: dict[str, Any]) -> Shards | None:
-        """Makes sure that `folder` is for this recipe, and returns its shards if all are there."""
-        found = {path.name for path in folder.glob("*")} - {shards.VALIDATION}
-        if folder.is_file() or (found and not shards.is_prepared(folder)):
-            raise UserError(
-                f"data.prepared={str(folder)!r} holds something other than oxjax's shards: name a new or empty "
-                "folder, or give that one as --data if it holds token ids"
-            )
-        recipe_file = folder / PROGRESS / "recipe.json"
-        finished = Shards.open(folder) if MANIFEST in found else None
-        if finished:
-            old = finished.manifest["recipe"]
-        else:
-            old = files.read_json(recipe_file, FORMAT_VERSION) if recipe_file.exists() else recipe
-        if changed := [RECIPE_PARTS.get(x, f"another data.{x}") for x in recipe if old.get(x) != recipe[x]]:
-            if not self.job.force and (finished or any(folder.glob("*.bin"))):
-                raise UserError(
-                    f"the shards in {folder} were made with {changed[0]}: replace them with "
-                    "`oxjax preprocess --force`, or name another folder as data.prepared"
-                )
-            shards.clear(folder)
-        elif finished:
-            damaged = finished.damaged(self.job.verify)
-            if not damaged:
-                return finished
-            log.warning("%s is missing or damaged, and is made again", folder / damaged[0])
-        recipe_file.parent.mkdir(parents=True, exist_ok=True)
-        files.write_json(recipe_file, FORMAT_VERSION, recipe)
-        return None
-
-    def _finished_shard(self, folder: Path, index: int, verify: bool) -> dict[str, Any] | None:
-        path = folder / PROGRESS / f"{index:05}.json"
-        record = files.read_json(path, FORMAT_VERSION) if path.exists() else None
-        return record if record and shards.is_intact(folder, record, self.dtype, verify) else None
-
-    def _write_shards(self, stream: Iterable[Document], folder: Path) -> int:
+    def _write_shards(
+        self, stream: Iterable[Document], draft: Draft, inputs: Snapshot, validation: Snapshot | None
+    ) -> int:
         """Writes this machine's missing shards, and returns the number of all shards."""
         job = self.job
         to_write: list[bool] = []
@@ -262,13 +149,22 @@ class Preprocessor:
                 meter.add(chunk.size)
                 if chunk.shard == len(to_write):
                     ours = chunk.shard % job.machines == job.index
-                    to_write.append(ours and not self._finished_shard(folder, chunk.shard, job.verify))
+                    to_write.append(ours and not draft.entry(chunk.shard, job.verify))
                 if to_write[chunk.shard]:
                     yield chunk
 
+        checked = 0  # The inputs before this one have been read to their ends, and were unchanged after that.
         with console.Meter("Read") as meter:
             for index, encoded in itertools.groupby(self._encode(our_chunks(meter)), lambda pair: pair[0].shard):
-                self._write_shard(folder, index, encoded)
+                shard = _Shard(self)
+                for chunk, ids in encoded:
+                    shard.add(chunk, ids)
+                inputs.require_unchanged(range(checked, max(shard.inputs) + 1))
+                if validation:  # All of it was read before the first document.
+                    validation.require_unchanged()
+                    validation = None
+                checked = max(shard.inputs)
+                shard.write(draft, index)
         return len(to_write)
 
     def _chunks(self, stream: Iterable[Document]) -> Iterator[Chunk]:
@@ -310,45 +206,98 @@ class Preprocessor:
         added = " " if self.tokenizer and self.tokenizer.adds_space else ""
         texts = [x.data if x.first else x.data.removeprefix(added) for x in batch if isinstance(x.data, str)]
         if self.tokenizer:
-            ids = iter(self.tokenizer.codec.encode(texts, self.cfg.parse_special))
+            ids = iter(self.tokenizer.codec.encode(texts, self.cfg.parse_special, unknown=self.cfg.version == 1))
         elif any(texts):
             raise UserError("the data has text beside token ids from an unknown tokenizer: give --tokenizer")
         else:
             ids = itertools.repeat(np.empty(0, int))
         return [(chunk, next(ids) if isinstance(chunk.data, str) else chunk.data) for chunk in batch]
 
-    def _write_shard(self, folder: Path, index: int, encoded: Iterable[tuple[Chunk, np.ndarray]]) -> None:
-        """Writes the kept documents, each with an EOS, and counts all of them in the shard where they end."""
-        dtype = np.dtype(self.dtype).newbyteorder("<")
-        eos = b"" if self.eos_id is None else np.array(self.eos_id, dtype).tobytes()
-        counts: Counts = collections.defaultdict(lambda: {"documents": 0, "tokens": 0})
-        packed_lengths = set()
-        data, start = bytearray(), 0
-        for chunk, ids in encoded:
-            data += ids.astype(dtype).data
-            if not chunk.last:
-                continue
-            content, drop_reason, packed = chunk.document
-            has_eos = isinstance(content, np.ndarray) and ids[-1] == self.eos_id
-            if not packed and not has_eos and (chunk.size or not chunk.first):
-                data += eos
-            tokens = (len(data) - start) // dtype.itemsize
-            if tokens < self.cfg.min_tokens and not packed and not isinstance(content, Iterator):
-                drop_reason = drop_reason or "min_tokens"
-            count = counts[drop_reason or "kept"]
-            count["documents"] += 1
-            count["tokens"] += tokens
-            if drop_reason:
-                del data[start:]
-            else:
-                packed_lengths.add(tokens if packed else None)
-            start = len(data)
-        counts["kept"]["tokens"] = len(data) // dtype.itemsize
-        name = f"{index:05}.u16.bin" if self.dtype == "uint16" else f"{index:05}.bin"
-        files.write_bytes(folder / name, data)
-        record = {"name": name, "tokens": counts["kept"]["tokens"], "sha256": hashlib.sha256(data).hexdigest()}
-        record |= {"counts": counts, "row_length": packed_lengths.pop() if len(packed_lengths) == 1 else None}
-        files.write_json(folder / PROGRESS / f"{index:05}.json", FORMAT_VERSION, record)
+
+class _Shard:
+    """Gathers a shard's kept documents, each with its BOS and EOS, and counts all of them where they end."""
+
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._of = preprocessor
+        self._dtype = np.dtype(preprocessor.dtype).newbyteorder("<")
+        self._bos = np.array(preprocessor.start_ids, self._dtype).tobytes()
+        self._eos = b"" if preprocessor.eos_id is None else np.array(preprocessor.eos_id, self._dtype).tobytes()
+        self._data = bytearray()
+        self._start = 0  # Of the current document, in tokens.
+        self._ends = array.array("q")
+        self._whole = array.array("q")  # The start and the stop of each record that must not be cut.
+        self._masks: list[tuple[int, np.ndarray]] = []
+        self._row_lengths: set[int | None] = set()
+        self._counts: Counts = collections.defaultdict(lambda: {"documents": 0, "tokens": 0})
+        self.inputs: dict[int, int] = {}  # Where the tokens of each input begin.
+
+    def add(self, chunk: Chunk, ids: np.ndarray) -> None:
+        document, data, start, cfg = chunk.document, self._data, self._start, self._of.cfg
+        is_text = isinstance(chunk.data, str)
+        encoded = ids.astype(self._dtype).tobytes()
+        self.inputs.setdefault(document.input, start)
+        if is_text and chunk.first and chunk.size and not encoded.startswith(self._bos):
+            data += self._bos
+        data += encoded
+        if not chunk.last:
+            return
+        has_eos = encoded.endswith(self._eos) and (cfg.version > 1 or not is_text)
+        if not (document.packed or document.whole or has_eos) and (chunk.size or not chunk.first):
+            data += self._eos
+        stop = len(data) // self._dtype.itemsize
+        drop_reason = document.drop_reason
+        if stop - start < cfg.min_tokens and not document.packed and not isinstance(document.data, Iterator):
+            drop_reason = drop_reason or "min_tokens"
+        count = self._counts[drop_reason or "kept"]
+        count["documents"] += 1
+        count["tokens"] += stop - start
+        if drop_reason:
+            del data[start * self._dtype.itemsize :]
+            return
+        self._row_lengths.add(stop - start if document.packed else None)
+        if not is_text:
+            self._note_structure(document, ids, start, stop)
+        self._ends.append(stop)
+        self._start = stop
+
+    def _note_structure(self, document: Document, ids: np.ndarray, start: int, stop: int) -> None:
+        ends = document.ends
+        if ends is None and document.packed and self._of.eos_id not in self._of.turn_ids:
+            ends = 1 + np.flatnonzero(ids == self._of.eos_id)
+        inner = [] if ends is None else (start + ends[ends < len(ids)]).tolist()
+        self._ends.extend(inner)
+        if document.whole:
+            self._whole.extend(itertools.chain.from_iterable(itertools.pairwise([start, *inner, stop])))
+        if document.loss_mask is not None:
+            self._masks.append((start, document.loss_mask))
+
+    def _whole_records(self) -> np.ndarray:
+        """Adds the conversations that came rendered, as text or as ids, to the records that stay whole."""
+        ids, edges = np.frombuffer(self._data, self._dtype), np.array([0, *self._ends])
+        marked = np.array(self._whole, np.int64).reshape(-1, 2)
+        if not self._of.turn_ids:
+            return marked
+        is_turn = np.isin(ids, self._of.turn_ids, kind="table")
+        is_turn[edges[1:] - 1] = False  # Any document may end with EOS.
+        found = np.unique(edges.searchsorted(np.flatnonzero(is_turn[: edges[-1]]), "right"))
+        return np.unique(np.concatenate([marked, np.stack([edges[found - 1], edges[found]], 1)]), axis=0)
+
+    def write(self, draft: Draft, index: int) -> None:
+        tokens = self._counts["kept"]["tokens"] = len(self._data) // self._dtype.itemsize
+        row_length = self._row_lengths.pop() if len(self._row_lengths) == 1 else None
+        facts: dict[str, Any] = {"counts": self._counts, "row_length": row_length}
+        beside = {}
+        if self._of.cfg.version > 1:
+            facts["inputs"] = self.inputs
+            beside[ENDS] = np.array(self._ends, "<i8").tobytes()
+            if len(whole := self._whole_records()):
+                beside[WHOLE] = whole.astype("<i8").tobytes()
+        if self._masks:
+            mask = np.ones(tokens, bool)
+            for start, part in self._masks:
+                mask[start : start + len(part)] = part
+            beside[MASK] = np.packbits(mask).tobytes()
+        draft.write(index, self._data, beside, facts)
 
 
 def _sum_counts(parts: Sequence[Counts]) -> Counts:

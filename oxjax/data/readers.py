@@ -1,5 +1,6 @@
 """Readers that stream records from plain text, JSON, CSV, Parquet, Arrow and Hugging Face datasets."""
 
+import codecs
 import contextlib
 import csv
 import functools
@@ -13,74 +14,50 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
-import numpy as np
 from xopen import xopen
 
+from oxjax.config.schema import DataConfig
+from oxjax.data.records import (
+    BESIDE_IDS,
+    TEXT_COLUMNS,
+    Broken,
+    NoColumnError,
+    Record,
+    as_message,
+    find_columns,
+    record_of,
+    value_of,
+)
 from oxjax.errors import UserError, first_line, import_extra, suggest
 from oxjax.files import HUB_ID, detect_encoding
 
 BLOCK = 1 << 20  # Characters that are read at a time.
 MAX_RECORD = 1 << 25  # Characters. Only plain text can have a longer document, which is then streamed.
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
-COLUMNS = ("text", "content", "input_ids")
-USUAL_SEPARATOR = "<|endoftext|>"
 MARGIN = 1 << 12  # Characters that are held back at the end of a block, where a separator may have begun.
 JSON = json.JSONDecoder(strict=False)  # A raw tab in a string is unambiguous.
 JSON_GAP = re.compile(r"[\s,\ufeff\x1a]*")  # Concatenated files may have a byte-order mark on any line.
-MAX_WITHOUT_COLUMN = 1000  # After so many JSON records without the column, the file is taken to have none.
+MAX_WITHOUT_COLUMN = 1000  # After so many JSON records without the column, the rest of the file is not waited for.
 MAX_TITLE_LINES = 30  # Above the header of a CSV file.
 TABLE_BATCH = 256
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1\0", b"\xff\xff\xff\xff"  # The first bytes of each format.
 log = logging.getLogger(__name__)
 
 
-class Broken(NamedTuple):
-    cause: str
+def _as_latin_1(error: Any) -> tuple[str, int]:
+    """Five bytes mean nothing in Windows-1252. Browsers read them as Latin-1 does."""
+    return chr(error.object[error.start]), error.start + 1
 
 
-class Record(NamedTuple):
-    position: int  # Its first line, or its row, from 1.
-    value: str | Iterator[str] | np.ndarray | Broken | None  # Text, a stream of text beyond MAX_RECORD, or token ids.
-
-
-class NoColumnError(UserError):
-    def __init__(self, where: object, names: Iterable[object], wanted: str | None) -> None:
-        found = ", ".join(repr(str(name)[:40]) for name in list(names)[:12]) or "none"
-        choices = repr(wanted) if wanted else f"{', '.join(COLUMNS[:-1])} or {COLUMNS[-1]}"
-        super().__init__(f"{where} has no column {choices} (it has {found}): name the right one with --column")
+codecs.register_error("as_latin_1", _as_latin_1)
 
 
 @functools.lru_cache(maxsize=1024)
 def log_once(message: str, level: int = logging.INFO) -> None:
     """Logs a note only once, although a file is read again after a tokenizer has been trained on it."""
     log.log(level, "%s", message)
-
-
-def _find_column(names: Iterable[str], wanted: str | None) -> str | None:
-    """Prefers an exact match to one that differs in case or in the spaces around it."""
-    for choice in [wanted] if wanted else COLUMNS:
-        if alike := [name for name in names if name.strip().casefold() == choice.casefold()]:
-            return choice if choice in alike else alike[0]
-    return None
-
-
-def _value_of(cell: object, attention_mask: object = None) -> str | np.ndarray | Broken | None:
-    """Converts a cell to text, or to token ids without their padding."""
-    if cell is None or isinstance(cell, str | Broken):
-        return cell
-    if isinstance(cell, bytes):
-        return cell.decode("utf-8", "surrogateescape")
-    if isinstance(cell, list) and all(type(x) is int for x in cell):
-        cell = np.array(cell, None if cell else int)
-    if not isinstance(cell, np.ndarray) or cell.dtype.kind not in "iu":
-        return Broken(f"the value is neither text nor a list of token ids, but of type {type(cell).__name__}")
-    if attention_mask is None:
-        return cell
-    if not isinstance(attention_mask, list | np.ndarray) or len(attention_mask) != len(cell):
-        return Broken("attention_mask does not match the token ids")
-    return cell[np.asarray(attention_mask, object) != 0]
 
 
 @contextlib.contextmanager
@@ -100,15 +77,19 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, cfg: DataConfig) -> Iterator[TextIO]:
     """Translates line ends to \\n. Invalid bytes become lone surrogates, which spoil only their own record."""
     with open_bytes(path) as file:
         encoding = detect_encoding(file) or "utf-8-sig"
-        if encoding != "utf-8-sig":
-            log_once(f"{path} is not UTF-8, and is read as {encoding}", logging.WARNING)
+        if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):  # The last two have a byte-order mark.
+            old_guess = "Windows-1252" if cfg.version == 1 and not encoding.lower().startswith("utf") else None
+            encoding = cfg.encoding or old_guess or encoding
+        if encoding not in ("utf-8-sig", cfg.encoding):
+            log_once(f"{path} is not UTF-8, and is read as {encoding} (see --encoding)", logging.WARNING)
+        errors = "as_latin_1" if codecs.lookup(encoding).name == "cp1252" else "surrogateescape"
         file.seek(0)
         try:
-            with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+            with io.TextIOWrapper(file, encoding, errors) as text:
                 yield text
         except UnicodeError:
             raise UserError(f"{path} is not valid {encoding}: it is truncated or damaged") from None
@@ -118,9 +99,10 @@ def _blocks(file: TextIO) -> Iterator[str]:
     return iter(functools.partial(file.read, BLOCK), "")
 
 
-def read_text(path: Path, separator: str | None) -> Iterator[Record]:
-    with open_text(path) as file:
-        parts = _split(path, file, separator) if separator else _unsplit(path, file)
+def read_text(path: Path, cfg: DataConfig, end_of_text: str | None) -> Iterator[Record]:
+    """Documents end at `cfg.separator`, and at `end_of_text`, which is the name of that token."""
+    with open_text(path, cfg) as file:
+        parts = _split(path, file, cfg.separator, end_of_text)
         for (_, line), group in itertools.groupby(parts, lambda part: part[:2]):
             texts = (part[2] for part in group)
             start, size = [], 0
@@ -131,34 +113,28 @@ def read_text(path: Path, separator: str | None) -> Iterator[Record]:
                     yield Record(line, itertools.chain(start, texts))
                     break
             else:
-                if size or not separator:
+                if size:
                     yield Record(line, "".join(start))
 
 
-def _unsplit(path: Path, file: TextIO) -> Iterator[tuple[int, int, str]]:
-    for i, text in enumerate(_blocks(file)):
-        if i == 0 and f"\n{USUAL_SEPARATOR}\n" in text:
-            advice = f"give --separator '{USUAL_SEPARATOR}' if it ends a document"
-            log_once(f"{path} is read as one document, but has lines of {USUAL_SEPARATOR}: {advice}", logging.WARNING)
-        yield 0, 1, text
-
-
-def _split(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, int, str]]:
+def _split(path: Path, file: TextIO, separator: str | None, end_of_text: str | None) -> Iterator[tuple[int, int, str]]:
     """Yields parts of the text, each with the number and the first line of its document.
 
     A separator takes the line end after it. One that has a line to itself also takes the line end before it.
     """
     paragraphs = own_line = separator == "blank-lines"
-    mark = re.escape(separator)
-    pattern = re.compile(r"\n(?:[ \t]*\n)+" if paragraphs else rf"\n{mark}[ \t]*(?:\n|\Z)|{mark}\n?")
+    marks = [mark for mark in (None if paragraphs else separator, end_of_text) if mark]
+    patterns = [rf"\n{mark}[ \t]*(?:\n|\Z)|{mark}\n?" for mark in map(re.escape, marks)]
+    pattern = re.compile("|".join([*patterns, r"\n(?:[ \t]*\n)+"] if paragraphs else patterns))
     text, document = "", 0
     line = document_line = 1
     for i, block in enumerate(itertools.chain(_blocks(file), [""])):
         text += block
         start = len(text) - len(text.lstrip("\n")) if paragraphs and i == 0 else 0
-        stop = len(text) - MARGIN - len(separator) if block else len(text)
+        stop = len(text) - MARGIN - sum(map(len, marks)) if block else len(text)
         counted = 0
-        for match in pattern.finditer(text, start):
+        may_match = paragraphs or any(mark in text for mark in marks)  # This is much faster than the pattern.
+        for match in pattern.finditer(text, start) if may_match else ():
             if match.end() > stop:
                 stop = min(stop, match.start())
                 break
@@ -172,37 +148,54 @@ def _split(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, int,
         yield document, document_line, rest
         line += text.count("\n", counted, stop)
         text = text[stop:]
-    if document == 0 and not paragraphs:
+    if document == 0 and separator and not paragraphs:
         log_once(f"{path} has no {separator!r}, and is read as one document", logging.WARNING)
 
 
-def read_json(path: Path, column: str | None) -> Iterator[Record]:
+def read_json(path: Path, column: str | None, cfg: DataConfig) -> Iterator[Record]:
     """Reads JSON Lines, an array of records, an object around such an array, or one indented value after another."""
-    with open_text(path) as file:
-        is_multiline = re.match(r"\s*(\[(?!\s*\d)|\{[ \t]*\n)", file.read(4096))
-        file.seek(0)
-        values = _json_values(path, file) if is_multiline else _json_lines(file)
-        name = None
+    with open_text(path, cfg) as file:
+        found = missing = 0
         other_keys: dict[str, None] = {}
-        for count, (line, value) in enumerate(_unwrap(values, column)):
+        for line, value in _unwrap(_json_values_of(path, file, cfg.version), column, cfg.version):
             if not isinstance(value, dict):
-                yield Record(line, _value_of(value))
+                found += isinstance(value, str | list)
+                yield Record(line, value_of(value))
                 continue
-            key = name if name in value else _find_column(value, name or column)
-            name = name or key
-            if name is None:
-                other_keys |= dict.fromkeys(value)
-                if other_keys and count >= MAX_WITHOUT_COLUMN:
+            columns = find_columns(tuple(value), column, cfg.version)
+            if columns:
+                found += 1
+                if cfg.version == 1:  # The first column that is found holds for the whole file.
+                    column = column if column in value else columns[0]
+            elif value:
+                missing += 1
+                other_keys |= dict.fromkeys(itertools.islice(value, 12)) if missing <= MAX_WITHOUT_COLUMN else {}
+                if missing > MAX_WITHOUT_COLUMN and not found:
                     break
-            yield Record(line, _value_of(value[key], value.get("attention_mask")) if key else None)
-    if other_keys and name is None:
-        raise NoColumnError(path, other_keys, column)
+            yield record_of(line, value, columns, cfg.version)
+    if missing > found and (cfg.version > 1 or not found):
+        raise NoColumnError(
+            path, other_keys, column, f" in {missing:,} of {missing + found:,} records" if found else ""
+        )
 
 
-def _unwrap(values: Iterator[tuple[int, Any]], column: str | None) -> Iterator[tuple[int, Any]]:
+def _json_values_of(path: Path, file: TextIO, version: int) -> Iterator[tuple[int, Any]]:
+    """An array is a list of records, unless it starts with a chat message: then it is one conversation."""
+    head = file.read(4096)
+    is_array = bool(re.match(r"\s*\[(?!\s*\d)", head))
+    file.seek(0)
+    if is_array and version > 1:
+        is_array = not as_message(next(_json_values(path, file, True), (0, None))[1])
+        file.seek(0)
+        if not is_array and not head.lstrip().partition("\n")[0].rstrip().endswith("]"):  # It spans several lines.
+            return _json_values(path, file, False)
+    return _json_values(path, file, True) if is_array or re.match(r"\s*\{[ \t]*\n", head) else _json_lines(file)
+
+
+def _unwrap(values: Iterator[tuple[int, Any]], column: str | None, version: int) -> Iterator[tuple[int, Any]]:
     """Finds the records in a file whose only value is an object such as {"version": 1, "data": [...]}."""
     start = list(itertools.islice(values, 1))
-    if start and isinstance(wrapper := start[0][1], dict) and not _find_column(wrapper, column):
+    if start and isinstance(wrapper := start[0][1], dict) and not find_columns(tuple(wrapper), column, version):
         lists = [x for x in wrapper.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
         start += itertools.islice(values, 1)
         if len(start) == len(lists) == 1:
@@ -232,15 +225,15 @@ def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
                 yield number, Broken(_json_error(error))
 
 
-def _json_values(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:
-    """Yields the items of arrays, and any values outside them. An error is final, as no later record can be found."""
+def _json_values(path: Path, file: TextIO, items: bool) -> Iterator[tuple[int, Any]]:
+    """Yields each value, or with `items` the items of each array. An error is final: no later record can be found."""
     text, position, line = "", 0, 1
     in_array = at_end = False
     while True:
         start = JSON_GAP.match(text, position).end()  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         position = start
-        if text.startswith("]" if in_array else "[", start):
+        if items and text.startswith("]" if in_array else "[", start):
             in_array = not in_array
             position += 1
         elif start == len(text) and at_end:
@@ -268,9 +261,9 @@ def _json_error(error: Exception) -> str:
     return f"not valid JSON ({getattr(error, 'msg', 'too deep or too large').removesuffix(' at')})"
 
 
-def read_csv(path: Path, column: str | None, delimiter: str) -> Iterator[Record]:
+def read_csv(path: Path, column: str | None, cfg: DataConfig, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    lines = _csv_lines(path)
+    lines = _csv_lines(path, cfg)
     header_line, delimiter, header, name = _csv_header(path, lines, column, delimiter)
     if name.strip().lower() == "input_ids":
         raise UserError(f"{path} has token ids in a table of text: save them as JSON Lines or Parquet")
@@ -278,6 +271,9 @@ def read_csv(path: Path, column: str | None, delimiter: str) -> Iterator[Record]
     repeated_header = (header, [cell.lstrip() for cell in header])  # Concatenated files have one each.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    body = itertools.islice(_csv_lines(path, cfg), header_line, None)
+    if delimiter == "\t" and cfg.version > 1 and _quotes_are_text(body, len(header)):
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, quoting=csv.QUOTE_NONE)
     while True:
         line = header_line + rows.line_num + 1
         try:
@@ -297,8 +293,22 @@ def read_csv(path: Path, column: str | None, delimiter: str) -> Iterator[Record]
             yield Record(line, row[index] if index < len(row) else None)
 
 
-def _csv_lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+def _quotes_are_text(lines: Iterable[str], width: int) -> bool:
+    """Many tab-separated files use no quoting. There each line is a whole row, and some line's quotes do not match."""
+    unmatched = False
+    for line in filter(str.strip, lines):
+        if width == 1 or line.count("\t") != width - 1:
+            return False
+        if not unmatched and '"' in line:
+            try:
+                unmatched = len(next(csv.reader([line], delimiter="\t", strict=True))) != width
+            except csv.Error:
+                unmatched = True
+    return unmatched
+
+
+def _csv_lines(path: Path, cfg: DataConfig) -> Iterator[str]:
+    with open_text(path, cfg) as file:
         for number, line in _lines(file):
             if line is None:
                 raise UserError(f"{path}, line {number}: {TOO_LONG}")
@@ -311,16 +321,16 @@ def _csv_header(path: Path, lines: Iterator[str], column: str | None, usual: str
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
         readings = {x: next(csv.reader([line.rstrip("\n")], delimiter=x)) for x in usual + ",;\t|"}
         for delimiter, cells in sorted(readings.items(), key=lambda reading: -len(reading[1])):
-            if name := _find_column(cells, column):
+            if names := find_columns(tuple(cells), column, version=1):  # A cell holds text, and nothing else.
                 while not cells[-1].strip():
                     cells.pop()
-                return number, delimiter, cells, name
+                return number, delimiter, cells, names[0]
         if len(widest) < 2:
             widest = max(widest, *readings.values(), key=len)
     raise NoColumnError(path, widest, column)
 
 
-def read_table(path: Path, column: str | None) -> Iterator[Record]:
+def read_table(path: Path, column: str | None, cfg: DataConfig) -> Iterator[Record]:
     """Reads Parquet or Arrow."""
     arrow, parquet = (import_extra(name, "datasets", f"reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
     with contextlib.ExitStack() as stack:
@@ -334,43 +344,47 @@ def read_table(path: Path, column: str | None) -> Iterator[Record]:
         try:
             if head.startswith(ARROW_STREAM):
                 batches = arrow.ipc.open_stream(file)
-                names = _table_columns(path, batches.schema.names, column)
+                names = _table_columns(path, batches.schema.names, column, cfg.version)
             elif head.startswith(ARROW_FILE):
                 reader = arrow.ipc.open_file(file)
-                names = _table_columns(path, reader.schema.names, column)
+                names = _table_columns(path, reader.schema.names, column, cfg.version)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 reader = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
-                names = _table_columns(path, reader.schema_arrow.names, column)
+                names = _table_columns(path, reader.schema_arrow.names, column, cfg.version)
                 batches = reader.iter_batches(TABLE_BATCH, columns=names, use_threads=False)
-            yield from _table_records(batches, names, validate=not head.startswith(PARQUET))
+            yield from _table_records(batches, names, cfg.version, validate=not head.startswith(PARQUET))
         except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is truncated, damaged, or not Parquet or Arrow: {first_line(error)}") from None
 
 
-def _table_columns(where: object, names: Sequence[str], wanted: str | None) -> list[str]:
-    """Returns the column of text or ids, followed by `attention_mask` if there is one."""
-    name = _find_column(names, wanted)
-    if name is None:
+def _table_columns(where: object, names: Sequence[str], wanted: str | None, version: int) -> list[str]:
+    """Returns the columns to read: those that may hold the content, and then those that describe token ids."""
+    columns = find_columns(tuple(names), wanted, version)
+    if not columns:
         raise NoColumnError(where, names, wanted)
-    segments = [x for x in names if x.lower().startswith("seg")]
-    if segments and name == "input_ids":
+    segments = [x for x in names if x.lower().startswith("seg") and x not in BESIDE_IDS]
+    if segments and columns[0] == "input_ids":
         log_once(f"{where}: the column {segments[0]} is not read, and documents end at the EOS token", logging.WARNING)
-    return [name, *{"attention_mask"}.intersection(names)]
+    if columns[0].strip().casefold() in TEXT_COLUMNS and not wanted:  # Anything else would be read for nothing.
+        return [name for name in columns if name.strip().casefold() in TEXT_COLUMNS]
+    return [columns[0], *(name for name in BESIDE_IDS if name in names and name != columns[0])]
 
 
-def _table_records(batches: Iterable[Any], names: Sequence[str], validate: bool = False) -> Iterator[Record]:
+def _table_records(batches: Iterable[Any], names: list[str], version: int, validate: bool = False) -> Iterator[Record]:
+    content = names[:1] + [name for name in names[1:] if name not in BESIDE_IDS]
     number = itertools.count(1)
     for batch in batches:
         if validate:  # Arrow would otherwise trust the offsets in a file.
             batch.validate(full=True)
         for start in range(0, len(batch), TABLE_BATCH):
             columns = [_cells(batch.column(name).slice(start, TABLE_BATCH)) for name in names]
-            yield from (Record(next(number), _value_of(*row)) for row in zip(*columns, strict=True))
+            for row in zip(*columns, strict=True):
+                yield record_of(next(number), dict(zip(names, row, strict=True)), content, version)
 
 
 def _cells(column: Any) -> list[Any]:
-    if "list<" in str(column.type):
+    if "list<" in str(column.type) and "struct<" not in str(column.type):
         return list(column.to_numpy(zero_copy_only=False))
     try:
         return column.to_pylist()
@@ -384,18 +398,18 @@ def is_saved_dataset(folder: Path) -> bool:
     return any(all((folder / name).is_file() for name in names) for names in markers)
 
 
-def read_dataset(source: Path | str, split: str, column: str | None, streaming: bool) -> Iterator[Record]:
+def read_dataset(source: Path | str, split: str, column: str | None, cfg: DataConfig) -> Iterator[Record]:
     """Reads a Hugging Face dataset from a folder or a Hub id."""
     what = f"the dataset {source}" if isinstance(source, Path) else f"{source} is not on disk, and as a Hub id it"
     datasets = import_extra("datasets", "datasets", what)
-    if streaming and re.search(r"[\[+]", split):
+    if cfg.streaming and re.search(r"[\[+]", split):
         raise UserError(f"data.split={split!r} cannot be streamed: give a split's name, and data.max_documents")
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     try:
-        rows = _load_dataset(datasets, source, split, streaming)
-        names = _table_columns(source, rows.column_names or list(next(iter(rows), ())), column)
-        yield from _table_records(rows.select_columns(names).with_format("arrow").iter(TABLE_BATCH), names)
+        rows = _load_dataset(datasets, source, split, cfg.streaming)
+        names = _table_columns(source, rows.column_names or list(next(iter(rows), ())), column, cfg.version)
+        yield from _table_records(rows.select_columns(names).with_format("arrow").iter(TABLE_BATCH), names, cfg.version)
     except UserError:
         raise
     except Exception as error:  # It may come from `datasets`, the Hub or the reader of any format.

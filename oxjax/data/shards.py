@@ -1,15 +1,14 @@
-"""Stored tokens: files of little-endian ids that are read in place, and folders of shards with their manifest."""
+"""Folders of shards: their manifest, their checksums, and the draft in which new shards wait until all are whole."""
 
-import bisect
-import functools
+import contextlib
 import hashlib
-import itertools
+import json
+import logging
 import os
 import re
-import struct
-import threading
-import weakref
-from collections.abc import Iterator, Sequence
+import shutil
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,132 +16,52 @@ from typing import Any, Self
 import numpy as np
 
 from oxjax import files
+from oxjax.data.tokens import WHOLE, TokenFile
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+HASHES_VERSION = 1  # Of the cached hashes.
 MANIFEST = "manifest.json"
 KIND = "oxjax tokens"  # The manifest's mark, since other programs write a manifest.json too.
 VALIDATION = "validation"  # The folder of the validation shards.
-PROGRESS = ".progress"  # The folder of the recipe, and of a record for each finished shard.
-PROBES, PROBE_TOKENS = 256, 1 << 14  # Opening a stream checks at most so many stretches of this length.
-HEADER_BYTES = 1024  # Of llm.c's shards, which begin with a magic number, a version and their length.
-LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-NAMING = ".bin is uint32, .u16.bin is uint16"
-VOCAB_ADVICE = "give the --tokenizer that made it, or set model.vocab_size"
+PROGRESS = ".progress"  # The folder of the drafts.
+RECIPE = "recipe.json"
+SHARD_FILE = re.compile(r"\d{5}\.((u16\.)?bin|ends|whole|mask)")
+SETTLED_SECONDS = 2  # A file that changed so lately could change again and keep its time stamp.
+RECIPE_PARTS = {
+    "tokenizer_sha256": "another tokenizer",
+    "vocab_size": "another vocabulary size",
+    "inputs_sha256": "other data",
+    "validation_sha256": "other validation data",
+    "start_ids": "another BOS token",
+    "eos_ends_turns": "another chat template",
+    "chat_template_sha256": "another chat template",
+}
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class TokenFile:
-    path: Path
-    dtype: np.dtype
-    length: int
-    offset: int = 0  # Bytes before the first id.
-    sha256: str | None = None  # Of a shard, from its manifest.
-
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        size = path.stat().st_size
-        if size == 0:
-            raise UserError(f"{path} is empty")
-        with path.open("rb") as file:
-            magic, version, length = struct.unpack("<3I", file.read(12).ljust(12, b"\0"))
-        if any(magic == known for known, _ in LLM_C):
-            if (magic, version) not in LLM_C:
-                raise UserError(f"{path} is an llm.c shard of version {version}, which oxjax does not know")
-            dtype = np.dtype(LLM_C[magic, version])
-            if size != HEADER_BYTES + length * dtype.itemsize:
-                raise UserError(f"{path} has {size:,} bytes, and its header says {length:,} tokens: it is truncated")
-            return cls(path, dtype, length, HEADER_BYTES)
-        dtype = np.dtype("<u2" if path.name.lower().endswith(".u16.bin") else "<u4")
-        if size % dtype.itemsize:
-            raise UserError(
-                f"{path} has {size:,} bytes, which is no whole number of {dtype.name} ids: "
-                f"it is truncated, or misnamed ({NAMING})"
-            )
-        return cls(path, dtype, size // dtype.itemsize)
-
-    @classmethod
-    def random(cls, vocab_size: int) -> Self:
-        """Returns a million uniform ids, the same each time."""
-        path = files.cache_dir("tokens") / f"random-{vocab_size}.bin"
-        if not path.exists():
-            files.write_bytes(path, np.random.RandomState(0).randint(vocab_size, size=10**6).astype("<u4").tobytes())
-        return cls.open(path)
-
-    def token_files(self) -> list[Self]:
-        return [self]
-
-    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
-        size = (min(stop, self.length) - start) * self.dtype.itemsize
-        data = _reader(self).read(self.offset + start * self.dtype.itemsize, size)
-        if len(data) < size:
-            raise UserError(f"{self.path} has become shorter since it was opened")
-        ids = np.frombuffer(data, self.dtype)
-        at = ids.argmax()
-        if ids.item(at) >= vocab_size:
-            width = ", or name the file .u16.bin if it is uint16" if ids[at] >= 1 << 20 else ""
-            raise UserError(
-                f"{self.path} has the token id {ids[at]} at position {start + at:,}, beyond the vocabulary of "
-                f"{vocab_size}: {VOCAB_ADVICE}{width}"
-            )
-        return ids
-
-    def probe(self, vocab_size: int, probes: int) -> str:
-        """Checks evenly spaced stretches, and returns a digest of them by which the file is recognised."""
-        digest = hashlib.sha256(str(self.length).encode())
-        count = min(probes, -(-self.length // PROBE_TOKENS))
-        for start in np.linspace(0, max(0, self.length - PROBE_TOKENS), count).astype(np.int64).tolist():
-            ids = self.read(start, start + PROBE_TOKENS, vocab_size)
-            # The upper half of a uint32 id is at most 4 in any vocabulary so far.
-            if ids.itemsize == 2 and not start and len(ids) >= 32 and ids[1::2].max() <= 4 < np.median(ids[::2]):
-                raise UserError(f"{self.path} has nearly 0 for every second id, so it seems to be uint32: {NAMING}")
-            digest.update(ids.astype("<u4").tobytes())
-        return digest.hexdigest()
+def cache_key(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()
 
 
-class _Reader:
-    """Reads with system calls, because the pages of a memory map would add to the process's size as a run goes on."""
-
-    def __init__(self, file: TokenFile) -> None:
-        self._file = file.path.open("rb", buffering=0)
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
-
-    def read(self, offset: int, size: int) -> bytes:
-        if hasattr(os, "pread"):  # Windows has none.
-            return os.pread(self._file.fileno(), size, offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(size)
+def stamps(paths: Sequence[Path]) -> list[tuple[Path, int, int, int]]:
+    """Returns what changes whenever one of the files is written to."""
+    stats = (path.stat() for path in paths)
+    return [(path.absolute(), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in zip(paths, stats, strict=True)]
 
 
-_reader = functools.lru_cache(maxsize=128)(_Reader)  # Each holds a file descriptor.
-
-
-class TokenStream:
-    """Joins token files. Every read is checked against the vocabulary, since an accelerator would not complain."""
-
-    def __init__(self, token_files: Sequence[TokenFile], vocab_size: int) -> None:
-        self._files = [file for file in token_files if file.length]
-        self._vocab_size = vocab_size
-        self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
-        digests = (f.sha256 or f.probe(vocab_size, -(-PROBES * f.length // len(self))) for f in self._files)
-        self.fingerprint = hashlib.sha256("".join(digests).encode()).hexdigest()
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            i = bisect.bisect_right(self._starts, start) - 1
-            parts.append(self._files[i].read(start - self._starts[i], stop - self._starts[i], self._vocab_size))
-            start += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def blocks(self, stop: int, size: int = 1 << 20) -> Iterator[np.ndarray]:
-        return (self.read(start, min(start + size, stop)) for start in range(0, stop, size))
+def checksum(paths: Sequence[Path]) -> str:
+    """Hashes the files' contents. They are read once, and later known by their sizes and times."""
+    before = stamps(paths)
+    cached = files.cache_dir("hashes") / f"{cache_key(before)[:32]}.json"
+    if cached.exists():
+        return files.read_json(cached, HASHES_VERSION)["sha256"]
+    settled = all(modified < (time.time() - SETTLED_SECONDS) * 1e9 for _, _, modified, _ in before)
+    contents = cache_key(*map(files.sha256, paths))
+    if settled:
+        files.write_json(cached, HASHES_VERSION, {"sha256": contents})
+    return contents
 
 
 def is_prepared(folder: Path) -> bool:
@@ -152,21 +71,15 @@ def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and f'"{KIND}"'.encode() in (folder / MANIFEST).read_bytes()
 
 
-def is_intact(folder: Path, shard: dict[str, Any], dtype: str, verify: bool) -> bool:
-    """Checks a shard's size, and with `verify` its checksum."""
-    path = folder / shard["name"]
-    fits = path.is_file() and path.stat().st_size == shard["tokens"] * np.dtype(dtype).itemsize
-    return fits and (not verify or files.sha256(path) == shard["sha256"])
+def _files_of(entry: dict[str, Any], dtype: str) -> dict[str, dict[str, Any]]:
+    """Returns the `bytes` and the `sha256` of each of a shard's files, by name."""
+    ids = {"bytes": entry["tokens"] * np.dtype(dtype).itemsize, "sha256": entry["sha256"]}
+    return {entry["name"]: ids} | entry.get("files", {})
 
 
-def clear(folder: Path) -> None:
-    """Removes the shards, and nothing that a user has put beside them."""
-    (folder / MANIFEST).unlink(missing_ok=True)
-    for path in folder.glob("*.bin"):
-        if re.fullmatch(r"\d{5}(\.u16)?\.bin", path.name):
-            path.unlink()
-    for path in (folder / PROGRESS).glob("*.json"):  # The folder stays, as the mark that the rest is oxjax's.
-        path.unlink()
+def _is_intact(path: Path, facts: dict[str, Any], verify: bool) -> bool:
+    fits = path.is_file() and path.stat().st_size == facts["bytes"]
+    return fits and (not verify or files.sha256(path) == facts["sha256"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,22 +96,155 @@ class Shards:
             raise UserError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}")
         return cls(folder, manifest)
 
+    @property
+    def files(self) -> dict[str, dict[str, Any]]:
+        dtype = self.manifest["dtype"]
+        return {name: x for entry in self.manifest["shards"] for name, x in _files_of(entry, dtype).items()}
+
     def damaged(self, verify: bool) -> list[str]:
-        shards, dtype = self.manifest["shards"], self.manifest["dtype"]
-        return [shard["name"] for shard in shards if not is_intact(self.path, shard, dtype, verify)]
+        """Checks each file's size, and with `verify` its checksum."""
+        return [name for name, facts in self.files.items() if not _is_intact(self.path / name, facts, verify)]
 
     def token_files(self) -> list[TokenFile]:
-        dtype = np.dtype(self.manifest["dtype"]).newbyteorder("<")
-        return [TokenFile(self.path / x["name"], dtype, x["tokens"], 0, x["sha256"]) for x in self.manifest["shards"]]
+        dtype, row_length = np.dtype(self.manifest["dtype"]).newbyteorder("<"), self.manifest["row_length"]
+        entries = self.manifest["shards"]
+        return [TokenFile(self.path / x["name"], dtype, x["tokens"], entry=x, row_length=row_length) for x in entries]
 
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.path) if self.manifest["tokenizer_sha256"] else None
 
     def check(self, tokenizer: Tokenizer | None, verify: bool) -> None:
-        if tokenizer and self.manifest["tokenizer_sha256"] not in (None, tokenizer.sha256):
+        theirs = self.manifest["tokenizer_sha256"]
+        if tokenizer and theirs and not tokenizer.matches(theirs):
             raise UserError(
                 f"the shards in {self.path} were made with another tokenizer: preprocess the text again with this "
                 f"one, or use theirs with --tokenizer {self.path}"
             )
         if damaged := self.damaged(verify):
             raise UserError(f"{self.path / damaged[0]} is missing or damaged: copy it again, or preprocess its text")
+
+    def checksum(self) -> str:
+        """Hashes all the files, and refuses them unless they are as the manifest says."""
+        found = checksum([self.path / name for name in self.files])
+        if found != cache_key(*(facts["sha256"] for facts in self.files.values())):
+            self.check(None, verify=True)
+        return found
+
+
+@dataclass(frozen=True)
+class Draft:
+    """New shards are written in a hidden folder of their recipe's own, and moved into `folder` once all are there.
+
+    So a failure leaves the old shards as they were, and two commands with different data never mix their files.
+    """
+
+    folder: Path
+    recipe: dict[str, Any]
+    dtype: str
+    force: bool  # Replace shards that were made from something else.
+    verify: bool  # Check the checksums of finished shards, and not only their sizes.
+
+    @property
+    def path(self) -> Path:
+        return self.folder / PROGRESS / cache_key(self.recipe)[:16]
+
+    def finished(self) -> Shards | None:
+        """Returns the folder's shards if they follow this recipe. Those of another are refused, unless `force`."""
+        found = {path.name for path in self.folder.glob("*")} - {VALIDATION}
+        if self.folder.is_file() or (found and not is_prepared(self.folder)):
+            raise UserError(
+                f"data.prepared={str(self.folder)!r} holds something other than oxjax's shards: name a new or empty "
+                "folder, or give that one as --data if it holds token ids"
+            )
+        if MANIFEST not in found:
+            return None
+        shards = Shards.open(self.folder)
+        recipe = shards.manifest["recipe"]
+        if not any(name.endswith(WHOLE) for name in shards.files):  # Then the chat template played no part.
+            recipe = recipe | {"chat_template_sha256": self.recipe.get("chat_template_sha256")}
+        return shards if self._accepts(recipe) else None
+
+    def _accepts(self, recipe: dict[str, Any]) -> bool:
+        names = dict.fromkeys(["version", *self.recipe, *recipe])
+        changed = [name for name in names if recipe.get(name) != self.recipe.get(name)]
+        if changed and not self.force:
+            other = RECIPE_PARTS.get(changed[0], f"another data.{changed[0]}")
+            raise UserError(
+                f"the shards in {self.folder} were made with {other}: replace them with `oxjax preprocess --force`, "
+                "or name another folder as data.prepared"
+            )
+        return not changed
+
+    def begin(self) -> None:
+        """Refuses a folder in which a job with another recipe has finished some shards, and has more to make."""
+        for other in (self.folder / PROGRESS).glob(f"*/{RECIPE}"):
+            if other.parent != self.path and any(other.parent.glob("*.bin")) and not (self.folder / MANIFEST).exists():
+                self._accepts(files.read_json(other, FORMAT_VERSION))
+        self.path.mkdir(parents=True, exist_ok=True)
+        files.write_json(self.path / RECIPE, FORMAT_VERSION, self.recipe)
+
+    def entry(self, index: int, verify: bool = False) -> dict[str, Any] | None:
+        """Returns the manifest entry of a shard that is done, whether it is in the draft or has been moved out."""
+        path = self.path / f"{index:05}.json"
+        if not path.exists():
+            return None
+        entry = files.read_json(path, FORMAT_VERSION)
+        # A file in the folder may be another recipe's, so its size alone proves nothing.
+        done = (
+            _is_intact(self.path / name, facts, verify) or _is_intact(self.folder / name, facts, verify=True)
+            for name, facts in _files_of(entry, self.dtype).items()
+        )
+        return entry if all(done) else None
+
+    def write(self, index: int, ids: bytearray, beside: dict[str, bytes], facts: dict[str, Any]) -> None:
+        """Writes a shard's ids, the files beside them by their suffixes, and last its entry."""
+        name = f"{index:05}.u16.bin" if self.dtype == "uint16" else f"{index:05}.bin"
+        files.write_bytes(self.path / name, ids)
+        tokens = len(ids) // np.dtype(self.dtype).itemsize
+        entry: dict[str, Any] = {"name": name, "tokens": tokens, "sha256": hashlib.sha256(ids).hexdigest()}
+        for suffix, data in beside.items():
+            files.write_bytes(path := self.path / f"{index:05}{suffix}", data)
+            entry.setdefault("files", {})[path.name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        files.write_json(self.path / f"{index:05}.json", FORMAT_VERSION, entry | facts)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def publish(self, manifest: dict[str, Any], tokenizer: Tokenizer | None) -> Shards:
+        """Moves the shards into the folder. The old manifest goes first and the new one comes last."""
+        import filelock
+
+        shards = Shards(self.folder, manifest)
+        with filelock.FileLock(self.folder / PROGRESS / "lock"):
+            finished = self.finished()  # Another command may have got here first.
+            if not finished or finished.damaged(self.verify):
+                (self.folder / MANIFEST).unlink(missing_ok=True)
+                for path in self.folder.iterdir():
+                    if SHARD_FILE.fullmatch(path.name) and path.name not in shards.files:
+                        path.unlink()
+                for name in shards.files:
+                    with contextlib.suppress(FileNotFoundError):  # It is in the folder already.
+                        (self.path / name).replace(self.folder / name)
+                if tokenizer:
+                    tokenizer.save(self.folder)
+                if self.force:  # Under it, a rival may have replaced files since they were counted as done.
+                    shards.check(None, verify=True)
+                files.write_json(self.folder / MANIFEST, self.recipe.get("version", 1), manifest)
+            for name in shards.files:
+                (self.path / name).unlink(missing_ok=True)
+            for other in (self.folder / PROGRESS).glob("*/") if self.force else ():
+                if other != self.path:
+                    shutil.rmtree(other, ignore_errors=True)
+            return Shards.open(self.folder)
+
+    def reuse(self, tokenizer: Tokenizer | None) -> Shards | None:
+        """Returns the folder's shards if nothing is left to do."""
+        finished = self.finished()
+        if not finished:
+            return None
+        if damaged := finished.damaged(self.verify):
+            log.warning("%s is missing or damaged, and is made again", self.folder / damaged[0])
+            return None
+        if tokenizer and self.verify and os.access(self.folder, os.W_OK):
+            tokenizer.save(self.folder)  # No checksum covers its files, or its chat template.
+        return finished

@@ -5,17 +5,20 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
 
+from oxjax import files
 from oxjax.config.fields import Count, build, convert
 from oxjax.config.schema import DataConfig, LossConfig
 from oxjax.data.corpus import read_whole
 from oxjax.data.dataset import Batch, Dataset, make_batch
-from oxjax.data.sources import training_sources
+from oxjax.data.sources import whole_source
 from oxjax.errors import UserError
+from oxjax.formats.model_card import META
 from oxjax.model.decoder import Model
 from oxjax.model.loss import cross_entropy
 from oxjax.model.params import Params
@@ -42,10 +45,13 @@ def evaluate(
     split: str | None = None,
     column: str | None = None,
     separator: str | None = None,
+    encoding: str | None = None,
+    token_dtype: str | None = None,
 ) -> Evaluation:
     """Scores every token of `data`, in sequences of `seq_len`: that of training, or up to 2,048 if imported.
 
-    Nothing is filtered. `split`, `column` and `separator` say how to read it, as the config's fields of those names do.
+    Nothing is filtered. The last five arguments say how to read it, as the config's fields of those names do.
+    Special tokens, and by default the separator, are read as in the model's training.
     """
     require_model(model)
     paths = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
@@ -56,13 +62,30 @@ def evaluate(
     if not paths:
         raise UserError("there is no data to evaluate on: give at least one path")
     model.warn_beyond_context(seq_len)
-    reading = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
-    cfg = build(DataConfig, reading | {"separator": separator, "doc_masking": model.doc_masking})
-    dataset = read_whole(training_sources(cfg)[0], cfg, model.tokenizer, model.vocab_size).dataset(seq_len)
+    reading: dict[str, Any] = {"paths": paths, "split": [split] if split else [], "column": [column] if column else []}
+    cfg = build(DataConfig, reading | {"separator": separator, "encoding": encoding, "token_dtype": token_dtype})
+    found = whole_source(cfg, ("test", "validation"))
+    trained = _data_settings(model)
+    if found.inputs:
+        cfg = replace(cfg, parse_special=trained.get("parse_special", True))
+    if not separator and any(one.kind == "text" for one in found.inputs):
+        cfg = replace(cfg, separator=trained.get("separator"))
+    source = read_whole(found, cfg, model.tokenizer, model.vocab_size)
+    source.warn_of_long_records(seq_len)
+    dataset = source.dataset(seq_len, model.doc_masking)
     result = score(model, dataset, range(len(dataset)), min(batch_size, len(dataset)) or 1)
     if result is None:
         raise UserError(f"too little text: {', '.join(paths)} has no token to predict")
     return result
+
+
+def _data_settings(model: TrainedModel) -> dict[str, Any]:
+    """Returns the `data` section of the model's run, as far as its run folder or its export tells."""
+    if model.run:
+        return files.json_in(model.run).get("data", {})
+    if model.source and not model.foreign:
+        return (files.json_in(model.source, META).get("recipe") or {}).get("data", {})
+    return {}
 
 
 def score(

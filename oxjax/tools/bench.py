@@ -20,7 +20,7 @@ from kernels_pallas.precision import matmul
 from oxjax.config.schema import Config, DataConfig
 from oxjax.data.corpus import TokenizedSource
 from oxjax.data.dataset import Batch, ConcatDataset
-from oxjax.data.shards import TokenFile
+from oxjax.data.tokens import TokenFile
 from oxjax.errors import UserError, is_out_of_memory
 from oxjax.reporting import summary
 from oxjax.runtime import devices

@@ -20,7 +20,7 @@ def statistics(corpus: Corpus) -> dict[str, Any]:
     tokenizer = corpus.tokenizer
     sources = []
     for i, (source, train) in enumerate(zip(corpus.sources, corpus.train.parts, strict=True)):
-        held_out = 0 if corpus.validation else corpus.held_out.parts[i].num_tokens
+        held_out = corpus.held_out.parts[i].num_tokens
         unused = len(source.stream) - train.num_tokens - held_out
         use = {"train": train.num_tokens, "validation": held_out, "unused": unused}
         sources.append(_source_statistics(source, tokenizer) | {"rows": len(train), "use": use})
@@ -45,8 +45,8 @@ def _source_statistics(source: TokenizedSource, tokenizer: Tokenizer | None) -> 
         return stats | {"bytes_per_token": None, "document_tokens": None}
     ends = [np.array([-1])]
     size = start = 0
-    for ids in source.stream.blocks(measured):
-        ends.append(start + np.flatnonzero(ids == tokenizer.eos_id))
+    for ids, is_last, _ in source.stream.blocks(measured):
+        ends.append(start + np.flatnonzero(is_last))
         size += int(tokenizer.byte_counts[ids].sum())
         start += len(ids)
     lengths = np.diff(np.concatenate(ends))

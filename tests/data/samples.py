@@ -9,6 +9,9 @@ import numpy as np
 from oxjax.config_loader import Source
 from oxjax.data.corpus import prepare_corpus
 
+# Tiny random models, and what transformers 5.27.1 gives on the data beside them. The first has ChatML, whose end of
+# turn is also its EOS, and the second adds a BOS.
+CHAT, WITH_BOS = (Path(__file__).parent / "models" / name for name in ("chat", "with_bos"))
 EOS = 256  # Of the tokenizer "bytes".
 AWKWARD = [
     "the ",
@@ -59,13 +62,19 @@ def corpus_of(*paths, seq_len=16, tokenizer="bytes", **data):
 
 
 def ids_of(source):
-    return source.stream.read(0, len(source.stream))
+    return source.stream.read(0, len(source.stream)).ids
 
 
 def texts_of(source):
     ids = ids_of(source)
     assert ids[-1] == EOS
     return [bytes(part[:-1].tolist()).decode() for part in np.split(ids, np.flatnonzero(ids == EOS)[:-1] + 1)]
+
+
+def documents_of(source):
+    """The ids of each document, by the stored boundaries."""
+    ids, ends, _ = source.stream.read(0, len(source.stream))
+    return [part.tolist() for part in np.split(ids, np.flatnonzero(ends) + 1) if len(part)]
 
 
 def read(*paths, **data):

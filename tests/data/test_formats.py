@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from oxjax import UserError, tokenizer
-from oxjax.data import preprocess, readers
+from oxjax.data import documents, preprocess, readers
 from tests.data.samples import EOS, corpus_of, counts_of, json_lines, read, shards_in, stories, write
 
 DOCS = stories(150)
@@ -191,7 +191,7 @@ BROKEN = {  # What the message says; and what is left if broken records are skip
     "cut.txt.gz": (gzip.compress("\n".join(DOCS).encode())[:-30], " cannot be decompressed", None),
     "story.jsonl": (
         json_lines("ab", "story"),
-        " has no column text, content or input_ids (it has 'id', 'story')",
+        " has no column text, content, messages or input_ids (it has 'id', 'story')",
         None,
     ),
     "story.csv": ("Title\nid;story\n1;a\n", "(it has 'id', 'story'): name the right one with --column", None),
@@ -217,7 +217,7 @@ def test_a_fault_is_named_and_skipped_only_on_request(name):
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in (readers, preprocess):
+    for module in (readers, documents):
         monkeypatch.setattr(module, "MAX_RECORD", 2000)
 
 

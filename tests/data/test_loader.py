@@ -121,8 +121,8 @@ def test_every_token_is_a_target_once_and_held_out_ones_are_never_trained_on(cor
     assert held_out == list(range(4 * ROWS + 4, 4 * ROWS + 103))
 
 
-def test_each_source_of_a_mixture_gives_its_share_of_the_held_out_end():
-    corpus = sorted_corpus(100, 300, weights=[1, 1], max_train_rows=30)
+def test_in_version_1_each_source_of_a_mixture_gives_its_share_of_the_held_out_end():
+    corpus = sorted_corpus(100, 300, weights=[1, 1], max_train_rows=30, version=1)
     train, held_out = (
         set(np.concatenate([row.tokens for row in rows]).tolist()) for rows in (corpus.train, corpus.held_out)
     )

@@ -48,8 +48,7 @@ def test_every_document_and_token_is_accounted_for(seed, monkeypatch):
 
 def test_nothing_is_filtered_unless_asked():
     docs = [" a ", " a ", "<|endoftext|>"]
-    assert read(path := write("a.jsonl", json_lines(docs))) == docs
-    assert read(path, parse_special=True) == [" a ", " a ", "", ""]
+    assert read(write("a.jsonl", json_lines(docs)), parse_special=False) == docs
     assert read(write("b.jsonl", '{"text": "a\\ud800b "}'), clean=True) == ["ab"]
 
 
@@ -57,7 +56,7 @@ def test_machines_that_share_the_work_give_the_result_of_one(many, cli):
     cli("preprocess", many, *FILTERS, "-o", "one")
     for i in (2, 0):
         assert not cli("preprocess", many, *FILTERS, "-o", "three", "--shard", f"{i}/3").out
-    assert {int(name[:5]) % 3 for name in shards_in("three")} == {0, 2}
+    assert {int(path.name[:5]) % 3 for path in Path("three").rglob("*.bin")} == {0, 2}
     assert "is not finished" in cli("inspect-dataset", "three", status=2).err
     assert cli("preprocess", many, *FILTERS, "-o", "three", "--shard", "1/3").out == "three\n"
     assert shards_in("three") == shards_in("one")
@@ -97,7 +96,7 @@ def test_the_sample_is_bounded_spread_out_and_clear_of_the_held_out_end(cli, mon
     samples, train = [], Tokenizer.train
     monkeypatch.setattr(Tokenizer, "train", lambda texts, cfg: samples.append(texts) or train(texts, cfg))
     path = write("a.jsonl", json_lines([f"{i} {prose(3, i)}" for i in range(1000)]))
-    cli("preprocess", path, "--config.tokenizer.sample_bytes=9000", "--config.tokenizer.vocab_size=512")
+    cli("preprocess", path, "--config.tokenizer.sample_bytes=9000", "--vocab-size=512", "--val-tokens=1100")
     numbers = [int(text.split()[0]) for text in samples[0]]
     assert 8000 < len("".join(samples[0]).encode()) <= 9000
     assert min(numbers) < 30 and 850 < max(numbers) < 940
@@ -148,6 +147,7 @@ def test_force_removes_neither_the_data_nor_other_files(many, cli):
     assert shards_in("out") == before
     write("out/2024.bin", "mine")
     assert "no document is left" in cli("preprocess", other, *flags, "--config.data.min_chars=9", status=2).err
+    assert shards_in("out") == before | {"2024.bin": b"mine"}
     cli("preprocess", other, *flags)
     assert shards_in("out") == {"00000.u16.bin": b"b\0\0\1", "2024.bin": b"mine"}
 

@@ -8,10 +8,10 @@ import pytest
 from oxjax import Config, UserError, files
 from oxjax.config.load import save_config
 from oxjax.config.schema import DataConfig
-from oxjax.data import readers, shards
-from oxjax.data.shards import TokenFile, TokenStream
+from oxjax.data import readers, tokens
 from oxjax.data.sources import training_sources
-from tests.data.samples import corpus_of, ids_of, json_lines, read, write
+from oxjax.data.tokens import TokenFile, TokenStream
+from tests.data.samples import corpus_of, ids_of, json_lines, read, texts_of, write
 
 
 def test_a_folder_is_read_in_order_and_strays_are_noted(tmp_path, caplog):
@@ -41,7 +41,7 @@ def test_cached_text_is_not_read_again_unless_it_changes(monkeypatch):
     os.utime(write("a.txt", "The cat."), (1, 1))
     first = corpus_of("a.txt", tokenizer=None).fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr(files, "sha256", None)
+        patch.setattr(files, "sha256", lambda path, read=files.sha256: path.name != "a.txt" and read(path))
         patch.setattr(readers, "BLOCK", "unreadable")
         assert corpus_of("a.txt", tokenizer=None).fingerprint == first
     os.utime(write("a.txt", "The rat ran."), (1, 1))
@@ -76,20 +76,20 @@ def test_ids_either_side_of_16_bits_survive(cli):
     write("in/b.bin", np.array([65_535, 65_536], "<u4").tobytes())
     write("in/c.bin", llm_c([2, 65_535]))
     write("in/d.bin", llm_c([65_536], 20240801, 7, "<u4"))
-    stream = TokenStream(training_sources(DataConfig(paths=("in",)))[0].items, 70_000)
-    assert stream.read(0, len(stream)).tolist() == [1, 65_535, 65_535, 65_536, 2, 65_535, 65_536]
+    stream = TokenStream.of(training_sources(DataConfig(paths=("in",)))[0].items, 70_000)
+    assert stream.read(0, len(stream)).ids.tolist() == [1, 65_535, 65_535, 65_536, 2, 65_535, 65_536]
     for top, name, dtype in ((65_535, "00000.u16.bin", "<u2"), (65_536, "00000.bin", "<u4")):
         write("a.jsonl", json_lines([[1, top]], "input_ids"))
         cli("preprocess", "a.jsonl", "-o", top, f"--config.model.vocab_size={top + 1}")
         assert np.fromfile(f"{top}/{name}", dtype).tolist() == [1, top]
-        assert files.read_json(Path(f"{top}/manifest.json"), 1)["dtype"] == np.dtype(dtype).name
+        assert files.read_json(Path(f"{top}/manifest.json"), 2)["dtype"] == np.dtype(dtype).name
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.bin", np.array([1, 200, 3], "<u2").tobytes(), "no whole number of uint32"),
-        ("a.bin", np.array([1, 200, 3, 4], "<u2").tobytes(), r"name the file \.u16\.bin"),
+        ("a.bin", np.array([1, 200, 3, 4], "<u2").tobytes(), "give --token-dtype uint16"),
         ("a.u16.bin", np.arange(200, dtype="<u4").tobytes(), "seems to be uint32"),
         ("a.bin", llm_c([1, 2, 3])[:-2], "its header says 3 tokens: it is truncated"),
     ],
@@ -109,9 +109,9 @@ def test_text_and_token_files_are_joined_in_order():
 def test_a_huge_file_is_sampled_and_then_every_read_is_checked(tmp_path):
     with (path := tmp_path / "huge.bin").open("wb") as file:
         file.truncate(4 << 30)  # Sparse.
-        file.seek(4 * (at := shards.PROBE_TOKENS + 5))
+        file.seek(4 * (at := tokens.PROBE_TOKENS + 5))
         file.write(np.array([777], "<u4").tobytes())
-    stream = TokenStream([TokenFile.open(path)], 100)
+    stream = TokenStream.of([TokenFile.open(path)], 100)
     with pytest.raises(UserError, match=f"token id 777 at position {at:,}, beyond the vocabulary of 100"):
         stream.read(at - 3, at + 3)
 
@@ -129,14 +129,15 @@ def test_a_folder_that_cannot_be_listed_is_not_passed_over(monkeypatch):
         read("d")
 
 
-def test_validation_is_not_trained_on_under_another_name(caplog):
+def test_validation_is_not_trained_on_under_another_name():
     corpus_of(write("d/a.txt", "a"), val_paths=[write("b.txt", "b")], prepared="out")
     with pytest.raises(UserError, match=r"a\.txt is in the data twice"):
         corpus_of("d", "d/a.txt")
     with pytest.raises(UserError, match="in both the training and the validation data"):
         corpus_of("out", val_paths=["out/00000.u16.bin"])
-    assert read("out", val_paths=["out/validation"]) == ["a"] and "--val-data" not in caplog.text
-    assert read("out") == ["a"] and "read only if given as --val-data" in caplog.text
+    for settings in ({"val_paths": ["out/validation"]}, {"val_tokens": None}):
+        corpus = corpus_of("out", **settings)
+        assert (texts_of(corpus.sources[0]), texts_of(corpus.validation)) == (["a"], ["b"])
 
 
 def test_no_records_are_lost_or_misread_in_silence():

@@ -37,8 +37,11 @@ def test_a_model_gives_the_same_ids_logits_and_text(folder, expected):
 
 
 @pytest.mark.older_jax
-def test_the_run_resumes_to_the_same_losses(expected):
+@pytest.mark.parametrize("keeps_shards", [True, False])
+def test_the_run_resumes_to_the_same_losses(expected, keeps_shards):
     before = losses("run")
+    if not keeps_shards:
+        shutil.rmtree("shards")
     result = oxjax.train(oxjax.load_config("run/config.json"))
     after = losses("run")
     assert (result.step, result.steps_taken) == (16, 8)
@@ -71,7 +74,8 @@ def test_an_export_packed_again_keeps_its_history(expected):
 def test_the_shards_give_back_their_text_and_are_what_it_gives(expected, cli):
     words = Path("text.txt").read_text("utf-8").split()
     assert cli("decode", "-d", "shards").out.replace("<|endoftext|>", " ").split() == words
-    cli("preprocess", "text.txt", "--separator", "blank-lines", "--tokenizer", "shards", "-o", "again")
+    version = f"--config.data.version={read('shards/manifest.json')['format_version']}"
+    cli("preprocess", "text.txt", "--separator", "blank-lines", "--tokenizer", "shards", "-o", "again", version)
     assert read("again/manifest.json")["shards"] == read("shards/manifest.json")["shards"]
 
 

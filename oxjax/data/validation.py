@@ -1,0 +1,197 @@
+"""Validation data: choosing spans of the training data to hold out, and finding validation text that also trains."""
+
+import bisect
+import collections
+import itertools
+import logging
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from oxjax.data.dataset import ConcatDataset, TokenDataset
+from oxjax.data.tokens import Piece, TokenStream
+from oxjax.errors import UserError
+from oxjax.tokenizer import Tokenizer
+
+SPANS = 32  # Held-out data comes in about this many spans, or more if they would be beyond MAX_SPAN.
+MIN_SPAN, MAX_SPAN = 256, 8192  # In tokens. A span starts without context, so short ones would raise the loss.
+MAX_SEARCHED = 1 << 32  # Training tokens that are searched for validation text. More are sampled.
+PASSAGE_BYTES, MIN_PASSAGE = 128, 32  # Shorter text may recur by chance, and does not count as trained on.
+MIN_SCORED = 0.25  # The share of validation that must be new text.
+BLOCK = 1 << 20
+Range = tuple[int, int]
+log = logging.getLogger(__name__)
+
+
+def held_out_spans(
+    stream: TokenStream, input_starts: Sequence[int], wanted: int, row_length: int | None
+) -> list[Range]:
+    """Chooses about `wanted` tokens from all over the stream, and never the whole of an input.
+
+    Each input is cut into equal strata, and each stratum owes its share. A span is taken at a random place in a
+    stratum once enough is owed. The choice is a stored format, since a resumed run must train on the same tokens.
+    """
+    share = min(1, wanted / max(1, len(stream)))
+    span = min(wanted, max(MIN_SPAN, min(wanted // SPANS, MAX_SPAN)))
+    rng, spans, owed = random.Random(0), list[Range](), 0.0
+    for first, last in itertools.pairwise([*input_starts, len(stream)]) if wanted else ():
+        strata = max(1, round(share * (last - first) / span))
+        left = last - first
+        for i in range(strata):
+            low, high = first + (last - first) * i // strata, first + (last - first) * (i + 1) // strata
+            owed += share * (high - low)
+            room = int(max(0.5, share) * (high - low))
+            size = min(round(owed), room)
+            if size < max(2, min(span, room) / 2):
+                continue
+            start = low + int(rng.random() * (high - low - size))  # Only `random()` is stable across Python versions.
+            start, stop = _on_boundaries(stream, start, start + size, row_length)
+            start, stop = max(start, first, spans[-1][1] if spans else 0), min(stop, last)
+            if 0 < stop - start < left:
+                spans.append((start, stop))
+                owed, left = owed - (stop - start), left - (stop - start)
+    return spans
+
+
+def tail_span(stream: TokenStream, wanted: int) -> Range:
+    """Takes the last `wanted` tokens, and all of a record that they would cut."""
+    start = max(0, len(stream) - wanted)
+    return _around_records(stream, start, len(stream))
+
+
+def _on_boundaries(stream: TokenStream, start: int, stop: int, row_length: int | None) -> Range:
+    """Moves a span's ends to document boundaries that are near, and out of any record or row that must stay whole."""
+    if row_length:
+        start = start // row_length * row_length
+        return start, start + max(1, round((stop - start) / row_length)) * row_length
+    size = stop - start
+    low, high = max(0, start - size // 2), min(len(stream), stop + size // 2)
+    boundaries = low + 1 + np.flatnonzero(stream.read(low, high).ends)
+    if low == 0:
+        boundaries = np.append(0, boundaries)
+
+    def nearest(position: int, after: int) -> int:
+        near = boundaries[(boundaries > after) & (abs(boundaries - position) <= size // 2)]
+        return int(near[abs(near - position).argmin()]) if len(near) else position
+
+    start = nearest(start, -1)
+    return _around_records(stream, start, nearest(min(start + size, len(stream)), start))
+
+
+def _around_records(stream: TokenStream, start: int, stop: int) -> Range:
+    records = stream.whole_records
+    inside = records[bisect.bisect_right(records[:, 1], start) : bisect.bisect_left(records[:, 0], stop)]
+    return (min(start, int(inside[0, 0])), max(stop, int(inside[-1, 1]))) if len(inside) else (start, stop)
+
+
+def complement(spans: Sequence[Range], length: int) -> list[Range]:
+    edges = [0, *itertools.chain.from_iterable(spans), length]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def without_training_text(
+    held_out: ConcatDataset[TokenDataset],
+    train: ConcatDataset[TokenDataset],
+    tokenizer: Tokenizer | None,
+    name_of: Callable[[Piece], str],
+    may_refuse: bool,
+) -> ConcatDataset[TokenDataset]:
+    """Masks the validation tokens that also occur in training. If few are left since a file is a copy, refuses it.
+
+    A file that only repeats itself still trains, as no choice of files would give it new text to validate on.
+    """
+    validation, training = (
+        TokenStream([piece for part in data.parts for piece in part.stream.pieces], data.parts[0].stream.vocab_size)
+        for data in (held_out, train)
+    )
+    ids, ends, loss_mask = validation.read(0, len(validation))
+    token_bytes = tokenizer.byte_counts.take(ids, mode="clip").mean() if tokenizer else math.inf
+    found = find_in_training(validation, training, max(MIN_PASSAGE, round(PASSAGE_BYTES / max(1, token_bytes))))
+    is_target = np.append(False, ~ends[:-1]) & (True if loss_mask is None else loss_mask)
+    repeated = np.flatnonzero(is_target & (found >= 0))
+    if not len(repeated):
+        return held_out
+
+    counts = f"{len(repeated):,} of the {is_target.sum():,} validation tokens are also in the training data"
+    if len(repeated) <= (1 - MIN_SCORED) * is_target.sum():
+        log.info("%s, and are not scored", counts)
+    else:
+        sample = [(i, int(found[i])) for i in repeated[:: -(-len(repeated) // 100)].tolist()]
+        names = [(name_of(*validation.within(i, i + 1)), name_of(*training.within(j, j + 1))) for i, j in sample]
+        copies = [pair for pair in names if pair[0] != pair[1]]
+        is_copy = len(copies) > len(names) / 2
+        first, second = collections.Counter(copies if is_copy else names).most_common(1)[0][0]
+        if is_copy and may_refuse:
+            raise UserError(
+                f"{counts}, since {first} has the same text as {second}: leave out the copy, give other "
+                "--val-data, or train without validation with --val-tokens 0"
+            )
+        log.warning("%s, and are not scored: %s repeats %s", counts, first, "itself" if first == second else second)
+    masks = np.split(found < 0, np.cumsum([part.num_tokens for part in held_out.parts[:-1]], dtype=int))
+    return ConcatDataset([replace(part, scored=mask) for part, mask in zip(held_out.parts, masks, strict=True)])
+
+
+def find_in_training(validation: TokenStream, training: TokenStream, n: int) -> np.ndarray:
+    """Returns for each validation token a place in `training` that has the same text around it, or else -1.
+
+    The same text is a passage of `n` tokens or a whole document. Every passage of the validation data is hashed. Of a
+    large training set only every `stride`-th is, so a shared one is sure to be found from `n + stride` tokens on.
+    """
+    ids, ends, _ = validation.read(0, len(validation))
+    stride = min(n, 1 + len(training) // (1 << 18))
+    factors = np.random.RandomState(0).randint(1 << 62, size=n, dtype=np.int64) * 2 + 1
+
+    def hashes(tokens: np.ndarray, starts: slice | np.ndarray) -> np.ndarray:
+        if len(tokens) < n:
+            return np.empty(0, np.int64)
+        return sliding_window_view(tokens.astype(np.int64), n)[starts] @ factors
+
+    passages, passage_at = np.unique(hashes(ids, slice(None)), return_inverse=True)
+    passage_found = np.full(len(passages), -1)
+    short = {key: -1 for key, _, _ in _short_documents(ids, ends, n + stride, True)}
+
+    def look_up(starts: np.ndarray, values: np.ndarray, offset: int) -> np.ndarray:
+        order = values.argsort()  # Sorted queries make far fewer cache misses.
+        places = passages.searchsorted(values[order]).clip(max=len(passages) - 1)
+        hit = passages[places] == values[order]
+        passage_found[places[hit]] = offset + starts[order][hit]
+        return starts[order][hit]
+
+    blocks = -(-len(training) // BLOCK)
+    searched = min(blocks, MAX_SEARCHED // BLOCK)
+    for offset in (i * blocks // searched * BLOCK for i in range(searched)):
+        tokens, token_ends, _ = training.read(offset, min(offset + BLOCK + 2 * n + 1, len(training)))
+        if len(passages) and len(tokens) >= n:
+            starts = np.arange(0, len(tokens) - n + 1, stride)
+            hits = look_up(starts, hashes(tokens, slice(None, None, stride)), offset)
+            edges = np.union1d(np.setdiff1d(hits - stride, hits), np.setdiff1d(hits + stride, hits) - stride)
+            near = (edges[:, None] + np.arange(1, stride)).clip(0, len(tokens) - n).ravel()  # Finds the exact ends.
+            look_up(near, hashes(tokens, near), offset)
+        for key, start, _ in _short_documents(tokens, token_ends, n + stride, offset == 0) if short else ():
+            if key in short:
+                short[key] = offset + start
+
+    found = np.full(len(ids), -1)
+    starts = np.flatnonzero((passage_found[passage_at] >= 0) & ~ends[: len(passage_at)])  # Any document may precede.
+    places = passage_found[passage_at[starts]]
+    for i in range(n):
+        found[starts + i] = places + i
+    for key, start, stop in _short_documents(ids, ends, n + stride, True):
+        if short[key] >= 0:
+            found[start:stop] = short[key]
+    return found
+
+
+def _short_documents(ids: np.ndarray, ends: np.ndarray, limit: int, is_first: bool) -> Iterator[tuple[bytes, int, int]]:
+    """Yields the ids, the start and the stop of each document that is too short to be sure of finding as a passage."""
+    edges = 1 + np.flatnonzero(ends)
+    if is_first:
+        edges = np.append(0, edges)
+    chosen = np.flatnonzero(np.diff(edges) < limit)
+    data = ids.astype("<u4").tobytes() if len(chosen) else b""
+    for start, stop in zip(edges[chosen].tolist(), edges[chosen + 1].tolist(), strict=True):
+        yield data[4 * start : 4 * stop], start, stop
