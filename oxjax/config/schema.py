@@ -60,7 +60,8 @@ LENGTHS = ("max_steps", "max_tokens", "epochs", "max_minutes")
 _CLASS_NAME = re.compile(r"(?!(None|True|False)$)[A-Z]\w{0,95}", re.ASCII)
 ClassName = Annotated[str, Rule(_CLASS_NAME.fullmatch, "a class name, such as MyModelForCausalLM")]
 License = Annotated[str, Rule(re.compile(r"[A-Za-z\d][\w.+-]*", re.ASCII).fullmatch, "an id, such as apache-2.0")]
-Line = Annotated[str, Rule(lambda text: bool(text.strip()) and text.isprintable(), "one line of text")]
+_JOINERS = re.compile("[\u200c\u200d]")  # Persian and emoji need these, which Python does not call printable.
+Line = Annotated[str, Rule(lambda text: text.strip() and _JOINERS.sub("", text).isprintable(), "one line of text")]
 Encoding = Annotated[str, Rule(lambda name: _is_encoding(name), "an encoding, such as cp1250 or shift_jis")]
 NewVocabulary = Annotated[int, Rule(lambda n: n >= 512, "at least 512"), at_most(1 << 24)]
 JsonObject = Annotated[str, Rule(lambda text: _is_json_object(text), "a JSON object")]

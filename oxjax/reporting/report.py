@@ -112,7 +112,7 @@ def digest(folder: Path, name: str) -> Digest:
     run.samples = [sample for i, sample in enumerate(run.samples) if i in kept]
     for saved in files.saved_steps(folder / "checkpoints")[-1:]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Damaged, or just now deleted.
-            progress = json.loads((folder / "checkpoints" / str(saved) / files.CHECKPOINT_RECORD).read_bytes())
+            progress = files.load_json((folder / "checkpoints" / str(saved) / files.CHECKPOINT_RECORD).read_bytes())
             run.total_steps = progress["total_steps"] if run.step <= progress["total_steps"] else None
             run.finished = saved == run.total_steps
     return run

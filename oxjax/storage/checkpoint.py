@@ -86,7 +86,7 @@ def _digest(record: Mapping[str, Any]) -> str:
 def _read_record(folder: Path, step: int) -> tuple[Progress, dict[str, int]]:
     path = folder / str(step)
     try:
-        record = json.loads((path / CHECKPOINT_RECORD).read_bytes())
+        record = files.load_json((path / CHECKPOINT_RECORD).read_bytes())
         whole = record.pop("sha256") == _digest(record) and record["step"] == step
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         whole = False

@@ -40,7 +40,7 @@ def read_records(path: Path) -> Iterator[Record]:
         for line in lines:
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
             if isinstance(record, dict) and isinstance(record.get("step"), int):
                 files.require_version(path, record.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)

@@ -39,6 +39,13 @@ def test_a_few_words_decide_the_encoding(encoding, prompt, caplog):
     assert "a.yaml is read as " in caplog.text
 
 
+def test_a_name_may_have_joiners_but_no_line_break():
+    name = "Tudu \U0001f469\u200d\U0001f52c"
+    assert load_config(write(OXIDIZR, {"model.name": name})).export.model_name == name
+    with pytest.raises(UserError, match="must be one line"):
+        load_config(write(OXIDIZR, {"model.name": "a\nb"}))
+
+
 def test_yaml_does_not_guess_at_numbers_or_dates():
     path = write(OXIDIZR)
     text = path.read_text().replace("dir: out", "dir: 2025-01-02").replace("log_interval: 5", "log_interval: 010")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from oxjax import UserError, files, load_config
+from oxjax import UserError, files, load_config, load_metrics
 from oxjax.config.load import save_config, set_by_user
 from oxjax.config_loader import is_config
+from oxjax.storage import checkpoint
 from tests.config.samples import OXIDIZR, write
 from tests.helpers import ROOT, TINY
 
@@ -182,6 +183,16 @@ def test_what_passes_a_limit_is_refused_in_one_line_with_little_memory_and_time(
     assert done.returncode == 0, done.stderr
     for line, (_, message) in zip(done.stderr.splitlines(), TOO_MUCH.values(), strict=True):
         assert message in line and len(line) < 400
+
+
+def test_a_deeply_nested_record_of_a_run_counts_as_damaged():
+    run = Path(run_folder({}))
+    for path in (run / "metrics.jsonl", run / "checkpoints/1" / files.CHECKPOINT_RECORD):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(nested(200_000) + '\n{"step": 1}\n')
+    assert load_metrics(run) == [{"step": 1}]
+    with pytest.raises(checkpoint.Damaged):
+        checkpoint.read_progress(run / "checkpoints", 1)
 
 
 @pytest.fixture
