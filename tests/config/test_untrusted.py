@@ -12,6 +12,7 @@ import pytest
 from oxjax import UserError, files, load_config, load_metrics
 from oxjax.config.load import save_config, set_by_user
 from oxjax.config_loader import is_config
+from oxjax.main import main
 from oxjax.storage import checkpoint
 from tests.config.samples import OXIDIZR, write
 from tests.helpers import ROOT, TINY
@@ -31,6 +32,13 @@ def test_a_config_that_names_python_does_not_run_it(cli, command):
     Path("x.py").write_text(CODE)
     path = write(CONFIG, {"init.path": "x.py", "init.architecture": True})
     assert "would be run" in cli(command, path, status=2).err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("resume", ["auto", "never", "remote"])
+def test_a_run_that_only_seems_to_resume_does_not_run_its_origin(resume):
+    Path("x.py").write_text(CODE)
+    assert main(["train", run_folder({"init.path": "x.py", "init.architecture": True}), "--resume", resume]) == 2
     assert not Path("ran").exists()
 
 
