@@ -35,8 +35,7 @@ def get_config() -> ConfigDict:
     config.sample.max_tokens = 0
     config.checkpoint.every = 0
     config.log.every = 100
-    config.diloco.update(n_workers=WORKERS, min_workers=WORKERS, inner_steps=70, poll_s=0.2, outer_state_rounds=4)
-    config.diloco.update(outer_lr=0.7, outer_momentum=0.5)  # The default momentum of 0.9 overshoots in so few rounds.
+    config.diloco.update(n_workers=WORKERS, min_workers=WORKERS, poll_s=0.2)
     return config
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 PLAIN_SECONDS = 10  # The time between progress lines where there is no terminal.
+BAR_SECONDS = 0.5  # Reading that ends sooner gets no progress bar.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 logger = logging.getLogger("oxjax")
 
@@ -100,21 +101,25 @@ class Meter:
     """Shows how many bytes of text have been read: as a progress bar, or else now and then in the log."""
 
     def __init__(self, label: str) -> None:
-        from tqdm.auto import tqdm
-
         self._label = label
         self._size = self._shown = 0
         self._start = self._last_line = time.monotonic()
-        self._bar = tqdm(desc=label, unit="B", unit_scale=True, leave=False, delay=0.5, disable=not shows_bars())
+        self._bar: Any = None
 
     def add(self, size: int) -> None:
         self._size += size
         if self._size - self._shown < 1 << 20:
             return
-        self._bar.update(self._size - self._shown)
         self._shown = self._size
         now = time.monotonic()
-        if self._bar.disable and now - self._last_line >= PLAIN_SECONDS:
+        if self._bar is not None:
+            self._bar.update(self._size - self._bar.n)
+        elif shows_bars() and now - self._start >= BAR_SECONDS:
+            from tqdm.auto import tqdm
+
+            # tqdm's own delay would not do: a message draws a delayed bar, and closing it then leaves it on the screen.
+            self._bar = tqdm(desc=self._label, initial=self._size, unit="B", unit_scale=True, leave=False)
+        elif now - self._last_line >= PLAIN_SECONDS:
             self._last_line = now
             megabytes = self._size / 1e6
             logger.info("%s %s MB, at %.1f MB/s", self._label, f"{megabytes:,.0f}", megabytes / (now - self._start))
@@ -123,4 +128,5 @@ class Meter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()

@@ -21,7 +21,7 @@ from oxjax.evaluation.perplexity import Evaluation
 from oxjax.files import is_export, saved_steps
 from oxjax.formats.export import export
 from oxjax.formats.hub_sync import Uploads
-from oxjax.formats.load import describe, load_model
+from oxjax.formats.load import describe, read_model
 from oxjax.hub import require_token
 from oxjax.model.sharding import chosen_devices
 from oxjax.reporting import report
@@ -32,7 +32,7 @@ from oxjax.storage.checkpoint import Progress, Writer
 from oxjax.storage.run_folder import RunFolder
 from oxjax.training.loop import Loop
 from oxjax.training.objectives import LossTerm, NextTokenLoss, TermFunction
-from oxjax.training.resume import require_agreement
+from oxjax.training.resume import require_agreement, require_own_repository
 from oxjax.training.schedule import Clock
 from oxjax.training.start import Start, start
 
@@ -45,7 +45,10 @@ class TrainResult:
     workdir: Path
     step: int
     steps_taken: int  # In this call, counting any that a DiLoCo worker skipped. It is 0 for a finished run.
-    validation: Evaluation | None
+    validation: Evaluation | None  # Of the last step.
+    model_step: int  # That of the run's model and its export: the best checkpoint's, if the last is clearly worse.
+    model_loss: float | None  # The validation loss at that step.
+    stopped_early: bool
 
 
 def train(
@@ -90,6 +93,7 @@ def train(
         clock.carry_on_from(progress.seconds)
         uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
         distributed.from_first(lambda: uploads.start(progress if config.checkpoint_repo else None))
+        distributed.from_first(lambda: require_own_repository(config, progress))
         interruption = None
         if begun.step_fn:
             interruption = _run_loop(begun, run, uploads, clock, headless, callbacks)
@@ -98,7 +102,18 @@ def train(
     if interruption:
         raise interruption
     validation = Evaluation(**progress.validation) if progress.validation else None
-    return TrainResult(run.path, progress.step, progress.step - first_step, validation)
+    step, steps_taken = _model_step(run, progress), progress.step - first_step
+    loss = progress.best_loss if step != progress.step else validation.loss if validation else None
+    return TrainResult(run.path, progress.step, steps_taken, validation, step, loss, bool(progress.stopped_before))
+
+
+def _model_step(run: RunFolder, progress: Progress) -> int:
+    """A run that came from the Hub has no checkpoint from before that."""
+    return next((step for step in saved_steps(run.checkpoints) if step == progress.model_step), progress.step)
+
+
+def _export_checkpoint(run: RunFolder, step: int) -> str:
+    return str(export(read_model(str(run.path), step, on_host=True), run.export))
 
 
 def _check_arguments(config: object, callbacks: object, terms: object) -> None:
@@ -142,7 +157,10 @@ def _run_loop(
             except Stopped as stop:
                 stopped = stop
             writer.wait()
-            if not stopped:
+            if not stopped and (best := distributed.from_first(lambda: _model_step(run, progress))) != progress.step:
+                log.info("Exporting the checkpoint of step %d, which has the best validation loss", best)
+                distributed.from_first(lambda: _export_checkpoint(run, best))
+            elif not stopped:
                 model = loop.for_one_process()
                 distributed.from_first(lambda: str(export(model, run.export)))
         reporter.close()
@@ -161,14 +179,17 @@ def _complete(run: RunFolder, progress: Progress, uploads: Uploads) -> None:
     # An export of another step that is newer than the final checkpoint is one that the user packed.
     finished = (run.checkpoints / str(progress.step)).stat().st_mtime
     packed = describe(run.export).step if is_export(run.export) else None
-    if packed is None or (packed != progress.step and run.export.stat().st_mtime < finished):
-        log.info("Exporting the final model, which was missing from %s", run.export)
-        export(load_model(run.path, checkpoint="final"), run.export)
-        packed = progress.step
+    step = _model_step(run, progress)
+    if packed is None or (packed != step and run.export.stat().st_mtime < finished):
+        log.info("Exporting the model of step %d, which was missing from %s", step, run.export)
+        _export_checkpoint(run, step)
+        packed = step
     page = run.path / report.FILE
     if not page.exists() or page.stat().st_mtime < finished:
         write_report(run.path)
-    _upload_last(run, uploads, packed if progress.publishes else None)
+    # If the best checkpoint is not here, the Hub has that model already, and the last one must not replace it.
+    publishes = progress.publishes and progress.model_step in (None, step)
+    _upload_last(run, uploads, (progress.step if packed == step else packed) if publishes else None)
 
 
 def write_report(workdir: Path) -> None:

@@ -35,6 +35,7 @@ def add_commands(commands: Any) -> None:
     add("-u", "--username", metavar="USER", help="your name on the Hub (default: HF_USERNAME, also from .env)")
     add("--dtype", help="the type of the weights: float32, bfloat16 or float16 (default: the run's export.dtype)")
     add("--format", default="hf", help="hf, the layout of transformers, is the default and the only one")
+    add("--force", action="store_true", help="replace another model's export, with its card")
     add("--verify", action="store_true", help="load the result in transformers, and compare (needs the extra `verify`)")
     parser.set_defaults(takes_config=True)
 
@@ -48,6 +49,7 @@ def add_commands(commands: Any) -> None:
     seen("--public", action="store_false", dest="private", help="anyone sees it")
     add("-t", "--token", help="default: HF_TOKEN, also from .env, or the stored login")
     add("-y", "--yes", action="store_true", help="do not ask for confirmation")
+    add("--force", action="store_true", help="replace another model in the repository, with its card")
     add("--create-repo", action="store_true", help="as in oxidizr: a missing repository is always created")
 
 
@@ -75,7 +77,7 @@ def pack(args: argparse.Namespace) -> None:
     target = Path(args.output or (PACKED / repo if user else Path(source, "export"))).expanduser()
     if args.verify:
         verify.require_verifiable(model, history.settings)
-    export.write_export(model, target, history, args.format)
+    export.write_export(model, target, history, args.format, args.force)
     log.info("Packed step %d in %s", model.step, history.settings.dtype)
     if args.verify:
         found = verify.verify(model, target, history.settings)
@@ -118,7 +120,8 @@ def _choose_checkpoint(path: Path) -> str | None:
     run = RunFolder(path)
     if not has_terminal() or not (latest := run.latest()):
         return None
-    steps = files.saved_steps(run.checkpoints)[::-1]
+    default = run.model_step()
+    steps = sorted(files.saved_steps(run.checkpoints), key=lambda step: (step != default, -step))
     best = f"best, validation loss {latest.best_loss or 0:.3f}"
     marks = [(latest.step, "latest"), (latest.total_steps, "final"), (latest.best_step, best)]
     marks += [(step, "cpt") for step in latest.cpt_steps]
@@ -174,7 +177,7 @@ def push(args: argparse.Namespace) -> None:
         return
     log.info("Uploading %s", plan)
     store.create(private)
-    upload_export(store, folder, f"Upload the model at step {step}")
+    upload_export(store, folder, f"Upload the model at step {step}", args.force)
     print(printable(store.address))
 
 

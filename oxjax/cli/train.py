@@ -131,10 +131,16 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
     folder = shlex.quote(str(result.workdir))
     score = result.validation
     line = f"{'Finished' if result.steps_taken else 'This run is already finished,'} at step {result.step:,}"
+    if result.stopped_early:
+        line += ", by early stopping"
     if score:
         line += f": validation loss {score.loss:.3f}"
         line += f", {score.bits_per_byte:.3f} bits per byte" if score.bits_per_byte else ""
-    lines = [line, f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}"]
+    lines = [line]
+    if result.model_step != result.step:
+        best = f"step {result.model_step:,}, with validation loss {result.model_loss:.3f}"
+        lines.append(f"The model and its export are the best checkpoint: {best}. `--checkpoint final` gives the last")
+    lines.append(f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}")
     if not (result.workdir / "tokenizer_config.json").exists():
         lines[-1] += " --tokenizer PATH"
     own = [kind for kind in config.model.extra_kinds if kind not in plugins.PACKAGED]
@@ -145,6 +151,8 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
         instead = " in place of --max-steps" if flag == "--steps" and vars(args)["--max-steps"] else ""
         minutes = result.step != config.train.max_steps and config.train.max_minutes
         longer = f"--max-minutes {2 * minutes:g}" if minutes else None
+        if result.stopped_early:
+            longer = "--config.eval.patience=none"
         lines.append(f"Extend it:  repeat the command with {longer or f'{flag} {2 * result.step}{instead}'}")
         lines.append(f"Redo it:    repeat the command with another --workdir, or delete {folder} first")
     return lines

@@ -25,6 +25,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 
+from oxjax.config.fields import build
 from oxjax.config.schema import DTYPES, DiLoCoConfig
 from oxjax.diloco.records import (
     FILE,
@@ -33,11 +34,14 @@ from oxjax.diloco.records import (
     Arrays,
     BlobCache,
     Claim,
+    Identity,
     InvalidBlob,
     Round,
     T,
     WatchedFile,
+    as_settings,
     encode,
+    in_words,
     listed,
 )
 from oxjax.errors import Cancelled, Changed, Missing, Unreachable, UserError
@@ -46,6 +50,8 @@ from oxjax.storage.store import Store, View
 FOLDERS = ("rounds", "outer", "workers")
 REMINDER_SECONDS = 60
 MAX_RACES = 5  # After losing this many commits in a row, a worker pauses.
+OUTER_FIELDS = ("inner_steps", "outer_momentum", "outer_lr")  # Those that are derived if they are not set.
+FEWEST_ROUNDS, LONGEST_ROUND = 30, 500
 log = logging.getLogger(__name__)
 
 
@@ -73,14 +79,35 @@ def average(deltas: Iterable[Arrays]) -> Arrays:
     return {name: x / count for name, x in total.items()}
 
 
+def settled(cfg: DiLoCoConfig, steps: int, published: Iterable[tuple[str, str]] = ()) -> DiLoCoConfig:
+    """Fills in the outer settings that are not set: as the store has them, or else to suit a run of `steps`.
+
+    Momentum remembers about 1 / (1 − μ) rounds, and overshoots unless those are few of all. So that is held to a
+    fifteenth of the run, which gives plain averaging up to 15 rounds, and the paper's settings from 150.
+    """
+    stored = dict(published)
+    values = dataclasses.asdict(cfg)
+    for name in OUTER_FIELDS:
+        if values[name] is None:
+            values[name] = stored.get(f"diloco.{name}")
+    cfg = build(DiLoCoConfig, values, "diloco.")
+    inner_steps = cfg.inner_steps or min(math.ceil(steps / FEWEST_ROUNDS), LONGEST_ROUND)
+    mu = cfg.outer_momentum
+    if mu is None:
+        mu = round(min(max(1 - 15 / math.ceil(steps / inner_steps), 0), 0.9), 2)
+    lr = cfg.outer_lr or round(max(1 - 0.6 * mu, 0.7), 2)
+    return dataclasses.replace(cfg, inner_steps=inner_steps, outer_momentum=mu, outer_lr=lr)
+
+
 def outer_step(
     cfg: DiLoCoConfig, weights: Arrays, momentum: Mapping[str, np.ndarray], delta: Arrays
 ) -> tuple[Arrays, Arrays]:
     """Returns the new θ and B. An empty momentum counts as zero."""
-    mu = cfg.outer_momentum
+    mu, lr = cfg.outer_momentum, cfg.outer_lr
+    assert mu is not None and lr is not None, "the config has been settled"
     momentum = {name: mu * momentum.get(name, 0) + d for name, d in delta.items()}
     direction = {name: d + mu * momentum[name] for name, d in delta.items()} if cfg.outer_nesterov else momentum
-    return {name: w - cfg.outer_lr * direction[name] for name, w in weights.items()}, momentum
+    return {name: w - lr * direction[name] for name, w in weights.items()}, momentum
 
 
 class Lease:
@@ -98,8 +125,11 @@ class Lease:
     def is_ours(self, view: View) -> bool:
         return self._is_ours(self._file.read(view))
 
-    def renew(self, view: View) -> bool:
-        """Renews or takes the lease if it is time to, and returns whether it has."""
+    def renew(self, view: View, wait_out: bool = False) -> bool:
+        """Renews or takes the lease if it is time to, and returns whether it has.
+
+        With `wait_out`, it takes none that may be live, even one with its own worker's id.
+        """
         cfg, claim, before = self._cfg, self._file.read(view), self._seen
         if claim != before:
             self._seen, self._since = claim, time.monotonic()
@@ -113,14 +143,14 @@ class Lease:
         else:
             # A restarted worker need not wait out its own former self.
             entitled = self._starting and (cfg.force_leader or (claim and claim.worker == cfg.worker_id))
-            due = cfg.is_leader and (claim is None or bool(entitled) or age >= cfg.lease_ttl_s)
+            due = cfg.is_leader and (claim is None or bool(entitled and not wait_out) or age >= cfg.lease_ttl_s)
         if due:
             self._ours = dataclasses.replace(self._ours, beat=self._ours.beat + 1)
             view.store.commit({LEASE: encode(self._ours)}, message=f"Worker {cfg.worker_id} leads", parent=view)
             self._seen, self._since = self._ours, time.monotonic()
             if not self._is_ours(claim):
                 log.info("This worker leads%s", f", in place of worker {claim.worker}" if claim else "")
-        self._starting = False
+        self._starting &= wait_out and not due and not self.renewed_by_another
         return due
 
     def release(self, view: View) -> None:
@@ -154,7 +184,7 @@ class CoordinatorState:
         self.store, self.cfg, self.cancel = store, cfg, cancel
         self.lease = Lease(cfg)
         self.total_steps: int = settings["steps"]
-        self.settings = tuple((name, json.dumps(value)) for name, value in settings.items())
+        self.settings = as_settings(settings)
         self.newest: Round | None = None  # The last valid one that was seen.
         self.resetting = False  # While it is set, the store may hold another run.
         self._file = WatchedFile(RUN, Round)
@@ -174,7 +204,10 @@ class CoordinatorState:
         theirs = dict(found.settings)
         if theirs.get("steps") == str(found.step) and found.step < self.total_steps:  # A finished run may be extended.
             del theirs["steps"]
-        return "; ".join(f"{k}={theirs[k][:70]}, not {v}" for k, v in self.settings if theirs.get(k, v) != v)
+        return in_words(theirs, self.settings)
+
+    def settled(self, now: Round) -> DiLoCoConfig:
+        return settled(self.cfg, self.total_steps, now.settings)
 
     def current(self, view: View, ours: Collection[str] = ()) -> Round:
         """If the record is lost, the last one seen still holds unless there are later weights, `ours` aside."""
@@ -193,7 +226,8 @@ class CoordinatorState:
             if not self.resetting:
                 self.newest = found or self.newest
             finished = self.cancel.is_set() or (self.newest and self.newest.step >= self.total_steps)
-            return self.store.view() if not finished and self.lease.renew(view) else view
+            renewed = not finished and self.lease.renew(view, wait_out=self.resetting and RUN in view.files)
+            return self.store.view() if renewed else view
 
     def until(self, attempt: Callable[[View], T]) -> T:
         return self.retry(lambda: attempt(self.refresh()))
@@ -239,7 +273,8 @@ class Leader:
 
     def begin(self, weights: Arrays, step: int, bag_size: int) -> None:
         name = self._blobs.pack("rounds/0/weights", weights)
-        self._publish(self._round(0, step, bag_size, name), [name], lambda view: RUN not in view.files)
+        cfg = settled(self._cfg, self._coordinator.total_steps - step)
+        self._publish(self._round(cfg, None, step, bag_size, name), [name], lambda view: RUN not in view.files)
 
     def repair(self, view: View, now: Round) -> None:
         """Puts back what others need of this round, if it was lost or overwritten."""
@@ -248,11 +283,11 @@ class Leader:
             self._store.commit({RUN: encode(now)}, message=f"Restore round {now.number}", parent=view)
         if not self._blobs.holds(view, now.weights):
             log.warning("The weights of round %d were missing or damaged, and are sent again", now.number)
-            self._blobs.send(now.weights)
+            self._blobs.send([now.weights])
 
     def close(self, view: View, now: Round, weights: Arrays, step: int, bag_size: int) -> None:
         """Ends the round `now`, whose θ is `weights`, or raises `Waiting`."""
-        cfg, number = self._cfg, now.number + 1
+        cfg, number = self._coordinator.settled(now), now.number + 1
         deltas = self._choose(view, now, weights)
         mean = average(self._blobs.load(view, name, weights, DTYPES) for name in deltas.values())
         before = self._momentum(view, now, weights)
@@ -262,7 +297,7 @@ class Leader:
 
         names = [self._blobs.pack(f"rounds/{number}/weights", weights)]
         self._momenta = {now.weights: before, names[0]: momentum}
-        new = self._round(number, step, bag_size, names[0], momentum=now.momentum, workers=tuple(deltas))
+        new = self._round(cfg, now, step, bag_size, names[0], momentum=now.momentum, workers=tuple(deltas))
         if cfg.outer_momentum and number % cfg.outer_state_rounds == 0:
             names.append(self._blobs.pack(f"outer/{number}", momentum))
             new = dataclasses.replace(new, momentum=names[1])
@@ -274,8 +309,14 @@ class Leader:
         self._publish(new, names, lambda view: self._coordinator.current(view, names) == now)
         del self._momenta[now.weights]
 
-    def _round(self, number: int, step: int, bag_size: int, weights: str, **more: Any) -> Round:
-        more |= {"leader": self._cfg.worker_id, "settings": self._coordinator.settings}
+    def _round(
+        self, cfg: DiLoCoConfig, last: Round | None, step: int, bag_size: int, weights: str, **more: Any
+    ) -> Round:
+        settings = dict(self._coordinator.settings)
+        settings |= as_settings({f"diloco.{name}": getattr(cfg, name) for name in OUTER_FIELDS})
+        settings["id"] = dict(last.settings if last else ()).get("id", uuid.uuid4().hex)  # For all workers' exports.
+        more |= {"leader": cfg.worker_id, "settings": tuple(settings.items())}
+        number = last.number + 1 if last else 0
         return Round(number=number, step=step, bag_size=bag_size, weights=weights, **more)
 
     def _choose(self, view: View, now: Round, like: Arrays) -> dict[int, str]:
@@ -313,7 +354,7 @@ class Leader:
         return {worker: name for worker, (name, size) in usable.items() if size <= limit}
 
     def _momentum(self, view: View, now: Round, like: Arrays) -> Arrays:
-        if now.weights in self._momenta or now.number == 0 or not self._cfg.outer_momentum:
+        if now.weights in self._momenta or now.number == 0 or not self._coordinator.settled(now).outer_momentum:
             return self._momenta.get(now.weights, {})
         try:
             if now.momentum is None:
@@ -327,20 +368,23 @@ class Leader:
         return momentum
 
     def _publish(self, new: Round, names: list[str], follows: Callable[[View], bool]) -> None:
-        """The large files go first, under names of their own. The small commit that adopts them is the fence."""
-        for name in names:
-            self._blobs.send(name)
+        """Publishes a round with its large files in one commit, which is the fence, since the Hub limits commits.
+
+        If that loses a race, the large files go by themselves, so that the next try is too short to lose many more.
+        """
         recent = [f"rounds/{number}" for number in range(max(0, new.number - self._cfg.keep_rounds + 1), new.number)]
-        for _ in range(MAX_RACES):
+        for attempt in range(MAX_RACES):
             view = self._store.view()
-            if not (
-                self._coordinator.lease.is_ours(view) and follows(view) and all(name in view.files for name in names)
-            ):
+            if not (self._coordinator.lease.is_ours(view) and follows(view)):
                 break
+            missing = [name for name in names if not self._blobs.holds(view, name)]
+            if missing and attempt:
+                self._blobs.send(missing)
+                continue
             kept = {new.weights, new.momentum, *(view.under(*recent, "workers") if new.number else ())}
             old = set(view.under(*FOLDERS)) - kept
             try:
-                return self._store.commit({RUN: encode(new)}, old, message=f"Round {new.number}", parent=view)
+                return self._blobs.send(missing, old, new, parent=view)
             except Changed:  # Usually by a delta or a renewal of the lease.
                 continue
         raise Changed(f"{self._store.name} changed before round {new.number} could be published")
@@ -353,10 +397,20 @@ class Member:
     weights: Arrays  # Its θ.
 
     def __init__(
-        self, store: Store, cfg: DiLoCoConfig, settings: Mapping[str, Any], scratch: Path, cancel: threading.Event
+        self,
+        store: Store,
+        cfg: DiLoCoConfig,
+        settings: Mapping[str, Any],
+        identity: Identity,
+        scratch: Path,
+        cancel: threading.Event,
     ) -> None:
+        """All workers must share `settings`. `identity` is this worker's own."""
         self.cfg, self.store = cfg, store
+        self._identity, self._identity_name = identity, f"workers/{cfg.worker_id}.json"
+        self._stored_identity = WatchedFile(self._identity_name, Identity)
         self.coordinator = CoordinatorState(store, cfg, settings, cancel)
+        self._first_round: Round | None = None  # As found by a worker that is to clear the store.
         self._blobs = BlobCache(store, scratch)
         self._leader = Leader(self.coordinator, self._blobs)
 
@@ -373,7 +427,9 @@ class Member:
             if coordinator.resetting:
                 self._reset(view, ours)
             elif RUN in view.files or coordinator.newest:
-                return self._enter(view, coordinator.current(view))
+                now = coordinator.current(view)
+                self._register(view, now, fresh)
+                return self._enter(view, now)
             elif not fresh:
                 raise UserError(
                     f"{self.store.name} holds no run, and this worker has been part of one: check the store's name, "
@@ -389,14 +445,41 @@ class Member:
         threading.Thread(target=coordinator.watch, daemon=True).start()
         coordinator.until(attempt)
 
+    def _register(self, view: View, now: Round, fresh: bool) -> None:
+        """A new run folder may take a worker's place, if it is the same experiment, as on a new machine."""
+        theirs, worker = self._stored_identity.read(view), self.cfg.worker_id
+        advice = "name another store for another run"
+        if not fresh:
+            self._require_own_place(view)
+        elif theirs and (differences := in_words(dict(theirs.settings), self._identity.settings)):
+            raise UserError(f"{self.store.name} holds a run whose worker {worker} has {differences}: {advice}")
+        elif not theirs and dict(now.settings).get("steps") == str(now.step):
+            raise UserError(f"{self.store.name} holds a finished run, in which this worker took no part: {advice}")
+        if theirs != self._identity:
+            self.store.commit({self._identity_name: encode(self._identity)}, message=f"Worker {worker} joins")
+
+    def _require_own_place(self, view: View) -> None:
+        theirs = self._stored_identity.read(view)
+        if theirs and theirs.run_id != self._identity.run_id:
+            raise UserError(
+                f"another run folder has joined {self.store.name} as worker {self.cfg.worker_id}: give each worker its "
+                "own diloco.worker_id, and each run its own store"
+            )
+
     def _reset(self, view: View, ours: str) -> None:
         """All workers may have been given the flag, so one that finds the new run under way joins it."""
         coordinator, found = self.coordinator, self.coordinator.published(view)
-        if RUN in view.files and coordinator.lease.renewed_by_another and not coordinator.lease.is_ours(view):
-            log.warning("diloco.reset_support is not applied, since another leader is at work")
-        elif RUN in view.files and not (found and found.weights == ours and not coordinator.differences(found)):
+        theirs = self._stored_identity.read(view)
+        same = found if found and not coordinator.differences(found) else None
+        self._first_round = self._first_round or found
+        advanced = found and self._first_round and found.number > self._first_round.number
+        if RUN in view.files and (advanced or coordinator.lease.renewed_by_another):
+            log.warning("diloco.reset_support is not applied, since the run in the store is live")
+        elif same and same.step < coordinator.total_steps and theirs and theirs.settings == self._identity.settings:
+            log.warning("diloco.reset_support is not applied to this worker's own run: use a new store to start over")
+        elif RUN in view.files and not (same and same.weights == ours and not theirs):
             if not coordinator.lease.is_ours(view):
-                raise Waiting(f"the store to be cleared by {coordinator.lease.describe()}")
+                raise Waiting(f"the store to be cleared by {coordinator.lease.describe()}, or for its lease to run out")
             log.info("Clearing %s", self.store.name)
             self._leader.reset(view)
         coordinator.resetting = False
@@ -407,12 +490,13 @@ class Member:
         name = self._blobs.pack(now.deltas_of(self.cfg.worker_id), delta(start, end, self.cfg.delta_dtype))
 
         def attempt(view: View) -> None:
+            self._require_own_place(view)
             if (newest := coordinator.current(view)).weights != now.weights:
                 return self._enter(view, newest)
             if leading := coordinator.lease.is_ours(view):
                 self._leader.repair(view, now)
             if not self._blobs.holds(view, name):  # The leader sends its own too, for a successor.
-                self._blobs.send(name)
+                self._blobs.send([name])
                 raise Changed("this worker's delta does not stay in it")
             if not leading:
                 raise Waiting(f"round {now.number} to be closed by {coordinator.lease.describe()}")
@@ -441,7 +525,7 @@ class Member:
     def save_snapshot(self, arrays: Arrays) -> None:
         folder = f"workers/{self.cfg.worker_id}"
         try:
-            self._blobs.send(self._blobs.pack(f"{folder}/{self.round.step}", arrays), replacing=[folder])
+            self._blobs.send([self._blobs.pack(f"{folder}/{self.round.step}", arrays)], delete=[folder])
         except (Missing, Unreachable) as error:
             log.warning("This round's snapshot is skipped: %s", error)
 

@@ -1,4 +1,4 @@
-"""The files in the store: two JSON records, for the newest round and the lease, and blobs of arrays.
+"""The files in the store: JSON records, for the newest round, the lease and each worker, and blobs of arrays.
 
 A blob is a safetensors file that is named for its checksum. Those of other workers are verified before they are used.
 """
@@ -9,7 +9,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Generic, TypeVar
@@ -61,7 +61,24 @@ class Claim:
     beat: Natural = 0
 
 
-def encode(record: Round | Claim) -> bytes:
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Who a worker is. Workers may differ in these settings, but each keeps its own."""
+
+    run_id: str
+    settings: tuple[tuple[Text, Text], ...]
+
+
+def as_settings(values: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    return tuple((name, json.dumps(value)) for name, value in values.items())
+
+
+def in_words(theirs: Mapping[str, str], ours: Iterable[tuple[str, str]]) -> str:
+    """Lists the settings that both have and that differ."""
+    return "; ".join(f"{name}={theirs[name][:70]}, not {x}" for name, x in ours if theirs.get(name, x) != x)
+
+
+def encode(record: Round | Claim | Identity) -> bytes:
     return json.dumps({"format_version": VERSION, **dataclasses.asdict(record)}).encode()
 
 
@@ -128,10 +145,15 @@ class BlobCache:
     def holds(self, view: View, name: str) -> bool:
         return name in view.files and view.files[name].version == self._verified.get(name)
 
-    def send(self, name: str, replacing: Collection[str] = ()) -> None:
-        self.store.commit({name: self._copy(name)}, replacing, message=f"Add {PurePosixPath(name).parent}")
-        if entry := self.store.view().files.get(name):
-            self._verified[name] = entry.version
+    def send(
+        self, names: Sequence[str], delete: Collection[str] = (), new: Round | None = None, parent: View | None = None
+    ) -> None:
+        """Makes one commit, which also publishes the round `new` if it is given."""
+        add: dict[str, Path | bytes] = {name: self._copy(name) for name in names}
+        message = f"Round {new.number}" if new else f"Add {PurePosixPath(names[0]).parent}"
+        self.store.commit(add | {RUN: encode(new)} if new else add, delete, message=message, parent=parent)
+        stored = self.store.view().files
+        self._verified |= {name: stored[name].version for name in names if name in stored}
 
     def load(self, view: View, name: str, like: Mapping[str, Any], dtypes: Collection[str] = ()) -> Arrays:
         """Returns finite arrays with the names, shapes and types (or any of `dtypes`) of `like`, or raises."""

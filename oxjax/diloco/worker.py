@@ -5,6 +5,7 @@
 
 import dataclasses
 import logging
+import math
 import shutil
 import threading
 import uuid
@@ -20,12 +21,13 @@ import safetensors.numpy
 from oxjax.config.fields import SHARED, fields_with
 from oxjax.config.load import values_of
 from oxjax.config.schema import Config, DiLoCoConfig
-from oxjax.diloco.protocol import Arrays, Member
-from oxjax.diloco.records import checksum_of
+from oxjax.diloco.protocol import OUTER_FIELDS, Arrays, Member
+from oxjax.diloco.records import Identity, as_settings, checksum_of
 from oxjax.errors import UserError
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import checksums
 from oxjax.storage.store import FolderStore, HubStore, Store
+from oxjax.training.identity import BATCH, recipe_fields
 from oxjax.training.loop import Loop
 from oxjax.training.schedule import leave_bags, phases
 from oxjax.training.step import TrainState, from_named, named
@@ -33,6 +35,7 @@ from oxjax.training.step import TrainState, from_named, named
 SCRATCH = ".diloco"  # A folder in the run folder.
 CURSOR = ("step", "rows", "tokens", "bag_size")  # The fields of `Progress` that a snapshot holds.
 RETRY_SECONDS, RETRY_SECONDS_AT_EXIT = 60, 5  # After the first, a worker says that it is waiting, and tries again.
+HUB_COMMITS_PER_HOUR = 128  # The limit that the Hub's users report. It is not documented.
 log = logging.getLogger(__name__)
 
 
@@ -44,6 +47,7 @@ class Worker(Loop):
     """`progress.extra["diloco"]` holds the θ that its round started from, and the step at which its ramp began."""
 
     member: Member
+    inner_steps: int
     round_end: int
 
     @property
@@ -54,7 +58,7 @@ class Worker(Loop):
         """Trains to the end of the run, and leaves the final θ in the state and in a checkpoint."""
         scratch, cancel = self.workdir / SCRATCH, threading.Event()
         store = _open_store(self.cfg, RETRY_SECONDS, cancel)
-        self.member = Member(store, self.cfg, self._shared_settings(), scratch, cancel)
+        self.member = Member(store, self.cfg, self._shared_settings(), self._identity(), scratch, cancel)
         if distributed.is_first():  # What a crash left there may be incomplete.
             shutil.rmtree(scratch, ignore_errors=True)
         try:
@@ -87,16 +91,26 @@ class Worker(Loop):
     def _shared_settings(self) -> dict[str, Any]:
         settings = {"steps": self.progress.total_steps, "tokenizer": self.progress.tokenizer_sha256}
         shared = set(fields_with(Config, SHARED))
+        shared -= {f"diloco.{name}" for name in OUTER_FIELDS if getattr(self.cfg, name) is None}
         settings |= {name: value for name, value in values_of(self.plan.config).items() if name in shared}
         if self.state.frozen:  # They are never exchanged, so every worker must begin with the same ones.
             settings["a checksum of the frozen weights"] = sum(checksums(self.state.frozen).values())
         return settings
 
+    def _identity(self) -> Identity:
+        """The batch size is left out, since a worker may come back on other hardware."""
+        progress, values = self.progress, values_of(self.plan.config)
+        settings = {name: values[name] for name in ("train.seed", "optim.name", *recipe_fields()) if name not in BATCH}
+        settings["a checksum of the data"] = progress.data_fingerprint[:16]
+        settings["init.path"] = values["init.path"] and Path(values["init.path"]).name
+        return Identity(run_id=progress.run_id, settings=as_settings(settings))
+
     def _run_rounds(self) -> None:
-        progress = self.progress
+        progress, paced = self.progress, False
         self._join()
         while (start := self._adopt()) < progress.total_steps:
-            self.round_end = min(start + self.cfg.inner_steps, progress.total_steps)
+            self.round_end = min(start + self.inner_steps, progress.total_steps)
+            began, first_step = self.clock.seconds, progress.step
             try:
                 if self.round_end == progress.total_steps:  # The last step cannot be saved until θ has come.
                     self.advance(self.round_end - 1)
@@ -107,12 +121,22 @@ class Worker(Loop):
                 self._wait(self.member.catch_up)
             else:
                 self._exchange()
+                if self.cfg.on_hub and first_step == start and not paced:
+                    paced = True
+                    check_pace(self.cfg, self.inner_steps, self.clock.seconds - began, progress.total_steps - start)
 
     def _join(self) -> None:
         progress = self.progress
         weights: Any = distributed.gathered(self.state.trainable)
         bag_size = phases(self.plan.config.tst, progress)[0].bag_size if progress.step == 0 else progress.bag_size
         self._wait(lambda: self.member.join(weights, progress.step, bag_size, fresh="diloco" not in progress.extra))
+
+        def announce() -> int:
+            cfg = self.member.coordinator.settled(self.member.round)
+            log.info("DiLoCo has %s", ", ".join(f"{name}={getattr(cfg, name)}" for name in OUTER_FIELDS))
+            return cfg.inner_steps or 0
+
+        self.inner_steps = distributed.from_first(announce)
 
     def _exchange(self) -> None:
         member, progress = self.member, self.progress
@@ -151,6 +175,7 @@ class Worker(Loop):
         progress.validation = None
         progress.publishes = now["leader"] == cfg.worker_id
         progress.extra["diloco"] = {"round": number, "weights": now["weights"], "ramp": ramp}
+        progress.model_id = dict(now["settings"]).get("id", "")
         if number:
             if took_part and cfg.worker_id not in now["workers"]:
                 log.warning("Step %d: this worker's delta was not used. The leader's log says why", step)
@@ -169,7 +194,7 @@ class Worker(Loop):
         def due(rounds: int) -> bool:
             return rounds > 0 and number % rounds == 0 and not last
 
-        if last or (every and step // every > (step - cfg.inner_steps) // every):
+        if last or (every and step // every > (step - self.inner_steps) // every):
             self.validate()
         if last or (leads and due(cfg.sample_every_rounds)):
             self.sample()
@@ -238,6 +263,20 @@ class Worker(Loop):
             self.save_if_new()
             raise
         return future.result()
+
+
+def check_pace(cfg: DiLoCoConfig, inner_steps: int, round_seconds: float, steps_left: int) -> None:
+    """Warns if rounds this short will pass the Hub's limit on commits, at which the workers have to wait."""
+    snapshots = cfg.n_workers / cfg.opt_snapshot_rounds if cfg.opt_snapshot_rounds else 0
+    per_round, renewals = cfg.n_workers + 1 + snapshots, 3600 / cfg.lease_beat_s
+    per_hour = per_round * min(3600 / round_seconds, steps_left / inner_steps) + renewals
+    if per_hour > HUB_COMMITS_PER_HOUR:
+        enough = inner_steps * (per_hour - renewals) / max(1, HUB_COMMITS_PER_HOUR - renewals)
+        log.warning(
+            "At this pace the workers make %.0f commits in an hour, and will wait at the Hub's limit of about %d. "
+            "A run with diloco.inner_steps=%d or more would not",
+            *(per_hour, HUB_COMMITS_PER_HOUR, math.ceil(enough)),
+        )
 
 
 def _without_weights(state: TrainState) -> dict[str, Any]:

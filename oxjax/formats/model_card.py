@@ -4,6 +4,7 @@ The history is read from the run, or else from the `training_meta.json` of an ea
 local path is kept. Names that users chose are escaped, so that they stay text in Markdown and in YAML.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -14,12 +15,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Self
 
+import numpy as np
 import yaml
 
 from oxjax import files
 from oxjax.config import plugins
 from oxjax.config.fields import Natural, RepoId, build
-from oxjax.config.load import map_paths
+from oxjax.config.load import map_paths, updated
 from oxjax.config.schema import Config, ExportConfig
 from oxjax.console import printable
 from oxjax.errors import UserError
@@ -29,6 +31,7 @@ from oxjax.model import costs
 from oxjax.model.registry import create
 from oxjax.model.trained import TrainedModel
 from oxjax.reporting.chart import standalone_svg
+from oxjax.storage.checkpoint import Damaged
 from oxjax.storage.metrics import read_records, thinned
 from oxjax.storage.run_folder import RunFolder
 from oxjax.version import __version__
@@ -59,10 +62,12 @@ class Results:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
+    model_id: str = ""  # The id of the run that trained the model, or else a checksum of its weights.
     settings: ExportConfig = field(default_factory=ExportConfig)
     repo: RepoId | None = None  # Where it is meant to be published.
     datasets: tuple[str, ...] = ()  # The Hub ids among its data.
     recipe: Config | None = None  # Only the sections in RECIPE mean anything.
+    changes: tuple[tuple[Natural, str, str, str], ...] = ()  # After this step, this field went from this to this.
     results: Results = field(default_factory=Results)
 
     def with_settings(self, changes: Mapping[str, Any]) -> Self:
@@ -81,7 +86,32 @@ def history_of(model: TrainedModel) -> History:
         return _of_run(RunFolder(model.run), model.step)
     if model.run:
         log.warning("The run %s is gone, so the export has neither its settings nor its results", model.run)
-    return read_history(model.source) if model.source else History()
+    history = read_history(model.source) if model.source else History()
+    known = model_id(files.json_in(model.source)) if model.source else None
+    return dataclasses.replace(history, model_id=known or _checksum(model))
+
+
+def _checksum(model: TrainedModel) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(model.params):
+        digest.update(np.ascontiguousarray(model.params[name], np.float32).data)
+    return digest.hexdigest()[:32]
+
+
+def model_id(config: Mapping[str, Any]) -> str | None:
+    """Reads an export's config. Once transformers has saved it again, it may hold any weights."""
+    record = config.get("oxjax")
+    found = record.get("model_id") if isinstance(record, dict) and "transformers_version" not in config else None
+    return found if isinstance(found, str) else None
+
+
+def is_export_of(folder: Path, model: TrainedModel, history: History) -> bool:
+    """Returns whether the export in `folder` is this model's, or that of another checkpoint of its run."""
+    config = files.json_in(folder)
+    if model_id(config) or not model.run or "transformers_version" in config:
+        return model_id(config) == history.model_id
+    theirs = read_history(folder).results  # The first release stored no id, but no two runs have the same losses.
+    return bool(theirs.curve) and _results(RunFolder(model.run).metrics_file, theirs.step).curve == theirs.curve
 
 
 def read_history(export: Path) -> History:
@@ -98,14 +128,20 @@ def read_history(export: Path) -> History:
 
 
 def _of_run(run: RunFolder, step: int) -> History:
-    config = run.config()
+    latest = None
+    with contextlib.suppress(Damaged):
+        latest = run.latest()
+    changes = latest.changes if latest else ()
+    config = updated(run.config(), {name: old for at, name, old, _ in reversed(changes) if at >= step})
     name = config.export.model_name or (config.hub.repo or run.path.resolve().name).rpartition("/")[2]
     sources = (HUB_ID.fullmatch(path) for path in config.data.paths)  # A run's own paths are absolute.
     return History(
+        model_id=(latest and latest.model_id) or run.run_id() or "",
         settings=dataclasses.replace(config.export, model_name=name if name.strip() and name.isprintable() else None),
         repo=config.hub.repo,
         datasets=tuple(dict.fromkeys(source["path"] for source in sources if source)),
         recipe=map_paths(config, _last_part),
+        changes=tuple((at, name, json.dumps(old), json.dumps(new)) for at, name, old, new in changes if at < step),
         results=_results(run.metrics_file, step),
     )
 
@@ -148,6 +184,12 @@ def contents(model: TrainedModel, history: History, config: dict[str, Any], has_
     ]
     if history.recipe:
         sections += ["## Training", _table(_training(history.recipe, results, model.step))]
+        if history.changes:
+            lines = (_escaped("After step {:,}, {} went from {} to {}".format(*change)) for change in history.changes)
+            sections += [
+                "Those are the last settings. These changed during the run:",
+                "\n".join(f"- {x}" for x in lines),
+            ]
         if settings.write_training_meta:
             sections.append(f"`{META}` has the whole recipe.")
     drawn = {}

@@ -49,11 +49,23 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
+    kept_steps: Sequence[
+        int
+    ] = ()  # Other checkpoints that stay, such as the final one of a run before it was extended.
+    model_step: int | None = None  # In a finished run whose model is its best checkpoint and not its last: that step.
+    plateau_loss: float | None = None  # The validation loss that early stopping last counted as an improvement.
+    plateau: int = 0  # The validations since then.
+    stopped_before: int | None = None  # After early stopping: the step at which the run would have ended.
+    second_warmup: Sequence[float] = ()  # In an extended run: the step and the schedule's factor from which it rises.
     inherited: dict[str, Any] = field(default_factory=dict)  # The origin's `TrainedModel.conventions`.
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
+    model_id: str = ""  # Marks its exports in place of that, since DiLoCo's workers train one model.
     publishes: bool = True  # With `hub.push`, the final model is this run's to upload. Of DiLoCo's workers, one's is.
     loss_terms: Sequence[str] = ()  # The names of those that `train` was given.
     preset: str | None = None  # The one that the run began with. It is "" for none, and None if it was not recorded.
+    source: dict[str, Any] = field(default_factory=dict)  # Where its config came from: see `training.identity`.
+    settings: dict[str, Any] = field(default_factory=dict)  # The recipe and the length at this step, by dotted name.
+    changes: Sequence[Sequence[Any]] = ()  # Each change to those: its step, the field, the old value and the new one.
     extra: dict[str, Any] = field(default_factory=dict)  # The state of a subclass of the loop, such as DiLoCo's worker.
 
 
@@ -188,7 +200,8 @@ class Writer:
         if last is None or not self._keep or not distributed.is_first():
             return
         steps = [step for step in saved_steps(self._folder) if step != last.total_steps]
-        for step in set(steps[: -self._keep]) - {last.step, last.best_step, *last.cpt_steps, *self._in_use()}:
+        named = {last.step, last.best_step, *last.cpt_steps, *last.kept_steps, *self._in_use()}
+        for step in set(steps[: -self._keep]) - named:
             shutil.rmtree(self._folder / str(step), ignore_errors=True)
 
     def _failure(self, step: int, error: Exception) -> UserError:

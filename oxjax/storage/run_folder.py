@@ -109,6 +109,14 @@ class RunFolder:
         steps = saved_steps(self.checkpoints)
         return checkpoint.read_progress(self.checkpoints, steps[-1]) if steps else None
 
+    def model_step(self) -> int | None:
+        """Returns the step of the run's model: the latest, unless the run has finished with a better one on disk."""
+        steps = saved_steps(self.checkpoints)
+        with contextlib.suppress(checkpoint.Damaged):  # Its export may still be whole.
+            if (latest := self.latest()) and latest.model_step in steps:
+                return latest.model_step
+        return max(steps, default=None)
+
     def find(self, which: str) -> checkpoint.Progress:
         """Returns a checkpoint's record. `which` is "latest", "best", "final", "cpt" or a step."""
         steps = saved_steps(self.checkpoints)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import shlex
 import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,10 +29,11 @@ from oxjax.runtime import distributed
 from oxjax.storage import checkpoint
 from oxjax.training.objectives import TERM_PREFIX, Metrics, Objective
 from oxjax.training.plan import Plan, Step
-from oxjax.training.schedule import Clock, decay_start, learning_rate_factor, leave_bags, phase_of, phases
+from oxjax.training.schedule import Clock, decay_start, leave_bags, next_step, phases
 from oxjax.training.step import TrainState, batch_sharding, named
 
 MAX_BAD_STEPS = 10
+CLEARLY_WORSE = 1.02  # A final validation loss above this multiple of the best makes the best the run's model.
 log = logging.getLogger(__name__)
 
 
@@ -99,7 +101,7 @@ class Loop:
             self.uploads.model(self.trained())
 
     def learning_rate_factor(self) -> float:
-        return learning_rate_factor(self.plan.config.schedule, self.progress.step, self.progress.total_steps)
+        return next_step(self.plan.config.schedule, self.progress)[0]
 
     def check_stop(self) -> None:
         """If any process has been asked to stop, all of them save this step and raise `Stopped`."""
@@ -140,17 +142,25 @@ class Loop:
         if self.progress.step != self.saved_step and not self.bad_steps:
             self.save()
 
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
+        """A bad token or a file that has gone must not cost the steps so far, so all processes save before failing."""
+        try:
+            batch = next(batches)
+        except Exception:
+            distributed.numbers(1)
+            self.save_if_new()
+            raise
+        if (failed := distributed.numbers(0)).any():
+            self.save_if_new()
+            raise UserError(f"process {failed.argmax()} could not read its data: see its log")
+        return batch
+
     def _step(self, batches: Iterator[Batch]) -> None:
         plan, config, progress = self.plan, self.plan.config, self.progress
         started = time.perf_counter()
-        try:
-            batch = next(batches)
-        except UserError:  # A bad token deep in a large file should not cost the steps made so far.
-            if jax.process_count() == 1:  # Other processes would be in the step already.
-                self.save_if_new()
-            raise
+        batch = self._next_batch(batches)
         factor = self.learning_rate_factor()
-        phase = phase_of(config.schedule, progress.step, progress.total_steps)
+        _, phase = next_step(config.schedule, progress)
         was_decaying = self._decaying
         self.state, arrays = self.step_fn.result()(self.state, batch, factor)
         arrays = jax.device_get(arrays)
@@ -162,7 +172,7 @@ class Loop:
         progress.step += 1
         progress.rows += sequences
         progress.tokens += sequences * config.train.seq_len
-        progress.validation = None
+        progress.validation = progress.model_step = None
         if config.train.max_minutes:
             self._fit_length(60 * config.train.max_minutes)
         if config.checkpoint.cpt and self._decaying and not was_decaying:
@@ -179,9 +189,11 @@ class Loop:
         ruined = progress.step == progress.total_steps and self.bad_steps and not math.isfinite(metrics["loss"])
         if ruined or self.bad_steps == MAX_BAD_STEPS:
             kept = f"the checkpoint of step {self.saved_step} is intact" if self.saved_step else "nothing was saved yet"
+            own = shlex.join(["oxjax", "train", str(self.workdir)])
+            again = f"run `{own}`" if self.saved_step else "repeat the command"
             raise UserError(
-                f"{self.bad_steps} steps in a row were not finite, and {kept}: repeat the command with lower learning "
-                "rates (--config.optim.adamw_lr and muon_lr), a longer warm-up, or --dtype float32"
+                f"{self.bad_steps} steps in a row were not finite, and {kept}: {again} with a lower --lr, a longer "
+                "warm-up, or --dtype float32"
             )
 
     @property
@@ -245,7 +257,12 @@ class Loop:
 
     def validate(self) -> None:
         progress = self.progress
-        result, terms = self._score(self._validation_size)
+        try:
+            result, terms = self._score(self._validation_size)
+        except Exception:
+            if jax.process_count() == 1:  # Other processes would be waiting in the validation's collectives.
+                self.save_if_new()
+            raise
         if result is None:
             return
         progress.validation = asdict(result)
@@ -253,6 +270,23 @@ class Loop:
             progress.best_step, progress.best_loss = progress.step, result.loss
         values = progress.validation | {name: terms[name] / result.tokens for name in sorted(terms)}
         self.reporter.record({"step": progress.step} | {f"val_{name}": x for name, x in values.items()})
+        self._stop_on_a_plateau(result.loss)
+        if progress.step == progress.total_steps and progress.best_loss is not None:
+            good_enough = progress.best_loss * (1 if progress.stopped_before else CLEARLY_WORSE)
+            progress.model_step = None if result.loss <= good_enough else progress.best_step
+
+    def _stop_on_a_plateau(self, loss: float) -> None:
+        """Early stopping. Validation reads single tokens, so it says nothing of a model that still reads bags."""
+        cfg, progress = self.plan.config.eval, self.progress
+        if progress.bag_size > 1:
+            return
+        if loss < (math.inf if progress.plateau_loss is None else progress.plateau_loss - cfg.min_delta):
+            progress.plateau_loss, progress.plateau = loss, 0
+        else:
+            progress.plateau += 1
+        if cfg.patience and progress.plateau >= cfg.patience and progress.step < progress.total_steps:
+            log.info("Step %d: stopping early, after %d validations without improvement", progress.step, cfg.patience)
+            progress.stopped_before, progress.total_steps = progress.total_steps, progress.step
 
     def sample(self) -> None:
         cfg = self.plan.config.sample

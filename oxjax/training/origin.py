@@ -1,24 +1,31 @@
 """The origin of a new run: the model that `init.path` names, and what the run takes over from it."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from oxjax.config.fields import DATA_ORDER, fields_with
-from oxjax.config.load import differences
+from oxjax.config.load import differences, set_by_user, updated
 from oxjax.config.model import ModelConfig
 from oxjax.config.schema import Config, InitConfig
 from oxjax.config_loader import resolve_model
 from oxjax.data.corpus import Corpus
 from oxjax.errors import UserError
+from oxjax.files import is_run
 from oxjax.formats.load import describe_model, has_tokenizer, read_model
+from oxjax.model.decoder import Model
 from oxjax.model.params import trainable_weights
 from oxjax.model.trained import TrainedModel
 from oxjax.storage.checkpoint import Progress
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.tensors import folder_of
 from oxjax.training.plan import Plan
+from oxjax.training.schedule import second_warmup
 
-MAX_FINE_TUNING_LR = 1e-3  # A higher learning rate on a pretrained model gets a warning.
+FINE_TUNING_LR, FINE_TUNING_WIDTH = 1e-4, 500  # AdamW's default on trained weights, and the width it falls from.
+MAX_FINE_TUNING_LR = 1e-3  # A user who sets a higher learning rate for a pretrained model gets a warning.
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +47,10 @@ def find_origin(cfg: InitConfig) -> Origin | None:
         if cfg.state or cfg.checkpoint or cfg.architecture:
             raise UserError("init.state, init.checkpoint and init.architecture need init.path, the model to start from")
         return None
-    origin = Origin(cfg.path, read_model(cfg.path, cfg.checkpoint, on_host=True), None)
+    which = cfg.checkpoint
+    if cfg.state and not which and is_run(Path(resolve_model(cfg.path)).expanduser()):
+        which = "latest"  # A branch goes on from where the run is, even if its model is an earlier checkpoint.
+    origin = Origin(cfg.path, read_model(cfg.path, which, on_host=True), None)
     return replace(origin, progress=origin.run.find(str(origin.model.step))) if cfg.state else origin
 
 
@@ -55,6 +65,33 @@ def with_architecture(config: Config, model: ModelConfig, carries_tokenizer: boo
     return replace(config, model=model, tokenizer=tokenizer)
 
 
+def for_trained_weights(config: Config, model: ModelConfig) -> Config:
+    """Replaces the defaults that are meant for random weights. What the user has set stays."""
+    given, optim = set_by_user(config), config.optim
+    changes: dict[str, Any] = {}
+    ours = replace(config.model, vocab_size=model.vocab_size)
+    if ours != model and _shapes(Model(ours).weights) == _shapes(Model(model).weights):  # As with another rope_theta.
+        changes |= {name: x for name, (_, x) in differences(config, replace(config, model=model)).items()}
+        changes.pop("model.vocab_size", None)
+    if not config.init.state:
+        lr = float(f"{FINE_TUNING_LR * min(1, FINE_TUNING_WIDTH / model.hidden_size):.1g}")
+        changes |= {"optim.adamw_lr": lr, "optim.adamw_betas": (0.9, 0.95)}
+        muon = {name for name in given if name == "optim.name" or name.startswith("optim.muon_")}
+        if optim.muon_lr == optim.adamw_lr:  # `--lr` sets both, and chooses no optimiser.
+            muon.discard("optim.muon_lr")
+        if not muon:
+            changes["optim.name"] = "adamw"
+        elif optim.name == "muon":  # At the spectral scale, five times AdamW's learning rate moves a weight as far.
+            changes["optim.muon_lr"] = 5 * lr if optim.scale == "spectral" else None
+        if not any(name.startswith("tst.") for name in given):
+            changes["tst.bag_size"] = 1
+    return updated(config, {name: x for name, x in changes.items() if name not in given})
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: w.shape for name, w in weights.items()}
+
+
 def as_it_would_start(config: Config) -> Config:
     """Takes the origin's settings without loading its weights, for commands that plan a run or prepare its data."""
     if config.init.path is None:
@@ -62,7 +99,7 @@ def as_it_would_start(config: Config) -> Config:
     record = describe_model(resolve_model(config.init.path))
     folder = folder_of(record.path)
     name = str(folder) if has_tokenizer(folder) else record.vocabulary
-    config = with_architecture(config, record.model, bool(name))
+    config = for_trained_weights(with_architecture(config, record.model, bool(name)), record.model)
     return replace(config, tokenizer=replace(config.tokenizer, path=name or config.tokenizer.path))
 
 
@@ -74,7 +111,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> Progres
     theirs, where = origin.model, f"init.path {origin.name}"
     changes = differences(replace(plan.config, model=theirs.model.cfg), plan.config)
     words = "; ".join(f"{name}={old!r}, not {new!r}" for name, (old, new) in changes.items())
-    if {k: w.shape for k, w in theirs.params.items()} != {k: w.shape for k, w in plan.model.weights.items()}:
+    if _shapes(theirs.params) != _shapes(plan.model.weights):
         raise UserError(f"{where} holds another model ({words}): give it as --from to take its architecture")
     if theirs.tokenizer and theirs.tokenizer.sha256 != fresh.tokenizer_sha256:
         raise UserError(f"{where} was trained with another tokenizer: leave out --tokenizer to use that one")
@@ -83,8 +120,7 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> Progres
     optim = plan.config.optim
     lr = max(optim.adamw_rate, optim.muon_rate) if optim.name == "muon" else optim.adamw_rate
     if theirs.foreign and lr > MAX_FINE_TUNING_LR:
-        advice = "--config.optim.name=adamw --config.optim.adamw_lr=1e-4"
-        log.warning("A learning rate of %g suits random weights, and may undo a model's training: try %s", lr, advice)
+        log.warning("A learning rate of %g suits random weights, and may undo a model's training: try --lr 1e-4", lr)
     fresh.inherited = theirs.conventions(plan.config.train.seq_len)
     if (old := origin.progress) is None:
         return fresh
@@ -100,4 +136,8 @@ def first_progress(origin: Origin | None, plan: Plan, corpus: Corpus) -> Progres
     same_order = old.data_fingerprint == fresh.data_fingerprint and not changed & set(fields_with(Config, DATA_ORDER))
     if not same_order:
         log.info("The data differs from that of %s, so it is read from the start", where)
-    return replace(fresh, step=old.step, rows=old.rows if same_order else 0, tokens=old.tokens, bag_size=old.bag_size)
+    branch = replace(fresh, step=old.step, rows=old.rows if same_order else 0, tokens=old.tokens, bag_size=old.bag_size)
+    total = plan.total_steps(len(corpus.train), branch)
+    old = replace(old, total_steps=old.stopped_before or old.total_steps)
+    branch.second_warmup = second_warmup(updated(saved, old.settings).schedule, old, plan.config.schedule, total)
+    return branch

@@ -28,9 +28,9 @@ from oxjax.model.costs import tracer
 from oxjax.model.decoder import Model
 from oxjax.model.params import Params, Weight, initialise, trainable_weights
 from oxjax.model.sharding import make_mesh, ways
-from oxjax.runtime import devices as runtime
 from oxjax.runtime import distributed
 from oxjax.runtime.autotune import Purpose, choose, pallas_obstacle
+from oxjax.runtime.devices import compute_dtype, reuse_scratch, start
 from oxjax.storage.checkpoint import UNKNOWN_LENGTH, Progress
 from oxjax.training.objectives import Metrics, NextTokenLoss, Objective
 from oxjax.training.optimizer import make_optimizer
@@ -73,7 +73,7 @@ class Plan(Layout):
     def compile_step(self) -> jax.stages.Compiled:
         compiled = self.lowered_step.compile()
         if self.device.platform == "cpu" and (memory := compiled.memory_analysis()):
-            runtime.reuse_scratch(memory.temp_size_in_bytes)
+            reuse_scratch(memory.temp_size_in_bytes)
         return compiled
 
     def initial_state(self, params: Params | None = None) -> TrainState:
@@ -137,7 +137,7 @@ def lay_out(
     train, limit = resolved.train, memory_limit(list(mesh.devices.flat))
     sequences = shards * preferred_size(resolved, shards, device.platform, memory_is_known=limit is not None)
     shape = (train.batch_size * train.grad_accum // sequences, sequences, train.seq_len)
-    dtype = distributed.from_first(lambda: runtime.compute_dtype(train.dtype, device))  # The hosts' CPUs may differ.
+    dtype = distributed.from_first(lambda: compute_dtype(train.dtype, device))  # The hosts' CPUs may differ.
     model = Model(resolved.model, dtype, remat=train.remat)
     plan = Plan(resolved, mesh, model, "", shape, limit, objective or NextTokenLoss(config.loss))
     return with_likely_kernels(plan).fitted().using({}, "")
@@ -153,7 +153,7 @@ def with_best_kernels(plan: Plan, purpose: Purpose) -> Plan:
 def make_plan(
     config: Config, vocab_size: int, devices: Sequence[Any] | None = None, purpose: Purpose = "train"
 ) -> Plan:
-    runtime.start()
+    start()
     return with_best_kernels(lay_out(config, vocab_size, devices), purpose)
 
 

@@ -1,6 +1,8 @@
 """Finds the checkpoints that a run could resume from, and checks that a config and its data continue that run."""
 
+import contextlib
 import logging
+import shlex
 import uuid
 from dataclasses import asdict, replace
 
@@ -8,17 +10,19 @@ import jax
 
 from oxjax.config.fields import FIXED, fields_with
 from oxjax.config.load import differences, kept_on_resume, updated
-from oxjax.config.schema import Config
+from oxjax.config.schema import LENGTHS, Config
 from oxjax.data.corpus import Corpus
 from oxjax.errors import Missing, Unreachable, UserError
 from oxjax.files import is_export, is_run, saved_steps
 from oxjax.formats import hub_sync
+from oxjax.formats.export import ANOTHER_REPOSITORY, holds_another_model
 from oxjax.reporting import report
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress
 from oxjax.storage.run_folder import RunFolder
 from oxjax.storage.store import HubStore
 from oxjax.tokenizer import FILE_NAMES
+from oxjax.training.identity import is_own, recipe_changes
 from oxjax.training.objectives import NextTokenLoss
 from oxjax.training.origin import with_architecture
 from oxjax.training.plan import with_global_batch
@@ -56,6 +60,7 @@ def require_agreement(config: Config, run: RunFolder) -> None:
 
 def resumed_config(config: Config, saved: Config, progress: Progress, hub: str | None) -> Config:
     """Takes from the run's saved config what the user has not set, so that defaults and presets may change."""
+    adopts = config.init.architecture and not is_own(config)  # Otherwise a change to the model is to be refused.
     kept = kept_on_resume(config, saved, same_machine=hub is None)
     try:
         config = updated(config, kept)
@@ -67,7 +72,7 @@ def resumed_config(config: Config, saved: Config, progress: Progress, hub: str |
     # The first start settled the architecture and the global batch, so neither the origin nor its devices are needed.
     if not config.init.path:
         config = replace(config, init=saved.init)
-    config = with_architecture(config, saved.model, saved.tokenizer.path is None)
+    config = with_architecture(config, saved.model if adopts else config.model, saved.tokenizer.path is None)
     return with_global_batch(config, progress.row_shards)
 
 
@@ -75,14 +80,14 @@ def require_same_run(
     run: RunFolder, config: Config, corpus: Corpus, progress: Progress, hub: str | None
 ) -> dict[str, tuple]:
     """Returns the settings that have changed and may. `hub` names the repository that `run` has come from."""
-    changes = differences(run.config(), config)
+    saved = run.config()
+    changes = differences(saved, config)
 
-    def refuse(what: str, *starts: str) -> UserError:
+    def refuse(what: str, *starts: str, other_way: str = "") -> UserError:
         fields = [f"{name}={old!r}, not {new!r}" for name, (old, new) in changes.items() if name.startswith(starts)]
         advice = "give another --repo to start afresh" if hub else AFRESH
-        return UserError(
-            f"{hub or run.path} holds a run {what.format('; '.join(fields) or 'the files differ')}: {advice}"
-        )
+        cause = what.format("; ".join(fields) or "the files differ")
+        return UserError(f"{hub or run.path} holds a run {cause}: {advice}{other_way}")
 
     if fixed := changes.keys() & fields_with(Config, FIXED):
         raise refuse("with {}", *fixed)
@@ -90,7 +95,19 @@ def require_same_run(
         raise refuse("with another tokenizer ({})", "tokenizer.")
     if corpus.fingerprint != progress.data_fingerprint:
         raise refuse("on other data ({})", "data.")
+    recipe = recipe_changes(saved, config)
+    if progress.step == progress.total_steps and not changes.keys() & {f"train.{name}" for name in LENGTHS}:
+        recipe += changes.keys() & {"train.dtype"}  # No step is left that another machine could take.
+    if recipe and not is_own(config):
+        flags = [f"--config.{name}={_as_flag(changes[name][1])}" for name in recipe]
+        command = shlex.join(["oxjax", "train", str(config.workdir), *flags])
+        first = "resume it with its own settings, stop it, and " if hub else ""
+        raise refuse("with {}", *recipe, other_way=f"; to change that run, {first}use `{command}`")
     return {name: change for name, change in changes.items() if name != "workdir"}
+
+
+def _as_flag(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def require_same_terms(run: str, objective: NextTokenLoss, progress: Progress) -> None:
@@ -138,6 +155,16 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
         if isinstance(error, Unreachable) or not hub.push:
             log.warning("Going on without any checkpoint that the Hub may hold: %s", error)
         return None
+
+
+def require_own_repository(config: Config, progress: Progress) -> None:
+    """Each upload checks this too. Here it is an error before the first step, and not a warning after the last."""
+    if not (config.hub.push and config.checkpoint_repo):
+        return
+    store = HubStore(config.checkpoint_repo, retry_timeout=0, timeout=HUB_RETRY_SECONDS)
+    with contextlib.suppress(Missing, Unreachable):
+        if holds_another_model(store.view(), progress.run_id):
+            raise UserError(f"{store.name} holds another model: {ANOTHER_REPOSITORY}")
 
 
 def download(config: Config, target: RunFolder) -> int:

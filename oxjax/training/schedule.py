@@ -6,6 +6,8 @@ Token Superposition Training (arXiv 2605.06546) reads bags of tokens at first, a
 
 import math
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import optax
@@ -15,6 +17,7 @@ from oxjax.model.params import Weight
 from oxjax.storage.checkpoint import UNKNOWN_LENGTH, Progress
 from oxjax.training.step import TrainState
 
+MIN_SECOND_WARMUP = 10  # Steps.
 DECAY_SHAPES = {
     "1-sqrt": lambda p: 1 - math.sqrt(p),
     "linear": lambda p: 1 - p,
@@ -52,6 +55,26 @@ def learning_rate_factor(cfg: ScheduleConfig, step: int, total_steps: int) -> fl
         return 1.0
     progress = (step - start) / (total_steps - start)
     return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * DECAY_SHAPES[cfg.decay_shape](progress)
+
+
+def next_step(cfg: ScheduleConfig, progress: Progress) -> tuple[float, str]:
+    """Returns the factor and the phase of a run's next step, with any second warm-up."""
+    step, total = progress.step, progress.total_steps
+    factor = learning_rate_factor(cfg, step, total)
+    if progress.second_warmup:
+        start, first = progress.second_warmup
+        rising = first + (1 - first) * (step - start + 1) / max(warmup_steps(cfg, total), MIN_SECOND_WARMUP)
+        if rising < factor:
+            return rising, "warm-up"
+    return factor, phase_of(cfg, step, total)
+
+
+def second_warmup(old_cfg: ScheduleConfig, old: Progress, cfg: ScheduleConfig, total_steps: int) -> Sequence[float]:
+    """A new length or schedule can take a decayed learning rate back to its peak, which it must reach gradually."""
+    last = replace(old, step=old.step - 1)
+    if (old_cfg, old.total_steps) == (cfg, total_steps) or phase_of(old_cfg, last.step, old.total_steps) != "decay":
+        return old.second_warmup
+    return old.step, next_step(old_cfg, last)[0]
 
 
 class Clock:

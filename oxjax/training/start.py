@@ -10,6 +10,7 @@ device before autotuning, because the first one makes JAX claim most of a GPU's 
 
 import functools
 import logging
+import math
 import shutil
 import uuid
 from concurrent.futures import Future
@@ -18,12 +19,12 @@ from pathlib import Path
 
 import jax
 
-from oxjax.config.load import preset_of, set_by_user, updated, with_absolute_paths
+from oxjax.config.load import differences, set_by_user, updated, with_absolute_paths
 from oxjax.config.schema import LENGTHS, Config, TokenizerConfig
 from oxjax.data.corpus import Corpus, prepare_corpus, vocab_size_of
 from oxjax.data.shards import is_prepared
 from oxjax.errors import UserError
-from oxjax.hardware.fitting import require_fit
+from oxjax.hardware.fitting import memory_limit, require_fit
 from oxjax.hardware.memory import size_in_words
 from oxjax.model.decoder import Model
 from oxjax.model.params import trainable_weights
@@ -36,12 +37,12 @@ from oxjax.storage import checkpoint
 from oxjax.storage.checkpoint import Damaged, Progress
 from oxjax.storage.run_folder import RunFolder, load_tokenizer
 from oxjax.tokenizer import Tokenizer
-from oxjax.training import plan as planning
+from oxjax.training.identity import as_stated, record_settings, record_source
 from oxjax.training.objectives import NextTokenLoss
-from oxjax.training.origin import find_origin, first_progress, with_architecture
-from oxjax.training.plan import Plan, Step
+from oxjax.training.origin import find_origin, first_progress, for_trained_weights, with_architecture
+from oxjax.training.plan import Plan, Step, lay_out, start_compiling, with_best_kernels, with_likely_kernels
 from oxjax.training.resume import AFRESH, candidates, download, require_same_run, require_same_terms, resumed_config
-from oxjax.training.schedule import phases
+from oxjax.training.schedule import phases, second_warmup
 from oxjax.training.step import TrainState, from_named, named
 
 log = logging.getLogger(__name__)
@@ -84,17 +85,23 @@ def start(config: Config, objective: NextTokenLoss, devices: list[jax.Device], r
 def _begin(given: Config, objective: NextTokenLoss, devices: list[jax.Device], run: RunFolder) -> Start:
     origin = find_origin(given.init)
     tokenizer = origin.model.tokenizer if origin else None
-    config = with_architecture(given, origin.model.model.cfg, tokenizer is not None) if origin else given
+    config = given
+    if origin:
+        adopted = with_architecture(given, origin.model.model.cfg, tokenizer is not None)
+        config = for_trained_weights(adopted, origin.model.model.cfg)
+        if changed := differences(adopted, config):
+            log.info("For trained weights: %s", ", ".join(f"{name}={x!r}" for name, (_, x) in changed.items()))
     _check_model(config, tokenizer, devices)
     corpus = _prepare_data(config, tokenizer)
-    plan = _autotune(planning.lay_out(config, corpus.vocab_size, devices, objective), "train")
+    plan = _autotune(lay_out(config, corpus.vocab_size, devices, objective), "train")
     corpus.require_step(plan.sequences_per_step)
 
     progress = first_progress(origin, plan, corpus)
     progress.run_id = distributed.from_first(lambda: uuid.uuid4().hex)
     progress.row_shards = ways("batch", plan.mesh)
     progress.loss_terms = [term.name for term in objective.terms]
-    progress.preset = preset_of(given)
+    record_source(progress, replace(given, saved_in=""))
+    record_settings(progress, plan.config)
     progress.lengths = _lengths(plan)
     progress.total_steps = plan.total_steps(len(corpus.train), progress)
     if progress.total_steps <= progress.step:
@@ -106,7 +113,7 @@ def _begin(given: Config, objective: NextTokenLoss, devices: list[jax.Device], r
         log.warning("The run may need %s, and this machine has %s. If it is killed, %s", *sizes, LESS_MEMORY)
 
     distributed.from_first(lambda: run.rewind(run, 0))
-    step_fn = planning.start_compiling(plan)
+    step_fn = start_compiling(plan)
     if origin and origin.progress:
         state = restored_state(origin.run, origin.progress.step, plan)
     else:
@@ -119,30 +126,45 @@ def _resume(
 ) -> Start:
     """`hub` names the repository that `source` was downloaded from, if it was."""
     progress = checkpoint.read_progress(source.checkpoints, step)
-    if progress.preset not in (None, preset_of(given)):  # The user has chosen another preset, with all its values.
-        given = replace(given, defaulted=None)
-    config = resumed_config(given, source.config(), progress, hub)
+    saved, stated = source.config(), as_stated(given, progress)
+    config = resumed_config(stated, saved, progress, hub)
     tokenizer = load_tokenizer(source.path, progress.tokenizer_sha256)
     if step < progress.total_steps:
         _check_model(config, tokenizer, devices)
     # The run has a copy of its tokenizer, so the original files are read only if the user names them again.
-    unnamed = dict.fromkeys({"tokenizer.path", "tokenizer.chat_template"} - set_by_user(given))
+    unnamed = dict.fromkeys({"tokenizer.path", "tokenizer.chat_template"} - set_by_user(stated))
     if tokenizer and "tokenizer.path" not in unnamed and _exists(config.tokenizer):
         original = Tokenizer.load(str(config.tokenizer.path))
         if original.matches(tokenizer.sha256):  # The run goes on without a BOS or added tokens that its copy lacks.
             tokenizer, unnamed["tokenizer.path"] = replace(tokenizer, chat_template=original.chat_template), None
     corpus = _prepare_data(updated(config, unnamed), tokenizer)
-    plan = planning.lay_out(config, corpus.vocab_size, devices, objective)
+    plan = lay_out(config, corpus.vocab_size, devices, objective)
     changes = require_same_run(source, with_absolute_paths(plan.config), corpus, progress, hub)
 
-    total = _total_steps(plan, corpus, progress)
-    if total <= step < progress.total_steps:
+    finished = step == progress.total_steps
+    if progress.stopped_before and progress.plateau < (config.eval.patience or math.inf):
+        progress.total_steps, progress.stopped_before = progress.stopped_before, None
+    total = step if progress.stopped_before else _total_steps(plan, corpus, progress)
+    if objective.terms or step < total:  # The command line, which has no terms, may complete a finished run's export.
+        require_same_terms(hub or str(source.path), objective, progress)
+    if total <= step and not finished:
         raise UserError(f"{hub or config.workdir} is at step {step} already: give a --max-steps beyond that")
     if step >= total:
         if unused := [name for name in changes if not name.startswith("hub.")]:
             log.warning("The run is finished, so the new %s had no effect", ", ".join(unused))
+        progress = checkpoint.read_progress(source.checkpoints, step)
         return Start(plan, corpus, restored_state(source, step, plan), progress, None)  # Restoring finds any damage.
-    require_same_terms(hub or str(source.path), objective, progress)
+    # The saved config is ahead of the checkpoint if a start with other settings was killed before its first save.
+    before = updated(saved, progress.settings)
+    progress.second_warmup = second_warmup(before.schedule, progress, config.schedule, total)
+    if finished:
+        progress.kept_steps = (*progress.kept_steps, step)
+    if progress.best_step and changes.keys() & {"eval.max_tokens", "data.doc_masking"}:  # The losses would not compare.
+        progress.kept_steps = (*progress.kept_steps, progress.best_step)
+        progress.best_step = progress.best_loss = progress.plateau_loss = None
+    record_source(progress, given)
+    record_settings(progress, before)
+    record_settings(progress, plan.config)
     progress.total_steps = total
     progress.lengths = _lengths(plan)
 
@@ -152,15 +174,15 @@ def _resume(
     _announce(plan, corpus, progress, f"{where} from {hub}" if hub else where)
     for name, (old, new) in changes.items():
         log.info("%s changes from %r to %r", name, old, new)
-    return Start(plan, corpus, state, progress, planning.start_compiling(plan))
+    return Start(plan, corpus, state, progress, start_compiling(plan))
 
 
 def _check_model(config: Config, tokenizer: Tokenizer | None, devices: list[jax.Device]) -> None:
     """Refuses a wrong `train.freeze`, or a model that is far too large, before any data is read."""
     if config.train.freeze:  # The weights' names do not depend on the vocabulary.
         trainable_weights(Model(replace(config.model, vocab_size=1)).weights, config.train.freeze)
-    if planning.memory_limit(devices) and (vocab_size := _expected_vocab_size(config, tokenizer)):
-        require_fit(planning.with_likely_kernels(planning.lay_out(config, vocab_size, devices)))
+    if memory_limit(devices) and (vocab_size := _expected_vocab_size(config, tokenizer)):
+        require_fit(with_likely_kernels(lay_out(config, vocab_size, devices)))
 
 
 def _exists(cfg: TokenizerConfig) -> bool:
@@ -193,8 +215,8 @@ def _prepare_data(config: Config, tokenizer: Tokenizer | None) -> Corpus:
 def _autotune(plan: Plan, purpose: Purpose) -> Plan:
     """Checks the fit before autotuning, which is slow, and again with the kernels that it has chosen."""
     if plan.memory_limit:
-        require_fit(planning.with_likely_kernels(plan))
-    plan = planning.with_best_kernels(plan, purpose)
+        require_fit(with_likely_kernels(plan))
+    plan = with_best_kernels(plan, purpose)
     require_fit(plan)
     return plan
 
