@@ -42,6 +42,7 @@ COMMON = {
     "--batch-size": Flag("train.batch_size", "N", "sequences in a step: in all, or per device for foreign configs"),
     "--seq-len": Flag("train.seq_len", "N", "the sequence length, in tokens"),
     "--grad-accum": Flag("train.grad_accum", "N", "gradient accumulation: multiplies --batch-size"),
+    "--lr": Flag("optim.adamw_lr", "LR", "the peak learning rate: AdamW's, and Muon's too where that is used"),
     "--dtype": Flag("train.dtype", "TYPE", "mixed precision: auto, float32, bfloat16 or float16; also bf16 and so on"),
     "--from": Flag("init.path", "MODEL", "go on training this model, with its architecture and its tokenizer"),
 }
@@ -155,7 +156,7 @@ def only_one(what: str, *given: str | None) -> str:
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", nargs="?", metavar="MODEL", help=MODEL)
     parser.add_argument("-m", "--model", help="MODEL, as a flag")
-    text = "a run's checkpoint: latest (default), best, final, cpt or a step"
+    text = "latest, best, final, cpt or a step (default: latest, or best if a finished run's last is clearly worse)"
     parser.add_argument("-c", "--checkpoint", metavar="WHICH", help=text)
     text = "for a model that carries none: a file, folder, Hub id or name such as llama3"
     parser.add_argument("--tokenizer", "--vocab", metavar="PATH", help=text)
@@ -263,6 +264,8 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any], ad
             overrides["train.max_tokens"] = train.max_tokens
     if shape:
         overrides = _attention_shape(source.load(overrides).config, given) | overrides
+    if "--lr" in given and source.load(overrides).config.optim.name == "muon":
+        overrides.setdefault("optim.muon_lr", given["--lr"])
     loaded = source.load(overrides)
     config = loaded.config
     if config.init.architecture and adopt:
@@ -273,7 +276,7 @@ def load(source: Source, args: argparse.Namespace, overrides: dict[str, Any], ad
     if "--gpus" in given and config.mesh.platform == "cpu":
         raise UserError(f"--gpus {given['--gpus']} cannot apply to a run on the CPU: give --target-device gpu")
     if "--max-lr" in given and config.optim.name == "muon" and config.optim.muon_rate != config.optim.adamw_rate:
-        log.warning("--max-lr sets AdamW's learning rate; Muon's stays %s (optim.muon_lr)", config.optim.muon_rate)
+        log.warning("--max-lr sets AdamW's learning rate; Muon's stays %s. --lr sets both", config.optim.muon_rate)
     return loaded
 
 

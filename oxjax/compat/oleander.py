@@ -79,6 +79,7 @@ EXPORT |= {f"export.{key}": f"export.{key}" for key in ("model_name", "license",
 EXPORT |= {"model.arch_name": "export.arch_name", "hf.auto_map": "export.auto_map"}
 # The keys of "diloco" are its native fields. These are the ones whose values in the preset are not the defaults.
 DILOCO = {"min_workers": 2, "transport": "hub", "outer_state_rounds": 4}
+DILOCO |= {"inner_steps": 500, "outer_lr": 0.7, "outer_momentum": 0.9}
 DILOCO_FIELDS = [field for field in fields_of(Config) if field.startswith("diloco.")]
 UPLOADS = (
     "hf.output_repo_id",

@@ -275,7 +275,7 @@ class InitConfig:
     # A run folder, a model's folder or a Hub id. None: random weights.
     path: Text | None = setting(None, DATA, IsPath(unless=files.is_model_name))
     architecture: bool = setting(False, DATA, NO_INIT)  # Take its `model` section and tokenizer, as `--from` does.
-    checkpoint: Text | None = setting(None, RUN_ONLY, NO_INIT)  # "latest" (None), "best", "final", "cpt" or a step.
+    checkpoint: Text | None = setting(None, RUN_ONLY, NO_INIT)  # "latest", "best", "final", "cpt" or a step.
     state: bool = setting(False, RUN_ONLY, NO_INIT)  # Also take its optimiser state, step and position in the data.
 
 
@@ -374,9 +374,11 @@ class DiLoCoConfig:
     n_workers: Few = setting(2, FIXED, SHARED)  # The number of workers.
     worker_id: Natural = setting(0, FIXED)  # This worker's index, which picks its share of the data.
     is_leader: bool = True  # This worker may take the leader's lease.
-    inner_steps: Count = setting(500, SHARED)  # Steps in a round.
-    outer_lr: Positive = setting(0.7, SHARED)  # The learning rate of the outer step.
-    outer_momentum: Momentum = setting(0.9, SHARED)  # The momentum of the outer step.
+    inner_steps: Count | None = setting(None, SHARED)  # Steps in a round. None: a thirtieth of the run, up to 500.
+    # The learning rate of the outer step. None: 1 - 0.6 × outer_momentum, and at least 0.7.
+    outer_lr: Positive | None = setting(None, SHARED)
+    # The momentum of the outer step. None: 1 - 15 / the number of rounds, between 0 and 0.9.
+    outer_momentum: Momentum | None = setting(None, SHARED)
     outer_nesterov: bool = setting(True, SHARED, NO_OUTER_MOMENTUM)  # Use Nesterov momentum in the outer step.
     delta_dtype: DType = "bfloat16"  # The type in which a worker sends its delta (pseudo-gradient).
     min_workers: Count = 1  # The fewest deltas with which a round may close.

@@ -10,7 +10,6 @@ store in which the lease is its own.
 
 import contextlib
 import dataclasses
-import json
 import logging
 import math
 import re

@@ -72,6 +72,7 @@ class HFExporter:
             log.warning("export.arch_name has no effect, since %s holds this model", hf_config["architectures"][0])
         tokenizer_files, has_tokenizer = _tokenizer_files(model, settings)
         config = (hf_config or _own_class_config(model, settings)) | _common_config(model, settings, has_tokenizer)
+        config["oxjax"]["model_id"] = self.history.model_id
 
         contents = {CONFIG: as_json(config), **tokenizer_files, **self._added_template()}
         if settings.write_modeling_files and not hf_config and not without_twin(cfg):

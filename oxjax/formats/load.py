@@ -88,8 +88,8 @@ def load_model(
 ) -> TrainedModel:
     """Loads a run folder, a model's folder or .safetensors file, a Hub id, or the model that a config trains.
 
-    For a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step. `dtype` is the precision of inference.
-    `tokenizer` is for a model that carries none.
+    For a run, `checkpoint` picks "latest", "best", "final", "cpt" or a step, and by default the run's own choice.
+    `dtype` is the precision of inference. `tokenizer` is for a model that carries none.
     """
     if dtype not in get_args(Precision):
         raise UserError(f"dtype={dtype!r} must be one of {', '.join(get_args(Precision))}")
@@ -210,12 +210,13 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
 
 
 def _read_run(run: RunFolder, checkpoint: str | int | None, dtype: str, on_host: bool) -> TrainedModel:
-    """Prefers an export that holds exactly the latest checkpoint, since that is quicker to open."""
+    """Prefers an export that holds exactly the run's model, since that is quicker to open."""
+    which = (run.model_step() or "latest") if checkpoint is None else checkpoint
     if checkpoint is None and is_export(run.export):
-        steps, record = saved_steps(run.checkpoints), describe(run.export)
-        if not steps or (record.step == steps[-1] and record.dtype == "float32" and record.tokenizer_sha256):
+        record = describe(run.export)
+        if which == "latest" or (record.step == which and record.dtype == "float32" and record.tokenizer_sha256):
             return dataclasses.replace(_read_safetensors(record, dtype, on_host), run=run.path)
-    return _read_checkpoint(run, "latest" if checkpoint is None else str(checkpoint).lower(), dtype, on_host)
+    return _read_checkpoint(run, str(which).lower(), dtype, on_host)
 
 
 def _read_checkpoint(run: RunFolder, which: str, dtype: str, on_host: bool) -> TrainedModel:

@@ -83,6 +83,13 @@ def test_a_flag_that_cannot_apply_says_so(cli, flags, status, message):
     assert message in cli("train", TINY, *flags.split(), status=status).err
 
 
+@pytest.mark.parametrize("preset", ["nano", "tiny", "pico", "llama_124m"])
+def test_lr_sets_the_peak_for_any_optimiser(cli, preset):
+    result = cli("train", preset, "--lr", "7e-4")
+    optim = result.config.optim
+    assert optim.adamw_rate == 7e-4 and (optim.name == "adamw" or optim.muon_rate == 7e-4) and not result.err
+
+
 @pytest.fixture
 def old_run():
     for step in (5, 10):

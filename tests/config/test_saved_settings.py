@@ -28,7 +28,7 @@ def release(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_run_outlives_its_preset(release, capsys):
+def test_a_run_outlives_its_preset(release, capsys, monkeypatch):
     def train(*flags, status=0):
         assert main(["train", "wee", *flags]) == status
         return "".join(capsys.readouterr())
@@ -43,6 +43,8 @@ def test_a_run_outlives_its_preset(release, capsys):
     assert "already finished, at step 2" in train()
 
     release("config.model.update(hidden_size=48, residual_dtype='auto'); config.train.seq_len = 16")
+    assert "with model.hidden_size=32, not 48" in train("--max-steps", "3", status=2)  # As yet, it is the user's edit.
+    monkeypatch.setattr("oxjax.training.identity.__version__", "99")
     shown = train("--max-steps", "3")
     assert "keeps its own model.hidden_size=32, model.residual_dtype='float32'" in shown
     assert saved() == first | {"train": first["train"] | {"max_steps": 3}}

@@ -7,7 +7,6 @@ import sys
 import numpy as np
 
 from oxjax.diloco import protocol
-from oxjax.diloco.records import BlobCache
 from oxjax.main import main
 
 
@@ -23,15 +22,16 @@ def garbage():
 
 
 def killed():
-    """As the leader, between sending the weights of round 3 and publishing them."""
-    honest = BlobCache.send
+    """As the leader, between sending the weights of round 3 and publishing them, as after a lost race."""
+    honest = protocol.Leader._publish
 
-    def send(self, name, *args, **kwargs):
-        honest(self, name, *args, **kwargs)
-        if name.startswith("rounds/3/weights/"):
+    def publish(self, new, names, follows):
+        if new.number == 3:
+            self._blobs.send(names)
             os.kill(os.getpid(), signal.SIGKILL)
+        honest(self, new, names, follows)
 
-    BlobCache.send = send
+    protocol.Leader._publish = publish
 
 
 if __name__ == "__main__":

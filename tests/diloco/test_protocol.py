@@ -20,7 +20,8 @@ from oxjax.config.fields import fields_of
 from oxjax.config.schema import Config, DiLoCoConfig, why_unused
 from oxjax.diloco import protocol
 from oxjax.diloco.protocol import Member
-from oxjax.diloco.records import LEASE, RUN
+from oxjax.diloco.records import LEASE, RUN, Identity, as_settings
+from oxjax.diloco.worker import check_pace
 from oxjax.errors import Cancelled, UserError
 from oxjax.storage.store import FolderStore, HubStore
 from tests.helpers import Vectors, assert_close
@@ -28,6 +29,7 @@ from tests.helpers import Vectors, assert_close
 CFG = DiLoCoConfig(
     enabled=True, local_dir="unused", delta_dtype="float32", poll_s=0.01, lease_beat_s=500, lease_ttl_s=1000
 )
+CFG = dataclasses.replace(CFG, outer_lr=0.7, outer_momentum=0.9)
 START = {"w": np.zeros((2, 3), np.float32), "s": np.zeros((), np.float32)}
 STEPS = 100
 
@@ -49,12 +51,12 @@ class Team:
         self.folder, self.members, self.pool = folder, [], ThreadPoolExecutor(8)
         self.open = lambda cancel=None: FolderStore(folder / "store")
 
-    def member(self, worker, settings=None, **changes):
+    def member(self, worker, settings=None, data="old", run_id="", **changes):
         cfg, cancel = dataclasses.replace(CFG, worker_id=worker, **changes), threading.Event()
         scratch = self.folder / f"scratch {uuid.uuid4().hex}"
-        self.members.append(
-            member := Member(self.open(cancel), cfg, {"steps": STEPS} | (settings or {}), scratch, cancel)
-        )
+        identity = Identity(run_id=run_id, settings=as_settings({"data": data}))
+        member = Member(self.open(cancel), cfg, {"steps": STEPS} | (settings or {}), identity, scratch, cancel)
+        self.members.append(member)
         return member
 
     def join(self, worker, fresh=True, **changes):
@@ -296,14 +298,90 @@ def test_another_run_is_refused_until_the_store_is_reset(team):
         team.join(0, settings={"steps": 5})
     assert team.join(1, reset_support=True, fresh=False, is_leader=False).round.number == 1
 
-    follower = team.member(1, reset_support=True, is_leader=False, lease_beat_s=0.02)
+    follower = team.member(1, data="new", reset_support=True, is_leader=False, lease_beat_s=0.02)
     joining = team.pool.submit(follower.join, START, 0, 1, True)
-    leader = team.join(0, reset_support=True, lease_beat_s=2)
+    leader = team.join(0, data="new", reset_support=True, lease_beat_s=2)
     joining.result(60)
     assert follower.round == leader.round and leader.round.number == 0
-    assert team.open().view().files.keys() == {RUN, LEASE, leader.round.weights, "notes.txt"}
+    workers = ("workers/0.json", "workers/1.json")
+    assert team.open().view().files.keys() == {RUN, LEASE, leader.round.weights, *workers, "notes.txt"}
     team.round((leader, 1), (follower, 1))
-    assert team.join(1, reset_support=True).round.number == 1  # A late worker does not wipe a live run.
+    assert team.join(1, data="new", reset_support=True).round.number == 1  # A late worker does not wipe a live run.
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_live_run_is_not_cleared_even_by_a_worker_with_its_leaders_id(team, force):
+    leader = team.join(0, n_workers=1, lease_beat_s=0.05)
+    team.round((leader, 1))
+    with pytest.raises(UserError, match='worker 0 has data="old", not "new"'):
+        team.join(0, data="new", run_id="new", n_workers=1, reset_support=True, force_leader=force)
+    team.round((leader, 1))
+    assert leader.round.number == 2
+    leader.coordinator.cancel.set()  # It is killed, and the same command comes back without its run folder.
+    back = team.join(0, run_id="back", n_workers=1, reset_support=True)
+    team.round((back, 1))
+    assert back.round.number == 3
+
+
+def test_a_finished_run_is_joined_only_by_its_own_workers(team):
+    short = {"settings": {"steps": 1}, "quorum_grace_s": 0}
+    team.round((team.join(0, **short), 1))
+    for steps in (1, 5):
+        with pytest.raises(UserError, match="worker 0 has data="):
+            team.join(0, data="new", settings={"steps": steps})
+        with pytest.raises(UserError, match="a finished run, in which this worker took no part"):
+            team.join(1, settings={"steps": steps})
+    assert team.join(0, run_id="on a new machine", **short).round.number == 1
+
+
+def test_two_run_folders_cannot_be_one_worker(team):
+    first = team.join(0, run_id="first", n_workers=1)
+    team.join(0, run_id="second", n_workers=1)
+    with pytest.raises(UserError, match="give each worker its own"):
+        team.round((first, 1))
+    with pytest.raises(UserError, match="give each worker its own"):
+        team.join(0, run_id="first", fresh=False, n_workers=1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "given", "want"),
+    [
+        (2000, {}, (67, 0.5, 0.7)),
+        (2000, {"inner_steps": 500}, (500, 0, 1)),
+        (2000, {"inner_steps": 100}, (100, 0.25, 0.85)),
+        (2000, {"outer_momentum": 0}, (67, 0, 1)),
+        (88_000, {}, (500, 0.9, 0.7)),
+    ],
+)
+def test_the_outer_step_follows_the_number_of_rounds(steps, given, want):
+    cfg = protocol.settled(DiLoCoConfig(**given), steps)
+    assert (cfg.inner_steps, cfg.outer_momentum, cfg.outer_lr) == want
+
+
+def test_a_worker_that_sets_no_outer_step_takes_the_stores(team):
+    first = team.join(0, n_workers=1, inner_steps=7)
+    team.round((first, 1))
+    first.leave(team.open())
+    second = team.join(0, n_workers=1, outer_lr=None, outer_momentum=None)
+    team.round((second, 1))
+    assert second.weights["s"] == pytest.approx(first.weights["s"] - 0.7 * (1 + 0.9 * 1.9))
+    assert second.round.settings == first.round.settings and second.coordinator.settled(second.round).inner_steps == 7
+
+
+def test_a_round_takes_one_commit_more_than_it_has_workers(team, hub):
+    team.open = lambda cancel=None: HubStore("me/support", cancel=cancel)
+    members = [team.join(0), team.join(1)]
+    before = len(hub.repos["me/support"].commits)
+    team.round(*((member, 1) for member in members))
+    assert len(hub.repos["me/support"].commits) - before == 3
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rounds", "advice"), [(60, 99, "inner_steps=182 "), (110, 99, None), (1, 30, None)]
+)
+def test_a_pace_beyond_the_hubs_limit_is_reported(seconds, rounds, advice, caplog):
+    check_pace(DiLoCoConfig(), 100, seconds, 100 * rounds)
+    assert advice in caplog.text if advice else not caplog.text
 
 
 def test_only_a_finished_run_may_be_extended(team):

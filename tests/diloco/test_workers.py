@@ -30,6 +30,7 @@ PLAIN = {"model.pattern": ["mamba2"], "model.num_layers": 1, "optim.name": "adam
 PLAIN |= {"train.max_steps": 18, "tst.bag_size": 3, "tst.phase_fraction": 0.33, "eval.every": 10}
 PLAIN |= {"tst.alog_shift_at_switch": True, "tst.reset_opt_at_switch": True}
 ALONE = {"enabled": True, "n_workers": 1, "inner_steps": 4, "poll_s": 0.05, "opt_snapshot_rounds": 2, "ramp_steps": 4}
+ALONE |= {"outer_lr": 0.7, "outer_momentum": 0.9}
 
 
 def settings(folder, name="run", overrides=None, **diloco):
@@ -136,6 +137,8 @@ def test_workers_of_another_run_are_refused(tmp_path, whole):
     other = {"schedule.warmup_steps": 3, "train.max_steps": 16}
     with pytest.raises(UserError, match=r"steps=18, not 16; schedule.warmup_steps=8, not 3"):
         train(tmp_path, overrides=other, local_dir=whole.parent / "store")
+    with pytest.raises(UserError, match=r"worker 0 has train\.seed=0, not 1; optim\.adamw_lr=0\.02, not 0\.1"):
+        train(tmp_path, overrides={"train.seed": 1, "optim.adamw_lr": 0.1}, local_dir=whole.parent / "store")
     with pytest.raises(UserError, match=r"diloco\.n_workers=1, not 2"):
         train(whole.parent, n_workers=2)
 
@@ -174,7 +177,7 @@ def test_three_processes_finish_with_a_killed_leader_garbage_and_a_late_joiner(t
     with contextlib.ExitStack() as stack:
 
         def start(k, fault):
-            arguments = flags(settings(tmp_path, str(k), worker_id=k, **team))
+            arguments = flags(settings(tmp_path, str(k), {"eval.every": 0}, worker_id=k, **team))
             command = [sys.executable, "-m", "tests.diloco.faulty_worker", fault, "train", TINY, *arguments]
             log = stack.enter_context(logs[k].open("w"))
             process = stack.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=os.environ))

@@ -35,17 +35,18 @@ def test_the_next_batch_reaches_the_devices_before_it_is_asked_for(prefetch, ahe
     assert len(placed) == (3 + ahead) * len(Batch._fields)
 
 
-def test_an_error_in_the_next_batch_costs_no_step(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [oxjax.UserError, FileNotFoundError])
+def test_an_error_in_the_next_batch_costs_no_step(error, tmp_path, monkeypatch):
     as_bags, calls = Batch.as_bags, []
 
     def fail_at_the_fourth(batch, size):
         if batch.segment_ids.any():  # The step is compiled for an empty batch.
             calls.append(1)
         if len(calls) == 4:
-            raise oxjax.UserError("a bad token")
+            raise error("a bad token")
         return as_bags(batch, size)
 
-    with monkeypatch.context() as patch, pytest.raises(oxjax.UserError, match="a bad token"):
+    with monkeypatch.context() as patch, pytest.raises(error, match="a bad token"):
         patch.setattr(Batch, "as_bags", fail_at_the_fourth)
         train(tmp_path / "broken", {"train.max_steps": 6})
     assert saved_steps(tmp_path / "broken/checkpoints") == [3]
