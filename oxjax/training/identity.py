@@ -75,6 +75,8 @@ def as_stated(given: Config, progress: Progress) -> Config:
 
     A resumed run replaces the remaining defaults with its own values, so that it outlives a new release.
     """
+    if is_own(given):
+        return given
     defaulted: dict[str, Any] = vars(given)["defaulted"]
     source = progress.source
     if progress.preset not in (None, preset_of(given)):
