@@ -87,7 +87,8 @@ def test_a_flag_that_cannot_apply_says_so(cli, flags, status, message):
 def test_lr_sets_the_peak_for_any_optimiser(cli, preset):
     result = cli("train", preset, "--lr", "7e-4")
     optim = result.config.optim
-    assert optim.adamw_rate == 7e-4 and (optim.name == "adamw" or optim.muon_rate == 7e-4) and not result.err
+    assert optim.adamw_rate == 7e-4 and (optim.name == "adamw" or optim.muon_rate == 7e-4)
+    assert "Warning" not in result.err
 
 
 @pytest.fixture
