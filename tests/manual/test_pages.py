@@ -97,7 +97,8 @@ def shrinking(text, steps):
 
     def load_small(source, overrides):
         loaded = load(source, overrides)
-        return dataclasses.replace(loaded, config=shrink(loaded.config, text, steps))
+        small = dataclasses.replace(shrink(loaded.config, text, steps), saved_in=loaded.config.saved_in)
+        return dataclasses.replace(loaded, config=small)
 
     with mock.patch.object(Source, "load", load_small):
         yield
