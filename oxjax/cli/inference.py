@@ -15,29 +15,31 @@ from typing import TYPE_CHECKING, Any
 
 import oxjax
 from oxjax.cli.arguments import READING, add_command, add_device, add_json, add_model, given, model_of, model_path
-from oxjax.config.fields import build
+from oxjax.config.fields import Count, build, convert
 from oxjax.console import printable
 from oxjax.errors import UserError, import_extra
 from oxjax.files import is_run
-from oxjax.inference.server_settings import DEFAULT_CONTEXT, Settings
+from oxjax.inference.server_settings import Settings
 
 if TYPE_CHECKING:
-    from oxjax.inference.sampling import Sampler, TokenScore
+    from oxjax.inference.sampling import TokenScore
     from oxjax.model.trained import TrainedModel
     from oxjax.tokenizer import Tokenizer
     from oxjax.tokenizer.chat import Messages
 
 SAMPLING = {
-    "max_tokens": (int, "the most tokens to generate (default: 100)"),
-    "temperature": (float, "0 is greedy (default: 0.7)"),
-    "top_k": (int, "0 is off (default: 40)"),
-    "top_p": (float, "1 is off (default: 0.9)"),
-    "min_p": (float, "a share of the likeliest token's probability (default: 0)"),
-    "repetition_penalty": (float, "on the tokens of prompt and answer; 1 is off (default: 1)"),
+    "max_tokens": (int, "the most tokens to generate (default: 100, and in a chat all that fit)"),
+    "temperature": (float, "0 is greedy (default: the model's own, or 0.7)"),
+    "top_k": (int, "0 is off (default: the model's own, or 40)"),
+    "top_p": (float, "1 is off (default: the model's own, or 0.9)"),
+    "min_p": (float, "a share of the likeliest token's probability (default: the model's own, or 0)"),
+    "repetition_penalty": (float, "on the tokens of prompt and answer; 1 is off (default: the model's own, or 1)"),
     "frequency_penalty": (float, "taken off a logit for each use in the answer (default: 0)"),
     "presence_penalty": (float, "taken off a logit for any use in the answer (default: 0)"),
     "seed": (int, "default: a new one each time"),
 }
+CONTEXT = "the context length, which may be beyond the model's (default: the model's)"
+ANSWER_ROOM = 256  # Tokens that a chat keeps free for the next answer, or half of a shorter context.
 OPTIONS = {
     "data": ("split", "column", "separator", "encoding", "token_dtype"),
     "tasks": ("limit", "num_fewshot", "include_path"),
@@ -71,6 +73,7 @@ def add_commands(commands: Any) -> None:
     for name, (kind, text) in SAMPLING.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    parser.add_argument("--context", type=int, metavar="N", help=CONTEXT)
     parser.add_argument("--inspect", action="store_true", help="then colour each token by entropy and by loss")
     add_device(parser)
 
@@ -79,10 +82,14 @@ def add_commands(commands: Any) -> None:
     add_device(parser)
     parser.add_argument("--host", help=f"the address to listen on (default: {Settings.host}, this machine only)")
     parser.add_argument("--api-key", metavar="KEY", help="require it; OXJAX_API_KEY keeps it out of the process list")
+    text = "let in the web pages of this origin, such as http://localhost:3000; may be repeated"
+    parser.add_argument("--allow-origin", action="append", metavar="URL", help=text)
+    text = "answer to this name too, such as a proxy's; may be repeated"
+    parser.add_argument("--allow-host", action="append", metavar="NAME", help=text)
     for flag, text in {
         "--port": f"0 takes any that is free (default: {Settings.port})",
         "--slots": f"requests that are decoded at once (default: {Settings.slots})",
-        "--context": f"the context length (default: {DEFAULT_CONTEXT}, or the model's if fewer)",
+        "--context": CONTEXT,
         "--queue": f"requests that may wait for a slot (default: {Settings.queue})",
         "--max-body": f"the most bytes of a request (default: {Settings.max_body})",
     }.items():
@@ -118,8 +125,13 @@ def generate(args: argparse.Namespace) -> None:
 
     if args.system is not None and args.chat is False:
         raise UserError("--system begins a chat: leave out --no-chat")
-    sampler = build(Sampler, given(args, *SAMPLING, "stop"))
+    settings = given(args, *SAMPLING, "stop")
+    build(Sampler, settings)  # A mistake is reported before the model is loaded.
+    context = convert(Count | None, args.context, "--context")
     model = decoding_model(args)
+    if context:
+        model.warn_beyond_context(context)
+        model = dataclasses.replace(model, context=context)
     by_default = args.prompt is None and model.tokenizer and model.tokenizer.chat_template
     chat = (args.system is not None or by_default) if args.chat is None else args.chat
     history = [] if args.system is None else [{"role": "system", "content": args.system}]
@@ -127,7 +139,9 @@ def generate(args: argparse.Namespace) -> None:
     for prompt in _prompts() if args.prompt is None else [args.prompt]:
         messages = [*history, {"role": "user", "content": prompt}]
         try:
-            answer = _answer(model, messages if chat else prompt, sampler, args.inspect)
+            if chat:
+                messages = _recent(model, messages, args.max_tokens)
+            answer = _answer(model, messages if chat else prompt, settings, args.inspect)
         except UserError as error:
             if not typing:
                 raise
@@ -161,14 +175,25 @@ def _prompts() -> Iterator[str]:
         raise UserError("there is no prompt: give --prompt, or lines on standard input")
 
 
-def _answer(model: "TrainedModel", prompt: "str | Messages", sampler: "Sampler", inspect: bool) -> str:
-    from oxjax.inference.engine import run_request
+def _recent(model: "TrainedModel", messages: list[dict[str, str]], max_tokens: int | None) -> list[dict[str, str]]:
+    """Forgets a chat's oldest turns, but not its system message, until an answer fits in the context."""
     from oxjax.inference.generate import encode_prompt
-    from oxjax.inference.request import Request
+
+    first = int(messages[0]["role"] == "system")
+    most = model.context_length - (max_tokens or min(ANSWER_ROOM, model.context_length // 2))
+    while len(messages) > first + 1 and len(encode_prompt(model, messages)) > most:
+        log.info("The context is full, so the oldest turn is forgotten")
+        messages = messages[:first] + messages[first + 2 :]
+    return messages
+
+
+def _answer(model: "TrainedModel", prompt: "str | Messages", settings: dict[str, Any], inspect: bool) -> str:
+    from oxjax.inference.engine import run_request
+    from oxjax.inference.generate import make_request
 
     show = printable if sys.stdout.isatty() else str
     answer, scores = "", []
-    request = Request(model, encode_prompt(model, prompt), sampler, top=0 if inspect else None, score_prompt=inspect)
+    request = make_request(model, prompt, settings, top=0 if inspect else None, score_prompt=inspect)
     if isinstance(prompt, str):
         print(show(prompt), end="", flush=True)
     for update in run_request(model, request):
@@ -207,7 +232,7 @@ def _shaded(title: str, colour: str, texts: list[str], values: list[float | None
 def serve(args: argparse.Namespace) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     key = os.environ.get("OXJAX_API_KEY") if args.api_key is None else args.api_key
-    settings = build(Settings, given(args, "host", "port", "slots", "context", "queue", "max_body") | {"api_key": key})
+    settings = build(Settings, given(args, *(field.name for field in dataclasses.fields(Settings))) | {"api_key": key})
     with settings.listen() as listener:
         model = decoding_model(args)
         from oxjax.inference.server import Server

@@ -27,8 +27,7 @@ log = logging.getLogger(__name__)
 class Adapter(TemplateLM):
     def __init__(self, model: TrainedModel, max_length: int, batch_size: int | None = None) -> None:
         super().__init__()
-        # `max_length` takes the place of the declared context.
-        self._model, self._tokenizer = dataclasses.replace(model, context=None), model.require_tokenizer()
+        self._model, self._tokenizer = dataclasses.replace(model, context=max_length), model.require_tokenizer()
         self.max_length, self.batch_size = max_length, batch_size
 
     @property

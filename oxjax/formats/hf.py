@@ -67,7 +67,7 @@ class HFExporter:
 
     def write(self, model: TrainedModel, folder: Path) -> None:
         settings, cfg = self.history.settings, model.model.cfg
-        hf_config = to_hf_config(cfg, model.context or model.seq_len)
+        hf_config = to_hf_config(cfg, model.context_length)
         if hf_config and settings.arch_name:
             log.warning("export.arch_name has no effect, since %s holds this model", hf_config["architectures"][0])
         tokenizer_files, has_tokenizer = _tokenizer_files(model, settings)
@@ -141,7 +141,7 @@ def _token_ids(model: TrainedModel) -> Fields:
 def _generation_config(model: TrainedModel, earlier: Fields) -> Fields:
     """Keeps the user's settings from the `earlier` one, and suppresses the ids that only pad the embedding."""
     padding = list(range(model.tokenizer.vocab_size, model.vocab_size)) if model.tokenizer else []
-    fields = earlier | _token_ids(model) | {"suppress_tokens": padding or None}
+    fields = model.sampling | earlier | _token_ids(model) | {"suppress_tokens": padding or None}
     return {name: x for name, x in fields.items() if x is not None}
 
 
@@ -160,7 +160,7 @@ def _own_class_config(model: TrainedModel, settings: ExportConfig) -> Fields:
         "vocab_size": cfg.vocab_size,
         "hidden_size": cfg.hidden_size,
         "num_hidden_layers": cfg.num_layers,
-        "max_position_embeddings": model.context or model.seq_len,
+        "max_position_embeddings": model.context_length,
         "tie_word_embeddings": cfg.tie_embeddings,
         "initializer_range": cfg.init_std,
     }

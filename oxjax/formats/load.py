@@ -42,6 +42,7 @@ from oxjax.tokenizer.load import HUB_FILES, JSON_FILE, MODEL_FILE, likely_vocabu
 WEIGHT_FILES = ("*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.ckpt")  # Pickles are listed to be refused by name.
 MAX_IMPORTED_SEQ_LEN = 2048  # An imported model's context length may be far more than memory holds.
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 RECORD = {  # The types of the fields under the key `oxjax` of an export's config.
     "seq_len": Size,
     "context": Count | None,
@@ -119,8 +120,13 @@ def read_model(
         model = _read_safetensors(record, compute, on_host)
     for assumption in record.assumptions if tokenizer is None else record.assumed:
         log.warning("Assuming %s", assumption)
-    tokenizer = record.vocabulary if tokenizer is None else tokenizer
-    return model if tokenizer is None else _with_tokenizer(model, Tokenizer.load(tokenizer))
+    if (name_of_tokenizer := record.vocabulary if tokenizer is None else tokenizer) is None:
+        return model
+    found = Tokenizer.load(name_of_tokenizer)
+    # Vocabularies share sizes: GPT-NeoX's is padded to that of GPT-2.
+    if record.guessed and tokenizer is None and model.stop_ids - set(found.codec.special.values()):
+        raise UserError(f"{path} has no tokenizer, and its EOS id is not that of {record.vocabulary}: give --tokenizer")
+    return _with_tokenizer(model, found)
 
 
 def describe_model(name: str) -> Description:
@@ -253,7 +259,8 @@ def _read_safetensors(record: Description, dtype: str, on_host: bool) -> Trained
         if tokenizer.vocab_size > (model.cfg.vocab_size or 0):
             sizes = f"{tokenizer.vocab_size} tokens, the model only {model.cfg.vocab_size}"
             raise UserError(f"the tokenizer in {folder} has {sizes}")
-    eos = (config | json_in(folder, GENERATION_CONFIG)).get("eos_token_id")
+    generation = json_in(folder, GENERATION_CONFIG)
+    eos = (config | generation).get("eos_token_id")
     return TrainedModel(
         model,
         params,
@@ -265,6 +272,7 @@ def _read_safetensors(record: Description, dtype: str, on_host: bool) -> Trained
         context=record.context,
         stop_ids=frozenset(convert(tuple[Natural, ...], [] if eos is None else eos, f"{folder}: eos_token_id")),
         source=None if record.origin == "weights" else folder,
+        sampling={name: generation[name] for name in SAMPLING if generation.get(name) is not None},
     )
 
 

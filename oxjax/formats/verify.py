@@ -52,7 +52,14 @@ def verify(model: TrainedModel, folder: Path, settings: ExportConfig) -> Agreeme
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             theirs, problems, tokenizer = _load(folder, settings)
-            greedy = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "eos_token_id": None, "suppress_tokens": None}
+            greedy: dict = {
+                "do_sample": False,
+                "max_new_tokens": NEW_TOKENS,
+                "eos_token_id": None,
+                "suppress_tokens": None,
+            }
+            if "repetition_penalty" in model.sampling:  # The model's own would change even greedy decoding.
+                greedy["repetition_penalty"] = 1.0
             text = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **greedy)
             got = theirs(text).logits[0].numpy()
     except Exception as error:  # transformers has no exception of its own.

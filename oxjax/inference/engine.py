@@ -8,6 +8,7 @@ use, and a prompt is always cut at the same places: in one engine, other request
 import collections
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,10 +25,12 @@ from oxjax.model.cache import KVCache
 from oxjax.model.decoder import Cache, Model
 from oxjax.model.params import Params, Role
 from oxjax.model.trained import TrainedModel, count_parameters
+from oxjax.runtime.devices import memory_size
 
 # A prefill chunk is prompts × tokens. A CPU gains nothing from a larger one, and would pay for the padding.
 CPU_CHUNK, ACCELERATOR_CHUNK = (1, 32), (4, 128)
 FIRST_CAPACITY, GROWTH = 256, 4  # Each size of the KV cache is compiled anew, so there are few.
+CACHE_SHARE = 0.25  # While the KV cache grows, the old one is held too.
 MAX_SLOTS = 16  # The batch size of `run_requests`.
 CHEAP_PREFILL = 1e9  # Up to this many parameters × tokens, decoding a prompt is quicker than compiling a prefill.
 _CAST_PARAMS: weakref.WeakKeyDictionary[TrainedModel, Params] = weakref.WeakKeyDictionary()
@@ -151,6 +154,7 @@ class Engine:
     """The scheduler. Each `step` admits waiting requests to free slots, then prefills, then decodes."""
 
     def __init__(self, model: TrainedModel, slots: int, capacity: int, chunk: tuple[int, int] | None = None) -> None:
+        self.first_capacity, self.max_capacity = capacity, sys.maxsize
         prompts, tokens = chunk or (CPU_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK)
         self.slots = Slots(model, slots, capacity)
         self.prefill_shape, self.decode_shape = (min(prompts, slots), tokens), (slots, 1)
@@ -172,6 +176,7 @@ class Engine:
     def reset(self) -> None:
         """Starts again after a failed step, which may have consumed the donated cache."""
         self.running.clear()
+        self.slots.capacity = self.first_capacity
         self.slots.clear()
 
     def step(self) -> list[tuple[Request, Update]]:
@@ -188,7 +193,7 @@ class Engine:
             return
         inputs = {self.running[request]: (request.position, request.next_tokens(shape[1])) for request in requests}
         while any(position + len(ids) > self.slots.capacity for position, ids in inputs.values()):
-            self.slots.grow(GROWTH * self.slots.capacity)
+            self.slots.grow(min(GROWTH * self.slots.capacity, self.max_capacity))
         logits = self.slots.forward(shape, inputs)
         for request, row in zip(requests, logits.rows, strict=True):
             slot = self.running[request] = self.running.pop(request)  # It moves to the back of the line.
@@ -203,6 +208,14 @@ class Engine:
                 if update.finish == "error":
                     self.slots.remove_nans()
                 yield request, update
+
+
+def largest_capacity(model: TrainedModel, slots: int) -> int:
+    """Returns the tokens in each slot with which the KV cache takes `CACHE_SHARE` of the device's memory."""
+    layers = jax.tree.leaves(jax.eval_shape(lambda: model.model.init_cache(slots, 1)), is_leaf=_is_kv)
+    per_token = sum(x.size * x.dtype.itemsize for layer in layers if _is_kv(layer) for x in layer.entries)
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or memory_size()
+    return int(CACHE_SHARE * memory / max(1, per_token))
 
 
 def run_requests(model: TrainedModel, requests: Sequence[Request]) -> Iterator[tuple[Request, Update]]:

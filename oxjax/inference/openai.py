@@ -5,6 +5,7 @@ A field of a request is honoured, or cannot change the result, or is refused. A 
 
 import abc
 import dataclasses
+import itertools
 import json
 import time
 import uuid
@@ -16,10 +17,10 @@ import pydantic_core
 from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field
 
-from oxjax.config.fields import build
 from oxjax.inference.request import Detokenizer, Request, Update
 from oxjax.inference.sampling import Sampler, TokenScore
 from oxjax.tokenizer import Tokenizer
+from oxjax.tokenizer.chat import chat_ids
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -27,6 +28,7 @@ MAX_MESSAGE = 400  # A message may quote the request.
 # These fields of OpenAI's cannot change the text. Of those in DEFAULT_ONLY, only the default is supported.
 HARMLESS = {"model", "user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "annotations"}
 HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "include_obfuscation"}
+HARMLESS |= {"request_id", "cache_salt", "cache_prompt"}  # vLLM's and llama.cpp's.
 DEFAULT_ONLY: dict[str, list[Any]] = {
     "best_of": [1],
     "suffix": [""],
@@ -38,6 +40,12 @@ DEFAULT_ONLY: dict[str, list[Any]] = {
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "priority": [0],
+    "continue_final_message": [False],
+    "return_token_ids": [False],
 }
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # Or a long list would get an error for each item.
@@ -110,21 +118,25 @@ class Generation(Body):
     presence_penalty: float | None = None
     stop: Stop | Annotated[List[Stop], Field(max_length=16)] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop_token_ids: List[int] | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     logit_bias: dict[Id, Annotated[float, Field(ge=-100, le=100)]] = {}
     n: int = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def sampler(self, room: int) -> Sampler:
-        """The default `max_tokens` is capped at the `room` that is left in the context."""
+    def sampling(self) -> Json:
+        """Returns the fields of `Sampler` that the request gives."""
         given = self.model_dump(include={field.name for field in dataclasses.fields(Sampler)}, exclude_none=True)
-        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
-        sampler = build(Sampler, {"max_tokens": max(1, min(Sampler.max_tokens, room))} | given | {"seed": None})
-        return dataclasses.replace(sampler, seed=None if self.seed is None else self.seed % 2**64)
+        return given if self.seed is None else given | {"seed": self.seed % 2**64}
 
 
 class Completion(Generation):
     prompt: str | List[str] | List[int] | List[List[int]]
+    add_special_tokens: bool = True  # Whether a text gets the tokenizer's BOS.
     echo: bool = False
     logprobs: Top | None = None
 
@@ -150,15 +162,25 @@ class Message(Body):
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
-class Chat(Generation):
+class Templated(Body):
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = {}
+
+    def chat_ids(self, tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+        plain, variables = [message.plain() for message in messages], self.chat_template_kwargs
+        return chat_ids(tokenizer, plain, add_generation_prompt=self.add_generation_prompt, variables=variables)
+
+
+class Chat(Generation, Templated):
     messages: List[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Top = 0
 
 
-class Tokenize(Body):
+class Tokenize(Templated):
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
     messages: List[Message] | None = None
+    add_special_tokens: bool = True
 
 
 class Detokenize(Body):
@@ -231,15 +253,20 @@ class Reply(abc.ABC):
 class CompletionReply(Reply):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(
-        self, name: str, tokenizer: Tokenizer, requests: list[Request], n: int, prompts: list[str], echo: bool
-    ) -> None:
-        super().__init__(name, tokenizer, requests, n)
-        self.echoes = [prompt if echo else "" for prompt in prompts]
+    def __init__(self, name: str, tokenizer: Tokenizer, requests: list[Request], body: Completion) -> None:
+        super().__init__(name, tokenizer, requests, body.n)
+        prompts = [x if isinstance(x, str) else tokenizer.decode(x) for x in body.prompts]
+        self.echoes = [prompt if body.echo else "" for prompt in prompts]
         # An offset counts characters from the start of the prompt, where the tokenizer may have put a space.
         start = -1 if tokenizer.adds_space else 0
-        self.offsets = [start if echo else len(prompt) for prompt in prompts for _ in range(n)]
+        self.offsets = [start if body.echo else len(prompt) for prompt in prompts for _ in range(body.n)]
         self.detokenizers = [Detokenizer(tokenizer) for _ in requests]
+        # Whether the text spells each scored token if it is special. An echoed text does, but for the BOS it was given.
+        self.spelt = []
+        for request in requests:
+            added = len(tokenizer.start_ids) if body.add_special_tokens else 0
+            echoed = [i >= added and isinstance(body.prompts[0], str) for i in range(len(request.prompt)) if body.echo]
+            self.spelt.append(itertools.chain(echoed, itertools.repeat(not request.sampler.skip_special_tokens)))
 
     def _text(self, index: int, text: str, streamed: bool) -> Json:
         return {"text": text if index in self.started else self.echoes[index // self.n] + text}
@@ -253,7 +280,7 @@ class CompletionReply(Reply):
         offsets = []
         for score in scores:
             offsets.append(max(0, self.offsets[index]))
-            self.offsets[index] += len(self.detokenizers[index].add(score.id))
+            self.offsets[index] += len(self.detokenizers[index].add(score.id, special=next(self.spelt[index])))
         return {
             "tokens": [self._token_text(score.id) for score in scores],
             "token_logprobs": [score.logprob for score in scores],

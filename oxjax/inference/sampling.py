@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from oxjax.config.fields import Natural, NonNegative, Rule, Share, Text
+from oxjax.errors import UserError
 
 Penalty = Annotated[float, Rule(lambda x: -2 <= x <= 2, "between -2 and 2")]
 
@@ -15,8 +16,8 @@ Penalty = Annotated[float, Rule(lambda x: -2 <= x <= 2, "between -2 and 2")]
 class Sampler:
     max_tokens: Natural = 100
     temperature: NonNegative = 0.7  # 0 is greedy.
-    top_k: Natural = 40  # 0 is off.
-    top_p: Annotated[float, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1")] = 0.9  # 1 is off.
+    top_k: Annotated[int, Rule(lambda k: k >= -1, "at least -1")] = 40  # 0 and -1 are off.
+    top_p: Share = 0.9  # 1 is off, and 0 is greedy.
     min_p: Share = 0.0  # As a share of the likeliest token's probability.
     # Divides the positive logits of the prompt's and the answer's tokens, and multiplies the others (arXiv 1909.05858).
     repetition_penalty: Annotated[float, Rule(lambda x: 0.1 <= x <= 10, "between 0.1 and 10")] = 1.0
@@ -24,6 +25,16 @@ class Sampler:
     presence_penalty: Penalty = 0.0  # It is subtracted once if the token is in the answer.
     stop: tuple[Text, ...] = ()
     seed: Natural | None = None
+    # These are vLLM's.
+    stop_token_ids: tuple[Natural, ...] = ()
+    ignore_eos: bool = False
+    min_tokens: Natural = 0  # Nothing ends the text before this many.
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.min_tokens > self.max_tokens:
+            raise UserError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
 
     def penalised(self, logits: np.ndarray, prompt: Sequence[int], answer: Sequence[int]) -> np.ndarray:
         logits = logits.astype(np.float64)
@@ -39,7 +50,7 @@ class Sampler:
         """Returns tokens and their probabilities after temperature, top-k, top-p and min-p, in that order."""
         if self.temperature == 0:
             return logits.argmax(keepdims=True), np.ones(1)
-        ids = likeliest(logits, self.top_k) if self.top_k else np.arange(len(logits))
+        ids = likeliest(logits, self.top_k) if self.top_k > 0 else np.arange(len(logits))
         with np.errstate(over="ignore"):
             p = np.exp((logits[ids] - logits.max()) / self.temperature)
         if self.top_p < 1:

@@ -10,10 +10,11 @@ import dataclasses
 import hmac
 import ipaddress
 import logging
+import re
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -21,16 +22,19 @@ from typing import Any
 import fastapi
 import uvicorn
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oxjax.errors import UserError, first_line
 from oxjax.inference import openai
-from oxjax.inference.engine import Engine
-from oxjax.inference.generate import encode_prompt
+from oxjax.inference.engine import Engine, largest_capacity
+from oxjax.inference.generate import sampler_for
 from oxjax.inference.openai import APIError, ChatReply, CompletionReply, Json, Reply
 from oxjax.inference.request import NOT_FINITE, Request, TooLongError, Update, require_known
-from oxjax.inference.server_settings import DEFAULT_CONTEXT, Settings
+from oxjax.inference.server_settings import FIRST_CONTEXT, Settings
 from oxjax.model.trained import TrainedModel
 from oxjax.tokenizer import Tokenizer
 
@@ -153,6 +157,7 @@ class Service:
     api_key: str | None = field(repr=False)
     created: int = field(default_factory=lambda: int(time.time()))
     watchers: set[asyncio.Task[None]] = field(default_factory=set)  # The event loop holds its tasks only weakly.
+    rendering: asyncio.Lock = field(default_factory=asyncio.Lock)  # So that slow templates hold only one thread.
 
     def app(self) -> fastapi.FastAPI:
         app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
@@ -192,10 +197,9 @@ class Service:
         def prepare(raw: bytes) -> tuple[openai.Generation, Reply]:
             body = openai.Completion.parse(raw)
             self.worker.require_room(len(body.prompts) * body.n)
-            ids = [self.model.prompt_ids(x) if isinstance(x, str) else x for x in body.prompts]
+            ids = [self._text_ids(x, body.add_special_tokens) if isinstance(x, str) else x for x in body.prompts]
             requests = self._requests(body, ids, body.logprobs, score_prompt=body.echo and body.logprobs is not None)
-            texts = [x if isinstance(x, str) else self.tokenizer.decode(x) for x in body.prompts]
-            return body, CompletionReply(self.name, self.tokenizer, requests, body.n, texts, body.echo)
+            return body, CompletionReply(self.name, self.tokenizer, requests, body)
 
         return await self._answer(http, *await asyncio.to_thread(prepare, await self._read(http)))
 
@@ -205,22 +209,25 @@ class Service:
             if body.top_logprobs and not body.logprobs:
                 raise APIError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
             self.worker.require_room(body.n)
-            ids = encode_prompt(self.model, [message.plain() for message in body.messages])
+            ids = body.chat_ids(self.tokenizer, body.messages)
             requests = self._requests(body, [ids], body.top_logprobs if body.logprobs else None)
             return body, ChatReply(self.name, self.tokenizer, requests, body.n)
 
-        return await self._answer(http, *await asyncio.to_thread(prepare, await self._read(http)))
+        return await self._answer(http, *await self._in_turn(prepare, await self._read(http)))
 
     async def tokenize(self, http: fastapi.Request) -> Response:
         def work(raw: bytes) -> Response:
             body = openai.Tokenize.parse(raw)
             if (body.prompt is None) == (body.messages is None):
                 raise APIError(400, "give either prompt or messages", param="prompt")
-            messages = [message.plain() for message in body.messages or ()]
-            ids = encode_prompt(self.model, messages if body.prompt is None else body.prompt)
+            self.worker.require_room(0)
+            if body.prompt is None:
+                ids = body.chat_ids(self.tokenizer, body.messages or [])
+            else:
+                ids = self._text_ids(body.prompt, body.add_special_tokens)
             return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": self.model.context})
 
-        return await asyncio.to_thread(work, await self._read(http))
+        return await self._in_turn(work, await self._read(http))
 
     async def detokenize(self, http: fastapi.Request) -> Response:
         def work(raw: bytes) -> Response:
@@ -229,6 +236,13 @@ class Service:
             return JSONResponse(dict.fromkeys(("prompt", "content"), self.tokenizer.decode(ids)))
 
         return await asyncio.to_thread(work, await self._read(http))
+
+    async def _in_turn(self, work: Callable[[bytes], Any], raw: bytes) -> Any:
+        async with self.rendering:
+            return await asyncio.to_thread(work, raw)
+
+    def _text_ids(self, text: str, with_bos: bool) -> list[int]:
+        return self.model.prompt_ids(text) if with_bos else self.tokenizer.encode(text, special=True)
 
     def _card(self) -> Json:
         card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "oxjax"}
@@ -252,8 +266,9 @@ class Service:
         self, body: openai.Generation, prompts: list[list[int]], top: int | None, **more: Any
     ) -> list[Request]:
         bias = {int(token): x for token, x in body.logit_bias.items()}
-        context = self.worker.engine.slots.capacity
-        samplers = [body.sampler(context - len(ids)) for ids in prompts]
+        samplers = [
+            sampler_for(self.model, body.sampling(), len(ids), isinstance(body, openai.Chat)) for ids in prompts
+        ]
         return [
             Request(self.model, ids, sampler, choice=choice, bias=bias, top=top, **more)
             for ids, sampler in zip(prompts, samplers, strict=True)
@@ -290,15 +305,49 @@ async def _refuse(http: fastapi.Request, error: Exception) -> Response:
     return APIError(500, "the server failed: see its log").response()
 
 
+def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    """Keeps web pages out. Any page can make a browser send requests, even to an address that only this machine has."""
+    origins = [origin.lower() for origin in settings.allow_origin]
+    hosts = {"localhost", *map(str.lower, (settings.host, *settings.allow_host))}
+    is_local = _is_loopback(str(socket.getaddrinfo(settings.host, None)[0][4][0]))
+    with_cors = CORSMiddleware(app, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        origin, address = headers.get("origin"), headers.get("host", "localhost").lower()
+        host = re.sub(r":\d*$", "", address).strip("[]")
+        is_ours = host in hosts or _is_loopback(host)
+        answer: ASGIApp = with_cors
+        # A page's own name can be made to resolve to this machine. On a network, the server's names are not known.
+        if is_local and not is_ours:
+            answer = APIError(403, "this Host is not the server's: name it with --allow-host").response()
+        elif origin is not None and not {origin, "*"} & {*origins} and not (is_ours and origin == f"http://{address}"):
+            answer = APIError(403, "pages of this Origin are not let in: name it with --allow-origin").response()
+        await answer(scope, receive, send)
+
+    return guard
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 class Server(uvicorn.Server):
     def __init__(self, model: TrainedModel, name: str, settings: Settings) -> None:
         tokenizer = model.require_tokenizer()
-        context = settings.context or min(model.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-        if model.context and context > model.context:
-            raise UserError(f"--context {context} is beyond the {model.context} tokens that the model is made for")
+        context = settings.context or min(
+            model.context_length, max(FIRST_CONTEXT, largest_capacity(model, settings.slots))
+        )
+        model.warn_beyond_context(context)
+        if not settings.context and context < model.context_length:
+            log.info("Memory allows %d of the model's %d tokens (--slots, --context)", context, model.context_length)
         log.info("Compiling for %d slots of %d tokens", settings.slots, context)
         try:
-            engine = Engine(model, settings.slots, context)
+            engine = Engine(model, settings.slots, settings.context or min(context, FIRST_CONTEXT))
+            engine.max_capacity = context
             engine.compile()
         except RuntimeError as error:
             raise UserError(f"the engine cannot start ({first_line(error)}): lower --slots or --context") from None
@@ -307,7 +356,7 @@ class Server(uvicorn.Server):
             name, limited, tokenizer, Worker(engine, settings.queue), settings.max_body, settings.api_key
         )
         config = uvicorn.Config(
-            self.service.app(),
+            guarded(self.service.app(), settings),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -322,7 +371,7 @@ class Server(uvicorn.Server):
         self.service.worker.thread.start()
         await super().startup(sockets)
         host, port = sockets[0].getsockname()[:2]
-        if not self.service.api_key and not ipaddress.ip_address(host).is_loopback:
+        if not self.service.api_key and not _is_loopback(host):
             log.warning("Whoever can reach %s can use the model: set OXJAX_API_KEY to require a key", host)
         log.info("Serving %s at http://%s:%d/v1", self.service.name, f"[{host}]" if ":" in host else host, port)
 

@@ -1,6 +1,7 @@
 """The server's settings and its socket. Neither needs JAX, so a mistake in them is reported at once."""
 
 import errno
+import re
 import socket
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -8,7 +9,11 @@ from typing import Annotated
 from oxjax.config.fields import Count, Natural, Rule, Text
 from oxjax.errors import UserError
 
-DEFAULT_CONTEXT = 4096  # Every slot's KV cache is allocated for all of it.
+FIRST_CONTEXT = 4096  # Without `context`, the KV cache starts with at most this many tokens in a slot.
+Origin = Annotated[
+    str, Rule(lambda x: bool(re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", x)), "like https://example.com, or *")
+]
+HostName = Annotated[str, Rule(lambda x: bool(re.fullmatch(r"[\w.-]+", x)), "a name without a port, like example.com")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,8 @@ class Settings:
     context: Count | None = None
     queue: Natural = 256
     max_body: Count = 1 << 20
+    allow_origin: tuple[Origin, ...] = ()
+    allow_host: tuple[HostName, ...] = ()
     api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -23,10 +23,11 @@ class TrainedModel:
     step: int
     run: Path | None = None  # The run folder that it came from.
     foreign: bool = False  # Whether it is imported: another program trained it.
-    context: int | None = None  # The context length that an imported model declares. None: no limit is known.
+    context: int | None = None  # The context length, if it is not `seq_len`, as an imported model declares it.
     start_ids: tuple[int, ...] = ()  # The tokenizer's, such as BOS. If they are given, they replace its own.
     stop_ids: frozenset[int] = frozenset()  # Each ends generation. The tokenizer's EOS is always among them.
     source: Path | None = None  # The export that it was read from.
+    sampling: dict[str, Any] = field(default_factory=dict)  # Its own defaults, as in a generation_config.json.
 
     def __post_init__(self) -> None:
         start = tuple(self.start_ids or (self.tokenizer.start_ids if self.tokenizer else ()))
@@ -41,14 +42,20 @@ class TrainedModel:
         """The number of logits, which padding may make larger than the tokenizer's vocabulary."""
         return len(self.model.head(self.params))
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens of a prompt and its answer: what the card states, and generation and the server allow."""
+        return self.context or self.seq_len
+
     def conventions(self, seq_len: int) -> dict[str, Any]:
         """Returns, as JSON, the fields that a model inherits when it is trained from this one at `seq_len`."""
-        context = max(self.context, seq_len) if self.context else None
-        return {"context": context, "start_ids": list(self.start_ids), "stop_ids": sorted(self.stop_ids)}
+        context = max(self.context_length, seq_len) if self.context or self.seq_len > seq_len else None
+        ids = {"start_ids": list(self.start_ids), "stop_ids": sorted(self.stop_ids)}
+        return {"context": context, **ids, "sampling": self.sampling}
 
     def warn_beyond_context(self, seq_len: int) -> None:
-        if self.context and seq_len > self.context:
-            log.warning("The sequence length %d is beyond the model's context length, %d", seq_len, self.context)
+        if seq_len > self.context_length:
+            log.warning("The sequence length %d is beyond the model's context length, %d", seq_len, self.context_length)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

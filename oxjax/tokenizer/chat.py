@@ -49,6 +49,8 @@ def chat_ids(
     if not isinstance(messages, Sequence) or not messages:
         raise UserError("a prompt is text, or a list of at least one message")
     messages = [_checked(message, add_generation_prompt) for message in messages]
+    if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
+        raise UserError(f"{min(taken)} is not one of a template's own variables: give it beside them")
     special = tokenizer.codec.special
     names = _names(tuple(special))
     given = names.escape(variables or {}) | {"add_generation_prompt": add_generation_prompt}
@@ -86,7 +88,7 @@ def _checked(message: Any, is_prompt: bool) -> Mapping[str, Any]:
     if isinstance(parts := message.get("content"), list) and all(isinstance(x, Mapping) and "type" in x for x in parts):
         if not all(isinstance(part.get("text"), str) for part in parts):
             raise UserError("a message's content has a part that is not text")
-        return {**message, "content": "".join(part["text"] for part in parts)}
+        return {**message, "content": "\n".join(part["text"] for part in parts)}
     return message
 
 

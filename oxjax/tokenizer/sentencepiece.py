@@ -60,7 +60,7 @@ class SentencePiece:
         counts = collections.Counter(itertools.chain.from_iterable(texts))
         del counts[" "]
 
-        def with_characters(count: int) -> Self:
+        def with_characters(count: int) -> Any:
             """Trains on the runs of the commonest characters. The others will fall back to bytes."""
             runs = re.compile(f"[ {re.escape(''.join(letter for letter, _ in counts.most_common(count)))}]+")
             samples = [" ", *(run for text in texts for run in runs.findall(text))]

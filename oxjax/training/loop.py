@@ -293,7 +293,9 @@ class Loop:
         if not (cfg.max_tokens and self.corpus.tokenizer):
             return
         model = self.for_one_process()
-        model = replace(model, model=replace(model.model, kernels=()))  # The training kernels do not help decoding.
+        # The training kernels do not help decoding. The config alone decides a sample's settings and its length.
+        context = len(model.prompt_ids(cfg.prompt)) + cfg.max_tokens
+        model = replace(model, model=replace(model.model, kernels=()), sampling={}, context=context)
         settings: dict = {"max_tokens": cfg.max_tokens, "temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": 1}
         text = distributed.from_first(lambda: generate(model, cfg.prompt, seed=self.plan.config.train.seed, **settings))
         self.reporter.record({"step": self.progress.step, "prompt": cfg.prompt, "sample": text})

@@ -28,7 +28,7 @@ def of_mixer(case, dtype="float32"):
 
 def with_weights(cfg, dtype="float32"):
     model = Model(cfg, dtype)
-    return TrainedModel(model, random_params(model.weights), Tokenizer.load("bytes"), 32, True, 0)
+    return TrainedModel(model, random_params(model.weights), Tokenizer.load("bytes"), 32, True, 0, context=512)
 
 
 def finish(engine: Engine, *arrivals):

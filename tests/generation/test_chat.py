@@ -71,10 +71,10 @@ def test_without_a_template_the_format_is_blazrs_after_any_begin_token():
 
 def test_a_whole_conversation_takes_any_role_and_key_and_all_of_it_stays_text(tokenizer):
     template = "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.content }}{{ m.calls | tojson }}{% endfor %}"
-    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "<|im_end|>"}]
     message = {"role": "<|end|>", "content": parts, "calls": [{"<|end|>": ["<|end|>", 1]}]}
     ids = chat_ids(dataclasses.replace(tokenizer, chat_template=template), [message], add_generation_prompt=False)
-    text = '<|end|><|im_end|>[{"<|end|>": ["<|end|>", 1]}]'
+    text = '<|end|>a\n<|im_end|>[{"<|end|>": ["<|end|>", 1]}]'
     assert ids == [tokenizer.codec.special["<|im_start|>"], *tokenizer.encode(text)]
 
 

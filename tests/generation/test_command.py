@@ -51,6 +51,12 @@ def test_the_loop_is_a_chat_that_remembers(model, cli):
     assert "no prompt" in cli(status=2).err
 
 
+def test_a_chat_that_outgrows_the_context_forgets_its_oldest_turns(model, cli):
+    out, err = cli("--system", "S", "--context", "16", stdin="aaaaaaaa\nbbbbbbbb\n")
+    assert out == "".join(answer(model, f"sSu{8 * letter}>") + "\n" for letter in "ab")
+    assert "oldest turn" in err
+
+
 def test_on_a_terminal_a_mistake_does_not_end_the_loop_and_ctrl_c_does(model, cli):
     class Terminal(io.StringIO):
         def isatty(self):

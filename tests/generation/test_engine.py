@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 import oxjax
 from oxjax.inference import engine as engines
 from oxjax.inference.engine import Engine, Slots, for_decoding, run_request
+from oxjax.inference.generate import make_request
 from oxjax.inference.request import Request
 from oxjax.inference.sampling import Sampler, token_logprobs
 from oxjax.model.sharding import MESH_AXES
@@ -230,6 +231,21 @@ def test_logits_that_are_not_finite_end_one_request_and_spoil_no_other():
 def test_mistakes_are_reported_before_any_text_is_asked_for(prompt, settings, cause):
     with pytest.raises(oxjax.UserError, match=cause):
         oxjax.generate(dataclasses.replace(hybrid(), context=200), prompt, **settings)
+
+
+def test_a_text_ends_with_the_context_of_training_unless_another_is_given():
+    trained, settings = dataclasses.replace(hybrid(), context=None), {"temperature": 0, "ignore_eos": True}
+
+    def length(prompt, **more):
+        one = make_request(trained, prompt, settings | more)
+        list(run_request(trained, one))
+        return len(one.prompt) + len(one.answer)
+
+    assert length("abc") == length("abc", max_tokens=60) == trained.seq_len == 32
+    assert (length("abc", context=150), length([{"role": "user", "content": "a"}], context=150)) == (103, 150)
+    with pytest.raises(oxjax.UserError, match=r"context of 32 tokens.*--context"):
+        oxjax.generate(trained, "a" * 32)
+    assert [trained.conventions(seq_len)["context"] for seq_len in (16, 64)] == [32, None]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ def probabilities(logits, prompt=(0,), answer=(), **settings):
         ({"temperature": 1e-320}, [0, 1, 0, 0]),
         ({"temperature": 0.5}, [4, 16, 1, 9]),
         ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_k": -1}, [2, 4, 1, 3]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
         ({"top_k": 99}, [2, 4, 1, 3]),
         ({"top_p": 0.75}, [2, 4, 0, 3]),
         ({"top_p": 1e-30}, [0, 1, 0, 0]),

@@ -12,17 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+import transformers
 
 import oxjax
 from benchmarks.serve_load import MALFORMED, load
 from benchmarks.served import Served, served
 from oxjax.cli.inference import served_name
+from oxjax.config.fields import build
 from oxjax.config.load import save_config
 from oxjax.inference import server as routes
 from oxjax.inference.engine import Engine
 from oxjax.inference.server import Server
 from oxjax.inference.server_settings import Settings
 from oxjax.main import main
+from tests.data.samples import awkward_texts
 from tests.generation.models import EOS, hybrid
 from tests.generation.test_engine import full_pass
 from tests.helpers import exhaustive, tiny
@@ -36,7 +39,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @contextlib.contextmanager
 def running(model=None, **settings):
-    settings = Settings(port=0, slots=4, context=190, queue=4, max_body=200_000, **settings)
+    settings = build(Settings, {"port": 0, "slots": 4, "context": 190, "queue": 4, "max_body": 200_000} | settings)
     with settings.listen() as listener, ThreadPoolExecutor(1) as pool:
         server = Server(model or hybrid(), "tiny", settings)
         server.raw, server.done = Served(None, listener.getsockname()[1], None), pool.submit(server.run, [listener])
@@ -125,6 +128,92 @@ def test_endings(complete):
     assert complete("a" * 180, **fields).usage.total_tokens == 190
 
 
+def test_the_fields_of_vllm(complete, chat):
+    def text(bias=LETTERS, **fields):
+        reply = complete(logit_bias=bias, seed=1, max_tokens=20, extra_body={"temperature": 2} | fields)
+        return reply.choices[0].text, reply.usage.completion_tokens
+
+    whole, _ = text()
+    assert text(top_k=-1) == text(top_k=0) and text(top_p=0) == text(temperature=0)
+    last = max(map(whole.index, "abc"))
+    assert text(stop_token_ids=[ord(whole[last])]) == (whole[:last], last + 1)
+    assert text(stop=whole[last], include_stop_str_in_output=True) == (whole[: last + 1], last + 1)
+    assert text({EOS: 100}, ignore_eos=True) == ("", 20)
+    assert text({EOS: 100}, ignore_eos=True, skip_special_tokens=False) == (20 * "<|endoftext|>", 20)
+    assert text({EOS: 100, ord("a"): 50}, min_tokens=3) == ("aaa", 4)
+    assert chat(logit_bias=LETTERS).usage.total_tokens == 190
+    echo = complete("a<|endoftext|>bc", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert (echo.tokens, echo.text_offset) == (["a", "<|endoftext|>", "b", "c"], [0, 1, 14, 15])
+
+
+def ask(server, path, body=None, method="POST", **headers):
+    with contextlib.closing(server.raw.connect()) as connection:
+        connection.request(method, path, body and json.dumps(body), headers)
+        response = connection.getresponse()
+        return response.status, response.headers, response.read()
+
+
+@pytest.mark.slow
+def test_a_models_own_settings_bos_and_template_are_used_and_a_runaway_template_is_stopped(tmp_path):
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    template = "{% if endless %}" + loops + "{% endif %}{{ greeting }}{{ messages[0].content }}"
+    tokenizer = dataclasses.replace(hybrid().tokenizer, chat_template=template, start_ids=(EOS,))
+    own = {"do_sample": True, "temperature": 1.7, "top_k": 5, "repetition_penalty": 1.2}
+    folder = oxjax.export(dataclasses.replace(hybrid(), tokenizer=tokenizer, sampling=own), tmp_path / "model")
+    model, fields = oxjax.load_model(folder, dtype="float32"), {"max_tokens": 20, "seed": 1}
+    with running(model) as server:
+
+        def post(path, **body):
+            return json.loads(server.raw.post(path, body)[1])
+
+        hung = post("/v1/chat/completions", messages=HELLO, chat_template_kwargs={"endless": True})
+        assert "limit of 2 s" in hung["error"]["message"]
+        ids = post("/tokenize", messages=HELLO, chat_template_kwargs={"greeting": "<|endoftext|>"})["tokens"]
+        assert bytes(ids) == b"<|endoftext|>Hello"
+        theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        for text in awkward_texts(20):
+            assert post("/tokenize", prompt=text)["tokens"] == theirs(text).input_ids == model.prompt_ids(text)
+        assert post("/tokenize", prompt="a", add_special_tokens=False)["tokens"] == [97]
+        text = post("/v1/completions", prompt="a", **fields)["choices"][0]["text"]
+    plain = dataclasses.replace(model, sampling={})
+    assert text == oxjax.generate(model, "a", **fields) != oxjax.generate(plain, "a", **fields)
+    assert text == oxjax.generate(plain, "a", temperature=1.7, top_k=5, repetition_penalty=1.2, **fields)
+
+
+def test_another_sites_page_gets_403_unless_it_is_let_in(server):
+    def status(server, **headers):
+        return ask(server, "/tokenize", {"prompt": "a"}, **headers)[0]
+
+    page, own = "https://page.example", f"127.0.0.1:{server.raw.port}"
+    for headers in ({"Host": "localhost"}, {"Host": "[::1]:80"}, {"Origin": f"http://{own}"}):
+        assert status(server, **headers) == 200
+    for origin in (page, "null", "", "http://localhost:3000"):
+        assert status(server, Origin=origin) == 403
+    for host in ("page.example", "localhost.page.example:80", "127.0.0.1.page.example"):
+        assert ask(server, "/health", method="GET", Host=host)[0] == 403
+    with running(allow_origin=[page], allow_host=["Proxy.example"], api_key="key") as open_server:
+        preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        for method, headers, want in (("OPTIONS", preflight, 200), ("POST", {}, 401)):
+            code, answered, _ = ask(open_server, "/tokenize", method=method, Origin=page, **headers)
+            assert (code, answered["Access-Control-Allow-Origin"]) == (want, page)
+        assert status(open_server, Origin=page, Host="proxy.example:443", Authorization="Bearer key") == 200
+        assert status(open_server, Origin=page + ".other.example", Authorization="Bearer key") == 403
+
+
+def test_the_context_is_the_models_as_far_as_memory_allows_and_the_flag_goes_beyond(monkeypatch):
+    def context(model, **settings):
+        service = Server(model, "tiny", Settings(slots=4, **settings)).service
+        return service.model.context, service.worker.engine.slots.capacity, service.worker.engine.max_capacity
+
+    trained = dataclasses.replace(hybrid(), context=None, seq_len=190)
+    assert context(trained) == context(dataclasses.replace(trained, seq_len=32), context=190) == (190, 190, 190)
+    monkeypatch.setattr(routes, "FIRST_CONTEXT", 190)
+    assert context(hybrid()) == (512, 190, 512)
+    per_token = 4 * 4 * (hybrid().model.cfg.mla.kv_latent_dim + hybrid().model.cfg.mla.rotary_dim)
+    monkeypatch.setattr("oxjax.inference.engine.memory_size", lambda: 4 * 300 * per_token)
+    assert context(hybrid()) == (300, 190, 300)
+
+
 def test_scores_of_a_prompt_as_lm_eval_asks_for_them(complete):
     ids = list((text := "A café, " * 5).encode())
     (choice,) = complete([ids], max_tokens=0, echo=True, logprobs=1).choices
@@ -183,13 +272,16 @@ REFUSED = [
     *(
         ("completions", {"prompt": "a", name: value}, name)
         for name, value in [
-            ("suffix", "b"), ("best_of", 2), ("colour", 1), ("temperature", 3), ("temperature", "1"), ("top_p", 0),
-            ("top_k", -1), ("max_tokens", -1), ("max_tokens", True), ("max_tokens", 10**400), ("min_p", 10**400),
+            ("suffix", "b"), ("best_of", 2), ("colour", 1), ("temperature", 3), ("temperature", "1"), ("top_p", -1),
+            ("top_k", -2), ("max_tokens", -1), ("max_tokens", True), ("max_tokens", 10**400), ("min_p", 10**400),
             ("seed", 2**64), ("n", 0), ("logprobs", 21), ("stop", ""), ("stop", [1]), ("logit_bias", {"a": 1}),
             ("presence_penalty", 3), ("stream_options", {"more": 1}), ("prompt", ["a", 1]), ("prompt", None),
         ]
     ),
     ("completions", {"prompt": []}, "empty"),
+    ("completions", {"prompt": "a", "stop_token_ids": [257]}, "no token 257"),
+    ("completions", {"prompt": "a", "min_tokens": 3, "max_tokens": 2}, "min_tokens=3"),
+    ("chat/completions", {"messages": HELLO, "chat_template_kwargs": {"messages": []}}, "own variables"),
     ("completions", {"prompt": [[1], [257]]}, "no token 257"),
     ("completions", {"prompt": "a", "logit_bias": {"257": 1}}, "no token 257"),
     ("completions", {"prompt": "a", "n": 10**30}, "split it"),
@@ -294,8 +386,7 @@ def test_mistakes_in_the_flags(capsys, monkeypatch):
     monkeypatch.setenv("OXJAX_API_KEY", "two words")
     assert "the API key" in complaint()
     assert "two words" not in complaint()
-    with pytest.raises(oxjax.UserError, match="beyond the 100 tokens"):
-        Server(dataclasses.replace(hybrid(), context=100), "tiny", Settings(context=101))
+    assert "like https://example.com" in complaint("--allow-origin", "example.com")
 
 
 def test_a_model_is_named_for_its_run_and_not_its_place(tmp_path, monkeypatch):

@@ -155,6 +155,14 @@ def test_where_texts_begin_and_end(tmp_path):
     assert (model.context, model.seq_len) == (131_072, 2048)
 
 
+def test_a_guessed_tokenizer_must_have_the_models_eos(tmp_path):
+    for path in list(llama(tmp_path, vocab_size=257, eos_token_id=0).glob("tokenizer*")):
+        path.unlink()
+    with pytest.raises(UserError, match="its EOS id is not that of bytes: give --tokenizer"):
+        oxjax.load_model(tmp_path)
+    assert oxjax.load_model(tmp_path, tokenizer="bytes").stop_ids == {0, 256}
+
+
 def test_a_hub_id(hub, tmp_path, capsys, monkeypatch):
     def contents(folder):
         return {path.name: path.read_bytes() for path in folder.iterdir()}

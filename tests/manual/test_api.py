@@ -13,8 +13,8 @@ SIGNATURES = {
     "train": "(config, *, resume='auto', headless=False)",
     "load_metrics": "(workdir)",
     "load_model": "(path, *, checkpoint=None, dtype='auto', tokenizer=None)",
-    "generate": "(model, prompt, *, max_tokens=100, temperature=0.7, top_k=40, top_p=0.9, min_p=0.0, "
-    "repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0, stop=None, seed=None)",
+    "generate": "(model, prompt, *, max_tokens=None, temperature=None, top_k=None, top_p=None, min_p=None, "
+    "repetition_penalty=None, frequency_penalty=0.0, presence_penalty=0.0, stop=None, seed=None)",
     "stream": "(model, prompt, **settings)",
     "evaluate": "(model, data, *, seq_len=None, batch_size=4, split=None, column=None, separator=None)",
     "evaluate_tasks": "(model, tasks, *, limit=None, num_fewshot=None, include_path=None, seq_len=None, "
