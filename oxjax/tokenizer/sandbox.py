@@ -92,7 +92,8 @@ class Sandbox:
                 self._child.stdin.flush()
                 answer = json.loads(self._child.stdout.readline())
             except (BrokenPipeError, ValueError):
-                late = self._child.wait() == -signal.SIGPROF
+                self._child.communicate()
+                late = self._child.returncode == -signal.SIGPROF
                 _refuse(f"it runs for more than the limit of {MAX_SECONDS} s" if late else "its process has failed")
             except BaseException:  # After an interrupt, the next caller would get this one's answer.
                 self._stop()
