@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
 
-    with served(args.model) as server:
+    with served(args.model, "--context", 4096) as server:
         result = load(server, args.requests, args.clients)
         log = server.log.read_text()
     print("| request | outcome | count |\n|---|---|---|")

@@ -44,7 +44,7 @@ def main() -> None:
         PROMPT,
     ]
     with (
-        served(args.model, "--dtype", args.dtype) as server,
+        served(args.model, "--dtype", args.dtype, "--context", 4096) as server,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
     ):
 
@@ -57,7 +57,7 @@ def main() -> None:
             return args.tokens / result["seconds"]
 
         def in_process() -> str:
-            return oxjax.generate(model, PROMPT, max_tokens=args.tokens, temperature=0)
+            return oxjax.generate(model, PROMPT, max_tokens=args.tokens, temperature=0, context=4096)
 
         def over_http() -> str:
             _, raw = server.post("/v1/completions", {"prompt": PROMPT, "max_tokens": args.tokens, "temperature": 0})
