@@ -152,6 +152,8 @@ class Corpus:
         """The validation data, with a loss mask over all of it that is also in the training data."""
         if self.cfg.version == 1 or not self.held_out.num_tokens or not self.train.num_tokens:
             return self.held_out
+        if not self.is_small:
+            log.info("Searching the training data for the validation text")
         # A large corpus is searched in mid-run, when a refusal would cost more than it saves.
         return without_training_text(self.held_out, self.train, self.tokenizer, self._name, may_refuse=self.is_small)
 

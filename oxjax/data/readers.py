@@ -85,7 +85,7 @@ def open_text(path: Path, cfg: DataConfig) -> Iterator[TextIO]:
             old_guess = "Windows-1252" if cfg.version == 1 and not encoding.lower().startswith("utf") else None
             encoding = cfg.encoding or old_guess or encoding
         if encoding not in ("utf-8-sig", cfg.encoding):
-            log_once(f"{path} is not UTF-8, and is read as {encoding} (see --encoding)", logging.WARNING)
+            log_once(f"{path} is not UTF-8, and is read as {encoding} (see --encoding)")
         errors = "as_latin_1" if codecs.lookup(encoding).name == "cp1252" else "surrogateescape"
         file.seek(0)
         try:

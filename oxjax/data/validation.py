@@ -71,15 +71,14 @@ def _on_boundaries(stream: TokenStream, start: int, stop: int, row_length: int |
     size = stop - start
     low, high = max(0, start - size // 2), min(len(stream), stop + size // 2)
     boundaries = low + 1 + np.flatnonzero(stream.read(low, high).ends)
-    if low == 0:
-        boundaries = np.append(0, boundaries)
 
     def nearest(position: int, after: int) -> int:
         near = boundaries[(boundaries > after) & (abs(boundaries - position) <= size // 2)]
         return int(near[abs(near - position).argmin()]) if len(near) else position
 
-    start = nearest(start, -1)
-    return _around_records(stream, start, nearest(min(start + size, len(stream)), start))
+    start = nearest(start, -1) if start > size // 2 else 0
+    stop = nearest(min(start + size, len(stream)), start)
+    return _around_records(stream, start if start == 0 or start in boundaries else max(0, stop - size), stop)
 
 
 def _around_records(stream: TokenStream, start: int, stop: int) -> Range:

@@ -121,6 +121,8 @@ def read_history(export: Path) -> History:
         return History()
     fields = files.read_json(path, FORMAT_VERSION)
     try:
+        if isinstance(fields.get("recipe"), dict) and isinstance(data := fields["recipe"].get("data"), dict):
+            data.setdefault("version", 1)  # A recipe that lacks the field is older than it.
         history = build(History, {f.name: fields[f.name] for f in dataclasses.fields(History) if f.name in fields})
         return history.with_settings({"meta_extra": json.dumps(fields.get("extra", {}))})
     except UserError as error:

@@ -23,7 +23,7 @@ from oxjax.errors import UserError, first_line, is_out_of_memory
 from oxjax.files import CHECKPOINT_RECORD, saved_steps
 from oxjax.runtime import devices, distributed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNFINISHED = ".orbax-checkpoint-tmp"  # Ends a checkpoint's name until all of it is written.
 WRITE_SECONDS = 3600
 UNKNOWN_LENGTH = 10**9  # The total steps of a run that only a time limit ends, until its pace is known.
@@ -35,6 +35,7 @@ class Progress:
 
     data_fingerprint: str
     tokenizer_sha256: str | None
+    data_checksum: str | None = None  # Of all the tokens, once it has been computed.
     step: int = 0
     total_steps: int = 0
     lengths: dict[str, float | None] = field(default_factory=dict)  # The settings that `total_steps` follows from.

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from oxjax.data.corpus import Corpus
-from oxjax.data.dataset import Batch, ConcatDataset
+from oxjax.data.dataset import Batch, ConcatDataset, Dataset
 from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
 from oxjax.evaluation.perplexity import Evaluation, score
@@ -62,7 +62,7 @@ class Loop:
         """Compiles the validation while the step is compiling, and then waits for the step."""
         distributed.from_each(lambda: None)  # The validation runs too, and its collectives need every process.
         if self.plan.config.compile.precompile:
-            self._score(min(len(self.corpus.held_out), 1))
+            self._score(self.corpus.held_out, min(len(self.corpus.held_out), 1))
         self.step_fn.result()
 
     def run(self) -> None:
@@ -146,6 +146,8 @@ class Loop:
         """A bad token or a file that has gone must not cost the steps so far, so all processes save before failing."""
         try:
             batch = next(batches)
+            if not self.progress.data_checksum and distributed.is_first() and self.corpus.checksum.done():
+                self.progress.data_checksum = self.corpus.checksum.result()
         except Exception:
             distributed.numbers(1)
             self.save_if_new()
@@ -240,9 +242,9 @@ class Loop:
         tokens = self.plan.config.eval.max_tokens or held_out.num_tokens
         return min(len(held_out), math.ceil(tokens / held_out.seq_len))
 
-    def _score(self, count: int) -> tuple[Evaluation | None, dict[str, float]]:
+    def _score(self, held_out: Dataset, count: int) -> tuple[Evaluation | None, dict[str, float]]:
         """Runs the objective on `count` held-out sequences, spread evenly. Also returns the loss terms' sums."""
-        plan, model, held_out = self.plan, self.trained(), self.corpus.held_out
+        plan, model = self.plan, self.trained()
         terms: dict[str, float] = {}
 
         def cross_entropy(batch: Batch) -> float:
@@ -258,7 +260,7 @@ class Loop:
     def validate(self) -> None:
         progress = self.progress
         try:
-            result, terms = self._score(self._validation_size)
+            result, terms = self._score(self.corpus.scored, self._validation_size)
         except Exception:
             if jax.process_count() == 1:  # Other processes would be waiting in the validation's collectives.
                 self.save_if_new()

@@ -95,6 +95,8 @@ def require_same_run(
         raise refuse("with another tokenizer ({})", "tokenizer.")
     if corpus.fingerprint != progress.data_fingerprint:
         raise refuse("on other data ({})", "data.")
+    if progress.data_checksum and progress.data_checksum != distributed.from_first(lambda: corpus.checksum.result()):
+        raise refuse("on other data ({})", "data.")
     recipe = recipe_changes(saved, config)
     if progress.step == progress.total_steps and not changes.keys() & {f"train.{name}" for name in LENGTHS}:
         recipe += changes.keys() & {"train.dtype"}  # No step is left that another machine could take.

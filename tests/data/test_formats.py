@@ -153,6 +153,7 @@ def test_windows_1252_without_words(cell):
     ids=["Polish", "Russian", "Japanese"],
 )
 def test_other_encodings_are_found_wherever_they_begin_and_are_named(encoding, text, caplog):
+    caplog.set_level("INFO", "oxjax")
     text = "0123456789\n" * 30_000 + text * 100
     assert read(write(f"{encoding}.txt", text.encode(encoding))) == [text]
     assert f"{encoding}.txt is not UTF-8, and is read as " in caplog.text
