@@ -32,7 +32,7 @@ from oxjax.storage.checkpoint import Progress, Writer
 from oxjax.storage.run_folder import RunFolder
 from oxjax.training.loop import Loop
 from oxjax.training.objectives import LossTerm, NextTokenLoss, TermFunction
-from oxjax.training.resume import require_agreement, require_own_repository
+from oxjax.training.resume import require_agreement
 from oxjax.training.schedule import Clock
 from oxjax.training.start import Start, start
 
@@ -91,9 +91,8 @@ def train(
             begun = start(config, objective, chosen, run, resume)
         progress, first_step = begun.progress, begun.progress.step
         clock.carry_on_from(progress.seconds)
-        uploads = stack.enter_context(contextlib.closing(Uploads(config.hub, run)))
-        distributed.from_first(lambda: uploads.start(progress if config.checkpoint_repo else None))
-        distributed.from_first(lambda: require_own_repository(config, progress))
+        uploads = stack.enter_context(contextlib.closing(Uploads(config, run, progress)))
+        distributed.from_first(uploads.start)
         interruption = None
         if begun.step_fn:
             interruption = _run_loop(begun, run, uploads, clock, headless, callbacks)

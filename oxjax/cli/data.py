@@ -31,10 +31,10 @@ def add_commands(commands: Any) -> None:
     ignored = _ignored_fields()
     parser = add_command(commands, train_tokenizer, "CONFIG|DATA", "books/ --vocab-size 8192 -o tokenizer/")
     parser.add_argument("-o", "--output", metavar="DIR", help="default: tokenizer.path, or else ./tokenizer")
-    parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder")
+    parser.add_argument("--force", action="store_true", help="replace another tokenizer in that folder or repository")
     parser.add_argument("--push", action="store_true", help="also upload it, to --repo or to krill's tokenizer.hub_id")
     parser.add_argument("--repo", metavar="OWNER/NAME", help="the Hub repository for --push")
-    parser.add_argument("--public", action="store_true", help="make a new repository public")
+    parser.add_argument("--public", action="store_true", help="make a new repository public, or accept one that is")
     add_config(parser, "CONFIG|DATA", ignored)
 
     parser = add_command(commands, preprocess, "CONFIG|DATA", "books/ --tokenizer gpt2 -o shards/")
@@ -115,7 +115,11 @@ def train_tokenizer(args: argparse.Namespace) -> None:
     log.info("Saved a tokenizer of %s tokens", f"{tokenizer.vocab_size:,}")
     if store:
         store.create(private=not args.public)
-        saved = {file: folder / file for file in FILE_NAMES if (folder / file).exists()}
+        saved, view = {file: folder / file for file in FILE_NAMES if (folder / file).exists()}, store.view()
+        for file in view.files.keys() & {"tokenizer.json", "tokenizer.model"}:
+            same = file in saved and view.read(file, view.files[file].size) == saved[file].read_bytes()
+            if not (same or args.force):
+                raise UserError(f"{store.name} holds another tokenizer: give another --repo, or --force to replace it")
         store.commit(saved, FILE_NAMES, message="Upload the tokenizer")
         log.info("Uploaded it to %s", store.repo)
     print(printable(str(folder)))
@@ -132,7 +136,10 @@ def _tokenizer_store(args: argparse.Namespace, loaded: Loaded) -> HubStore | Non
         return None
     if not (repo := args.repo or named):
         raise UserError("--push needs the repository to upload to: give --repo OWNER/NAME")
-    return HubStore(convert(RepoId, repo, "--repo"), require_token())
+    store = HubStore(convert(RepoId, repo, "--repo"), require_token())
+    if not args.public:
+        store.require_private("give --public")
+    return store
 
 
 def preprocess(args: argparse.Namespace) -> None:

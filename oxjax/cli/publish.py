@@ -143,9 +143,9 @@ def push(args: argparse.Namespace) -> None:
     if not args.yes and not has_terminal():
         raise UserError("push asks before it uploads, and there is no terminal to ask on: give --yes")
 
-    from oxjax.formats.export import published_files, upload_export
+    from oxjax.formats.hub_sync import ANOTHER_REPOSITORY, published_files, upload_export, would_replace_another
     from oxjax.formats.load import describe
-    from oxjax.formats.model_card import read_history
+    from oxjax.formats.model_card import FILE, read_history
     from oxjax.hub import require_token
     from oxjax.storage.store import HubStore
     from oxjax.storage.tensors import Tensors
@@ -169,15 +169,24 @@ def push(args: argparse.Namespace) -> None:
             f"{repo} exists and is {seen}: change that in its settings on the Hub, or choose another --repo"
         )
 
-    sizes = [path.stat().st_size for path in published_files(folder).values()]
+    published = published_files(folder)
+    replacing = existing is not None and would_replace_another(store.view(), folder)
+    if replacing and not args.force:
+        raise UserError(f"{store.name} holds another model: {ANOTHER_REPOSITORY}")
+    if FILE in published:
+        store.require_valid_card(published[FILE].read_bytes())
+
+    sizes = [path.stat().st_size for path in published.values()]
     plan = f"{len(sizes)} files ({sum(sizes) / 1e6:,.1f} MB) of {folder}"
     plan += f" to the {'new' if existing is None else 'existing'} {seen} repository {repo}"
+    if replacing:
+        plan += ", in place of another model"
     if not args.yes and ask(f"Upload {plan}? [y/N]").lower() not in ("y", "yes"):
         log.info("Nothing was uploaded")
         return
     log.info("Uploading %s", plan)
     store.create(private)
-    upload_export(store, folder, f"Upload the model at step {step}", args.force)
+    upload_export(store, published, f"Upload the model at step {step}", replacing=replacing)
     print(printable(store.address))
 
 

@@ -358,7 +358,8 @@ class HubConfig:
 
     repo: RepoId | None = None  # As owner/name.
     push: bool = False  # Upload to it during the run, and at its end.
-    private: bool = setting(True, NO_PUSH)  # Whether a repository that the run creates is private.
+    # Create the repository private, and refuse one that is public. DiLoCo's store on the Hub is always created private.
+    private: bool = setting(True, Unused(lambda c: not (c.hub.push or c.diloco.on_hub), "hub.push is false"))
     model_every: Natural = setting(1000, NO_PUSH, BY_ROUNDS)  # Steps between uploads of the export. 0: only the last.
     # Steps between uploads of a full checkpoint. 0: only when the run stops or ends.
     checkpoint_every: Natural = setting(1000, NO_PUSH, FROM_STORE)

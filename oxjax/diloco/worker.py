@@ -58,6 +58,7 @@ class Worker(Loop):
         """Trains to the end of the run, and leaves the final θ in the state and in a checkpoint."""
         scratch, cancel = self.workdir / SCRATCH, threading.Event()
         store = _open_store(self.cfg, RETRY_SECONDS, cancel)
+        store.may_be_public = not self.plan.config.hub.private
         self.member = Member(store, self.cfg, self._shared_settings(), self._identity(), scratch, cancel)
         if distributed.is_first():  # What a crash left there may be incomplete.
             shutil.rmtree(scratch, ignore_errors=True)
@@ -176,6 +177,8 @@ class Worker(Loop):
         progress.publishes = now["leader"] == cfg.worker_id
         progress.extra["diloco"] = {"round": number, "weights": now["weights"], "ramp": ramp}
         progress.model_id = dict(now["settings"]).get("id", "")
+        if not before:
+            distributed.from_first(self.uploads.check)
         if number:
             if took_part and cfg.worker_id not in now["workers"]:
                 log.warning("Step %d: this worker's delta was not used. The leader's log says why", step)

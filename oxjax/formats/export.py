@@ -1,8 +1,6 @@
-"""Writes a model to a folder, in the format that is asked for and all at once, and uploads such an export."""
+"""Writes a model to a folder, in the format that is asked for and all at once."""
 
-import logging
 import os
-import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +12,6 @@ from oxjax.errors import UserError
 from oxjax.formats import hf, model_card
 from oxjax.formats.model_card import History, history_of
 from oxjax.model.trained import TrainedModel, require_model
-from oxjax.storage.store import Store, View, files_in
-
-EMPTY_CARD = re.compile(rb"\s*(---((?!\n---).)*\n---)?\s*", re.DOTALL)  # The Hub gives one to a new repository.
-ANOTHER_REPOSITORY = "give another --repo, or replace it with `oxjax push --force`"
-log = logging.getLogger(__name__)
 
 
 class Exporter(Protocol):
@@ -83,38 +76,3 @@ def write_export(model: TrainedModel, folder: Path, history: History, format: st
         if target.exists():
             shutil.copytree(target, draft, symlinks=True, ignore=replaced, dirs_exist_ok=True)
         exporter.write(model, draft)
-
-
-def published_files(folder: Path) -> dict[str, Path]:
-    """Leaves out hidden files, such as .env and .git, and Python's caches."""
-    return {
-        name: path
-        for name, path in files_in(folder).items()
-        if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))
-    }
-
-
-def holds_another_model(view: View, model_id: str | None) -> bool:
-    """An export of the first release has no id, and may be an earlier upload of this very run."""
-    if not any(hf.WEIGHT_FILE.fullmatch(name) or name.startswith("pytorch_model") for name in view.files):
-        return False
-    config = files.parse_json(Path(view.store.name, hf.CONFIG), view.read(hf.CONFIG)) if hf.CONFIG in view.files else {}
-    if "oxjax" not in config or "transformers_version" in config:
-        return True
-    return model_card.model_id(config) not in (None, "", model_id)
-
-
-def upload_export(store: Store, folder: Path, message: str, force: bool = False) -> None:
-    """Makes one commit. It deletes an earlier export's weights and tokenizer files, which a loader might prefer."""
-    new, view, card = published_files(folder), store.view(), model_card.FILE
-    another = holds_another_model(view, model_card.model_id(files.json_in(folder)))
-    if another and not force:
-        raise UserError(f"{store.name} holds another model: {ANOTHER_REPOSITORY}")
-    if not another and card in new and card in view.files and not model_card.is_edited(new[card].read_bytes()):
-        published = view.read(card)
-        if model_card.is_edited(published) and not EMPTY_CARD.fullmatch(published):
-            log.warning("The %s in %s has been edited, and is kept: delete it to get a new card", card, store.name)
-            del new[card]
-    displaced = hf.TOKENIZER_FILES if new.keys() & hf.TOKENIZER_FILES else ()
-    stale = [name for name in view.files.keys() - new.keys() if hf.WEIGHT_FILE.fullmatch(name) or name in displaced]
-    store.commit(new, sorted(stale), message=message)

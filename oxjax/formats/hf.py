@@ -78,7 +78,9 @@ class HFExporter:
         if settings.write_modeling_files and not hf_config and not without_twin(cfg):
             contents |= modeling_files(settings)
         if settings.write_generation_config:
-            contents[GENERATION_CONFIG] = as_json(_generation_config(model, json_in(self.earlier, GENERATION_CONFIG)))
+            linked = (self.earlier / GENERATION_CONFIG).is_symlink()
+            earlier = {} if linked else json_in(self.earlier, GENERATION_CONFIG)
+            contents[GENERATION_CONFIG] = as_json(_generation_config(model, earlier))
         if settings.write_training_meta:
             contents[META] = as_json(self.history.stored(model.step))
         if settings.write_readme:
@@ -102,7 +104,7 @@ class HFExporter:
     def _added_template(self) -> dict[str, bytes]:
         """Keeps a chat template that the user put in the earlier export, directly or through transformers."""
         path = self.earlier / TEMPLATE_FILE
-        if not path.is_file():
+        if not path.is_file() or path.is_symlink():  # A link may lead to any file of this machine.
             return {}
         ours = json_in(self.earlier, SETTINGS_FILE).get("chat_template")
         return {} if path.read_text("utf-8", "replace") == ours else {TEMPLATE_FILE: path.read_bytes()}

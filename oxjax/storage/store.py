@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 class Entry:
     size: int
     version: str  # Differs whenever the contents do.
+    sha256: str | None = None  # Only the Hub's large files have one.
 
 
 class Store(ABC):
@@ -363,7 +364,10 @@ class HubStore(HubClient, Store):
 
     def view(self) -> View:
         info = self.call("read", lambda: self.api.model_info(self.repo, revision="main", files_metadata=True))
-        files = {file.rfilename: Entry(file.size or 0, file.blob_id or "") for file in info.siblings or []}
+        files = {
+            file.rfilename: Entry(file.size or 0, file.blob_id or "", file.lfs.sha256 if file.lfs else None)
+            for file in info.siblings or []
+        }
         return View(self, info.sha or "", files)
 
     def fetch(self, view: View, name: str, scratch: Path) -> Path:

@@ -154,8 +154,11 @@ def _settings(folder: Path) -> dict[str, Any]:
     found = (files.json_in(folder, name) for name in (ROLES_FILE, SETTINGS_FILE))
     settings = {key: x for fields in found for key, x in fields.items() if x is not None}
     files.require_version(folder / SETTINGS_FILE, settings.get("format_version", 1), FORMAT_VERSION)
-    if (folder / TEMPLATE_FILE).is_file():  # The file overrides the setting, as in transformers.
-        settings["chat_template"] = (folder / TEMPLATE_FILE).read_text("utf-8-sig")
+    if (template := folder / TEMPLATE_FILE).is_file():  # The file overrides the setting, as in transformers.
+        # Any text passes for a template, and goes into exports. Only the Hub's cache has reason to link to one.
+        if template.is_symlink() and "blobs" not in template.resolve().parts:
+            raise UserError(f"{template} is a symbolic link, which could lead to any file: put a copy in its place")
+        settings["chat_template"] = template.read_text("utf-8-sig")
     return settings
 
 

@@ -1,6 +1,5 @@
 """Finds the checkpoints that a run could resume from, and checks that a config and its data continue that run."""
 
-import contextlib
 import logging
 import shlex
 import uuid
@@ -15,7 +14,6 @@ from oxjax.data.corpus import Corpus
 from oxjax.errors import Missing, Unreachable, UserError
 from oxjax.files import is_export, is_run, saved_steps
 from oxjax.formats import hub_sync
-from oxjax.formats.export import ANOTHER_REPOSITORY, holds_another_model
 from oxjax.reporting import report
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress
@@ -148,7 +146,7 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
     if not repo or not (resume == "remote" or (resume == "auto" and hub.resume)):
         return None
     try:
-        return hub_sync.latest(HubStore(repo, retry_timeout=HUB_RETRY_SECONDS, timeout=HUB_RETRY_SECONDS))
+        return hub_sync.latest(HubStore(repo, retry_timeout=HUB_RETRY_SECONDS, timeout=HUB_RETRY_SECONDS).view())
     except (Missing, Unreachable) as error:
         if resume == "remote":
             raise
@@ -159,17 +157,7 @@ def _on_hub(config: Config, resume: str, begun: bool) -> hub_sync.Latest | None:
         return None
 
 
-def require_own_repository(config: Config, progress: Progress) -> None:
-    """Each upload checks this too. Here it is an error before the first step, and not a warning after the last."""
-    if not (config.hub.push and config.checkpoint_repo):
-        return
-    store = HubStore(config.checkpoint_repo, retry_timeout=0, timeout=HUB_RETRY_SECONDS)
-    with contextlib.suppress(Missing, Unreachable):
-        if holds_another_model(store.view(), progress.run_id):
-            raise UserError(f"{store.name} holds another model: {ANOTHER_REPOSITORY}")
-
-
 def download(config: Config, target: RunFolder) -> int:
     log.info("Downloading the checkpoint in %s", config.hub.repo)
-    HubStore(config.hub.repo or "").view().download_folder(hub_sync.FOLDER, target.path)
+    hub_sync.download(HubStore(config.hub.repo or ""), target, config)
     return max(saved_steps(target.checkpoints), default=0)

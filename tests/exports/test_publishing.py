@@ -19,7 +19,7 @@ from oxjax.reporting.chart import standalone_svg
 from oxjax.tokenizer import Tokenizer
 from tests.exports.twins import perturbed
 from tests.helpers import assert_close, prose, records, tiny
-from tests.hub_server import READ_TOKEN, TOKEN
+from tests.hub_server import READ_TOKEN, TOKEN, both_transports
 
 pytestmark = pytest.mark.xdist_group("publishing")
 SETTING = "--config.export."
@@ -197,6 +197,7 @@ def test_mistakes_get_one_line_and_change_nothing(run, cli, hub, monkeypatch):
     assert contents(run / "export") == before and not hub.requests
 
 
+@both_transports
 def test_a_push_asks_and_replaces_only_the_model(run, cli, hub):
     cli("pack", "-u", "me", "-n", "tale", f"{SETTING}max_shard_bytes=40000")
     Path("hf/me/tale/.env").write_text("private")
@@ -213,6 +214,46 @@ def test_a_push_asks_and_replaces_only_the_model(run, cli, hub):
     assert hub.files("me/tale") | {".env": b"private"} == contents("hf/me/tale") | others
     assert ".env" not in hub.files("me/tale") and len(hub.repos["me/tale"].commits) == commits + 1
     assert oxjax.load_model("me/tale").step == 35
+
+
+@pytest.mark.parametrize("record", [{}, {"oxjax": {}}, {"oxjax": {"model_id": "other"}}])
+def test_another_model_is_replaced_only_by_force_and_then_with_its_card(run, cli, hub, record):
+    theirs = {"config.json": json.dumps(record).encode(), "README.md": b"Theirs", "pytorch_model.bin": b"1"}
+    hub.put("me/tale", theirs | {"notes.md": b"2"})
+    push = ("push", run, "--repo", "me/tale", "-y")
+    assert "holds another model" in cli(*push, status=2).err and len(hub.repos["me/tale"].commits) == 2
+    assert "in place of another model" in cli(*push, "--force").err
+    assert hub.files("me/tale").keys() ^ contents(run / "export").keys() == {".gitattributes", "notes.md"}
+    assert hub.files("me/tale").items() >= contents(run / "export").items()
+
+
+def test_an_export_without_an_id_may_replace_its_own_weights(run, cli, hub):
+    folder = Path(shutil.copytree(run / "export", "tuned"))
+    (folder / "config.json").write_text(json.dumps(read(folder, "config.json") | {"transformers_version": "5"}))
+    for words in (b"One", b"Two"):
+        (folder / "README.md").write_bytes(words)
+        cli("push", folder, "--repo", "me/tale", "-y")
+        assert hub.files("me/tale")["README.md"] == words
+
+
+def test_a_licence_that_the_hub_refuses_is_found_before_anything_is_sent(run, cli, hub):
+    cli("pack", f"{SETTING}license=apache2")
+    assert '"license" must be one of' in cli("push", run, "-y", status=2).err
+    assert not hub.repos and not hub.objects
+
+
+def test_no_link_is_followed_out_of_an_export(run, cli, hub, tmp_path):
+    (secret := tmp_path / "keys/key.json").parent.mkdir()
+    secret.write_text('{"key": "private words"}')
+    (run / "export/generation_config.json").unlink()
+    for name in ("notes.txt", "chat_template.jinja", "generation_config.json"):
+        (run / "export" / name).symlink_to(secret)
+    (run / "export/more").symlink_to(secret.parent)
+    assert "is a symbolic link" in cli("push", run, "-y", status=2).err and not hub.repos
+    assert "chat_template.jinja is a symbolic link" in cli("pack", status=2).err
+    cli("pack", "-c", 35)
+    assert "notes.txt is a symbolic link, so it is not uploaded" in cli("push", run, "-y").err
+    assert not any(b"private words" in data for data in hub.files("me/story").values())
 
 
 def test_who_sees_a_repository_and_where_the_token_comes_from(run, cli, hub, monkeypatch):

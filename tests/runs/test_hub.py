@@ -1,5 +1,6 @@
 """Pushes and resumes, with the real client against the stand-in for the Hub."""
 
+import json
 import shutil
 import signal
 
@@ -11,8 +12,9 @@ from oxjax import hub as hub_store
 from oxjax.files import saved_steps
 from oxjax.formats import hub_sync
 from oxjax.main import main
+from oxjax.runtime import distributed
 from oxjax.training import resume
-from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN
+from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN, both_transports, sha256
 from tests.runs.helpers import FLAGS, at_step, train
 from tests.runs.test_crashes import contents, flip_bit
 
@@ -35,11 +37,13 @@ def steps_in(files):
     return {int(name.split("/")[2]) for name in files if name.startswith("last-checkpoint/checkpoints/")}
 
 
-@pytest.mark.parametrize("resume", ["auto", pytest.param("remote", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("hub", "resume"), [("xet", "auto"), pytest.param("lfs", "remote", marks=pytest.mark.slow)], indirect=["hub"]
+)
 def test_a_run_resumes_in_an_empty_folder_through_faults(hub, calm, tmp_path, resume, monkeypatch, capsys):
     hub.fail(429, "/commit/", headers={"Retry-After": "1"})
     hub.fail(500, "/preupload/", times=2)
-    hub.fail("cut", "PUT ")
+    hub.fail("cut", hub.uploads)
     hub.fail("lost", "/commit/")
     stop_at(13, tmp_path / "first", monkeypatch)
     assert not hub.faults
@@ -53,7 +57,72 @@ def test_a_run_resumes_in_an_empty_folder_through_faults(hub, calm, tmp_path, re
     assert steps_in(hub.files("me/model")) == {20}
     assert hub.files("me/model")["model.safetensors"] == (calm / "export/model.safetensors").read_bytes()
     written = [capsys.readouterr().err.encode(), *contents(tmp_path).values(), *hub.files("me/model").values()]
-    assert not any(secret.encode() in data for data in written for secret in (TOKEN, SIGNATURE))
+    assert not any(secret.encode() in data for data in written for secret in (TOKEN, SIGNATURE, XET_TOKEN))
+    assert hub.repos["me/model"].stored.keys() <= set(map(sha256, hub.files("me/model").values()))  # Nothing replaced.
+
+
+@pytest.mark.slow
+def test_no_path_goes_up_and_the_run_resumes_from_other_paths(hub, text_file, tmp_path, monkeypatch):
+    def settings(place):
+        return PUSH | {"data.paths": [place / "story.txt"], "init.path": place / "base", "sample.max_tokens": 0}
+
+    here, there = tmp_path / "secret-place", tmp_path / "elsewhere"
+    train(here / "base", {"data.paths": [text_file], "train.max_steps": 1, "sample.max_tokens": 0})
+    shutil.copy(text_file, here / "story.txt")
+    shutil.copytree(here, there)
+    stop_at(7, here / "run", monkeypatch, settings(here))
+    uploaded = [item for commit in hub.repos["me/model"].commits for item in commit.files.items()]
+    assert [name for name, data in uploaded if b"secret-place" in data or tmp_path.name.encode() in data] == []
+    shutil.rmtree(here)
+    assert train(there / "run", settings(there)).steps_taken == 13
+
+
+@pytest.mark.parametrize(
+    ("held", "private", "settings", "cause"),
+    [
+        ({}, False, {}, "me/model exists and is public"),
+        ({}, True, {"export.license": "apache2"}, 'would refuse the model card .HTTP 400, "license" must be one of'),
+        ({"model.safetensors": b"1", "config.json": b"{}"}, True, {}, "holds another model"),
+        ({"config.json": b'{"oxjax": {"model_id": "other"}}'}, True, {}, "holds another model"),
+        ({"config.json": b'{"oxjax": {}}'}, True, {}, "holds another model"),
+    ],
+)
+@pytest.mark.parametrize("diloco", [False, True])
+def test_a_repository_that_cannot_be_used_is_refused_before_the_first_step(
+    hub, tmp_path, held, private, settings, cause, diloco
+):
+    hub.put("me/model", held, private)
+    settings = settings | {"hub.repo": "me/model", "hub.push": True}
+    if diloco:
+        settings |= {"diloco.enabled": True, "diloco.n_workers": 1, "diloco.local_dir": tmp_path / "store"}
+    with pytest.raises(oxjax.UserError, match=cause):
+        train(tmp_path / "run", settings)
+    assert len(hub.repos["me/model"].commits) == 2 and not saved_steps(tmp_path / "run/checkpoints")
+
+
+def test_dilocos_store_may_be_public_only_if_the_user_says_so(hub, tmp_path):
+    hub.put("me/support", {}, private=False)
+    settings = {"diloco.enabled": True, "diloco.n_workers": 1, "diloco.transport": "hub", "train.max_steps": 2}
+    settings |= {"diloco.support_repo_id": "me/support", "diloco.poll_s": 0.05}
+    with pytest.raises(oxjax.UserError, match="me/support exists and is public"):
+        train(tmp_path, settings)
+    assert len(hub.repos["me/support"].commits) == 2
+    assert train(tmp_path, settings | {"hub.private": False}).step == 2
+
+
+def test_a_repository_that_turns_public_gets_nothing_more(hub, tmp_path, monkeypatch, capsys):
+    at_step(monkeypatch, 1, lambda: setattr(hub.repos["me/model"], "private", False))
+    train(tmp_path, PUSH)
+    assert len(hub.repos["me/model"].commits) == 1 and "exists and is public" in capsys.readouterr().err
+
+
+def test_an_export_of_the_first_release_is_known_by_its_losses(hub, calm, tmp_path):
+    files = {str(name): data for name, data in contents(calm / "export").items()}
+    config = json.loads(files["config.json"])
+    del config["oxjax"]["model_id"]
+    hub.put("me/model", files | {"config.json": json.dumps(config).encode()})
+    train(shutil.copytree(calm, tmp_path / "run"), PUSH)
+    assert hub.files("me/model")["config.json"] == files["config.json"]
 
 
 @pytest.mark.slow
@@ -138,6 +207,24 @@ def test_a_token_that_cannot_push_is_reported_before_training(hub, tmp_path, tok
     assert main(["train", *FLAGS, "--workdir", str(tmp_path / "run"), "--repo", "me/model", "--push"]) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@both_transports
+def test_a_tokenizer_goes_to_no_public_repository_and_replaces_no_other(hub, text_file, tmp_path, cli):
+    hub.put("me/words", {"tokenizer.json": b"another"}, private=False)
+    flags = ["train-tokenizer", text_file, "--vocab-size", 512, "-o", tmp_path, "--push", "--repo", "me/words"]
+    assert "is public" in cli(*flags, status=2).err and not list(tmp_path.iterdir())
+    assert "holds another tokenizer" in cli(*flags, "--public", status=2).err
+    assert len(hub.repos["me/words"].commits) == 2
+    cli(*flags, "--public", "--force")
+    cli(*flags, "--public")
+    assert hub.files("me/words")["tokenizer.json"] == (tmp_path / "tokenizer.json").read_bytes()
+
+
+def test_a_host_of_a_pod_without_a_coordinator_is_told_how_to_start(monkeypatch):
+    monkeypatch.setattr("jax.process_count", lambda: 4)
+    with pytest.raises(oxjax.UserError, match=r"one of 4, as on a TPU pod.*OXJAX_COORDINATOR"):
+        distributed.from_first(list)
 
 
 def test_a_tokenizer_is_uploaded_only_when_asked(hub, text_file, tmp_path):
