@@ -1,15 +1,14 @@
 """Token files, which are read in place, and the stream that joins them, with its document boundaries and loss mask."""
 
+import array
 import bisect
 import functools
 import hashlib
 import itertools
-import mmap
 import os
 import struct
 import threading
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -22,6 +21,7 @@ from oxjax.errors import UserError, first_line
 SUFFIXES = (".bin", ".npy")
 ENDS, WHOLE, MASK = ".ends", ".whole", ".mask"  # The files beside a shard, which docs/data.md describes.
 PROBES, PROBE_TOKENS = 256, 1 << 14  # Opening a stream checks at most so many stretches of this length.
+INDEX_STEP = 128  # Of a shard's offsets, one in so many is kept in memory. It tells which of the others to read.
 HEADER_BYTES = 1024  # Of llm.c's shards, which begin with a magic number, a version and their length.
 LLM_C = {(20240520, 1): ("<u2", 50_256), (20240801, 7): ("<u4", 128_000)}  # The type of the ids, and the delimiter.
 NAMING = ".bin is uint32, .u16.bin is uint16, and --token-dtype overrules the name"
@@ -83,13 +83,13 @@ class TokenFile:
     @classmethod
     def _open_npy(cls, path: Path) -> Self:
         try:
-            array = np.lib.format.open_memmap(path, "r")
+            ids = np.lib.format.open_memmap(path, "r")
         except ValueError as error:
             raise UserError(f"{path} is truncated, or not a .npy file of numbers: {first_line(error)}") from None
-        if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous or not array.size:
-            raise UserError(f"{path} holds {array.dtype}{list(array.shape)}, not integers in one row or in C order")
-        row_length = array.shape[1] if array.ndim == 2 and min(array.shape) > 1 else None
-        return cls(path, np.dtype(array.dtype.str.replace("i", "u")), array.size, array.offset, row_length=row_length)
+        if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.flags.c_contiguous or not ids.size:
+            raise UserError(f"{path} holds {ids.dtype}{list(ids.shape)}, not integers in one row or in C order")
+        row_length = ids.shape[1] if ids.ndim == 2 and min(ids.shape) > 1 else None
+        return cls(path, np.dtype(ids.dtype.str.replace("i", "u")), ids.size, ids.offset, row_length=row_length)
 
     @classmethod
     def random(cls, vocab_size: int) -> Self:
@@ -111,9 +111,19 @@ class TokenFile:
         """The shard's other files, by their suffixes."""
         return {Path(name).suffix: self.path.with_name(name) for name in self.entry.get("files", ())}
 
+    @functools.cached_property
+    def _index(self) -> array.array:
+        return array.array("q", np.fromfile(self.beside[ENDS], "<i8")[::INDEX_STEP].tolist())
+
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         size = (min(stop, self.length) - start) * self.dtype.itemsize
-        ids = np.frombuffer(_reader(self).read(self.offset + start * self.dtype.itemsize, size), self.dtype)
+        reader = _reader(self, None)
+        data = reader.read(self.offset + start * self.dtype.itemsize, size)
+        if len(data) < size:
+            raise UserError(f"{self.path} has become shorter since it was opened")
+        if os.fstat(reader.descriptor).st_mtime_ns != self.modified:
+            raise UserError(f"{self.path} has changed since it was opened")
+        ids = np.frombuffer(data, self.dtype)
         at = ids.argmax()
         if ids.item(at) >= vocab_size:
             width = ", or if its ids are uint16, give --token-dtype uint16" if ids.item(at) >= 1 << 20 else ""
@@ -124,19 +134,21 @@ class TokenFile:
         return ids
 
     def span(self, start: int, stop: int, vocab_size: int) -> Span:
-        ids, beside = self.read(start, stop, vocab_size), _reader(self).beside
+        ids = self.read(start, stop, vocab_size)
         if self.delimiter and not self.delimiter.begins:
             return Span(ids, ids == self.delimiter.token, None)
         ends, loss_mask = np.zeros(len(ids), bool), None
         if self.delimiter:
             ends[:-1] = ids[1:] == self.delimiter.token
-        elif ENDS in beside:
-            offsets = beside[ENDS].cast("q")
+        elif ENDS in self.beside:
+            first, last = max(0, bisect.bisect_right(self._index, start) - 1), bisect.bisect_right(self._index, stop)
+            data = _reader(self, ENDS).read(8 * INDEX_STEP * first, 8 * INDEX_STEP * (last - first))
+            offsets = memoryview(data).cast("q")
             for offset in offsets[bisect.bisect_right(offsets, start) : bisect.bisect_right(offsets, stop)]:
                 ends[offset - start - 1] = True
-        if MASK in beside:
-            bits = np.unpackbits(np.frombuffer(beside[MASK][start // 8 : stop // 8 + 1], np.uint8))
-            loss_mask = bits[start % 8 :][: len(ids)].view(bool)
+        if MASK in self.beside:
+            data = _reader(self, MASK).read(start // 8, len(ids) // 8 + 2)
+            loss_mask = np.unpackbits(np.frombuffer(data, np.uint8))[start % 8 :][: len(ids)].view(bool)
         return Span(ids, ends, loss_mask)
 
     def samples(self, vocab_size: int, count: int) -> Iterator[np.ndarray]:
@@ -165,35 +177,29 @@ class TokenFile:
 
 
 class _Reader:
-    """Reads ids with system calls, because the pages of a memory map would add to the process's size over a run."""
+    """Reads with system calls, because the pages of a memory map would add to the process's size as a run goes on."""
 
-    def __init__(self, file: TokenFile) -> None:
-        self._path, self._modified = file.path, file.modified
-        self._file = file.path.open("rb", buffering=0)
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
-        self.beside = {suffix: _mapped(path) for suffix, path in file.beside.items()}
+    descriptor = -1
+    _seeking = threading.Lock()
+
+    def __init__(self, file: TokenFile, suffix: str | None) -> None:
+        self.descriptor = os.open(
+            file.beside[suffix] if suffix else file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0)
+        )
 
     def read(self, offset: int, size: int) -> bytes:
         if hasattr(os, "pread"):  # Windows has none.
-            data = os.pread(self._file.fileno(), size, offset)
-        else:
-            with self._lock:
-                self._file.seek(offset)
-                data = self._file.read(size)
-        if len(data) < size:
-            raise UserError(f"{self._path} has become shorter since it was opened")
-        if os.fstat(self._file.fileno()).st_mtime_ns != self._modified:
-            raise UserError(f"{self._path} has changed since it was opened")
-        return data
+            return os.pread(self.descriptor, size, offset)
+        with self._seeking:
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            return os.read(self.descriptor, size)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit, the module's names may be gone.
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
 
-def _mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
-
-
-_reader = functools.lru_cache(maxsize=48)(_Reader)  # Each holds up to four file descriptors, and macOS allows 256.
+_reader = functools.lru_cache(maxsize=128)(_Reader)  # Each holds a file descriptor.
 
 
 class Piece(NamedTuple):
@@ -251,6 +257,10 @@ class TokenStream:
         return type(self)(pieces, self.vocab_size)
 
     def read(self, start: int, stop: int) -> Span:
+        i = bisect.bisect_right(self.starts, start) - 1
+        if stop < self.starts[min(i + 1, len(self.pieces))]:  # The loader's usual case, inside one piece.
+            shift = self.pieces[i].start - self.starts[i]
+            return self.pieces[i].file.span(start + shift, stop + shift, self.vocab_size)
         spans = []
         for file, first, last, cut in self.within(start, stop):
             spans.append(file.span(first, last, self.vocab_size))
@@ -269,9 +279,10 @@ class TokenStream:
     def whole_records(self) -> np.ndarray:
         """The start and the stop `[N 2]` of each record that must not be cut, such as a conversation."""
         found = [np.empty((0, 2), np.int64)]
+        read = functools.lru_cache(1)(np.fromfile)  # A file's pieces follow each other.
         for (file, start, stop, _), at in zip(self.pieces, self.starts, strict=False):
             if WHOLE in file.beside:
-                spans = np.frombuffer(_reader(file).beside[WHOLE], "<i8").reshape(-1, 2)
+                spans = read(file.beside[WHOLE], "<i8").reshape(-1, 2)
                 inside = slice(bisect.bisect_right(spans[:, 1], start), bisect.bisect_left(spans[:, 0], stop))
                 found.append(spans[inside].clip(start, stop) + at - start)
         return np.concatenate(found)
