@@ -272,7 +272,11 @@ class _Shard:
             self._masks.append((start, document.loss_mask))
 
     def _whole_records(self) -> np.ndarray:
-        """Adds the conversations that came rendered, as text or as ids, to the records that stay whole."""
+        """Adds the conversations that came rendered, as text or as ids, to the records that stay whole.
+
+        A document that is all of its input is left out. It is most likely a text file of many conversations, of
+        which nothing could be held out if it had to stay whole.
+        """
         ids, edges = np.frombuffer(self._data, self._dtype), np.array([0, *self._ends])
         marked = np.array(self._whole, np.int64).reshape(-1, 2)
         if not self._of.turn_ids:
@@ -280,7 +284,9 @@ class _Shard:
         is_turn = np.isin(ids, self._of.turn_ids, kind="table")
         is_turn[edges[1:] - 1] = False  # Any document may end with EOS.
         found = np.unique(edges.searchsorted(np.flatnonzero(is_turn[: edges[-1]]), "right"))
-        return np.unique(np.concatenate([marked, np.stack([edges[found - 1], edges[found]], 1)]), axis=0)
+        rendered = np.stack([edges[found - 1], edges[found]], 1)
+        is_input = np.isin(rendered, [*self.inputs.values(), len(ids)]).all(1)
+        return np.unique(np.concatenate([marked, rendered[~is_input]]), axis=0)
 
     def write(self, draft: Draft, index: int) -> None:
         tokens = self._counts["kept"]["tokens"] = len(self._data) // self._dtype.itemsize

@@ -19,8 +19,8 @@ from oxjax import files
 from oxjax.config.schema import DataConfig
 from oxjax.data import readers
 from oxjax.data.records import NoColumnError, Record
-from oxjax.data.shards import VALIDATION, Shards, cache_key, checksum, is_prepared, stamps
-from oxjax.data.tokens import SUFFIXES, TokenFile
+from oxjax.data.shards import SHARD_FILE, VALIDATION, Shards, cache_key, checksum, is_prepared, stamps
+from oxjax.data.tokens import MASK, SUFFIXES, TokenFile
 from oxjax.errors import UserError
 from oxjax.tokenizer.load import SETTINGS_FILE
 
@@ -190,10 +190,16 @@ def _by_split(name: str, items: list[Item], cfg: DataConfig) -> dict[str, list[I
     if cfg.version == 1:
         return {"train": items}
     own = Path(name).expanduser() / VALIDATION
-    if all(isinstance(item, Shards) and item.path != own for item in items) and is_prepared(own):
+    recipes = [item.manifest["recipe"] for item in items if isinstance(item, Shards) and item.path != own]
+    # Validation shards may be left over from data that `preprocess --force` has replaced.
+    if len(recipes) == len(items) and any(x.get("validation_sha256") for x in recipes) and is_prepared(own):
         return {"train": items, "validation": [Shards.open(own)]}
+    texts = {_path(item) for item in items if isinstance(item, Input) and item.kind == "text"}
+    code = {path for path in texts if _suffix(path) not in PROSE}
+    if len(code) > len(items) / 2 and _size(code) > _size(texts - code):  # Its docs/training.md is no split either.
+        code = texts
     root = os.path.commonpath(list(map(_path, items)))
-    named = [_split_of(item, root) for item in items]
+    named = [None if _path(item) in code else _split_of(item, root) for item in items]
     if "train" not in named:
         return {"train": items}
     splits: dict[str, list[Item]] = {}
@@ -204,10 +210,12 @@ def _by_split(name: str, items: list[Item], cfg: DataConfig) -> dict[str, list[I
 
 def _split_of(item: Item, root: str) -> str | None:
     """Finds the word in paths such as wiki.valid.raw, test-00001.parquet, dev/a.jsonl and fineweb_val_0.bin."""
-    if isinstance(item, Input) and item.kind == "text" and _suffix(_path(item)) not in PROSE:
-        return None
     words = re.split(r"[-_./\d]+", _path(item).relative_to(root).as_posix().lower())
     return next((SPLITS[word] for word in words if word in SPLITS), None)
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _path(item: Item) -> Path:
@@ -267,6 +275,8 @@ def _open(path: Path, column: str | None, cfg: DataConfig) -> Item:
     if path.is_dir():
         return Shards.open(path) if is_prepared(path) else Input.of_dataset(path, None, column)
     if path.suffix.lower() in (SUFFIXES if cfg.version > 1 else (".bin",)):
+        if SHARD_FILE.fullmatch(path.name) and path.with_name(path.name[:5] + MASK).exists():
+            raise UserError(f"{path} is a shard with a loss mask, which is read only if its folder is given as data")
         return TokenFile.open(path, cfg.token_dtype)
     return Input.of_file(path, column)
 

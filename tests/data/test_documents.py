@@ -87,6 +87,12 @@ def test_each_masked_target_is_predicted_once_from_its_whole_record(seed, monkey
     assert sorted(predictions(corpus.train) + predictions(corpus.held_out)) == sorted(want)
 
 
+def test_a_shard_is_not_read_without_its_loss_mask():
+    corpus_of(write("a.jsonl", lines(with_labels([([1, 2, 3], [0, 0, 1])]))), prepared="out")
+    with pytest.raises(UserError, match=r"00000\.u16\.bin is a shard with a loss mask"):
+        corpus_of("out/*.bin")
+
+
 def test_padded_records_of_one_length_are_not_taken_for_packed_ones():
     rows = [{"input_ids": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, -100, 3, 0]}] * 3
     assert predictions(corpus_of(write("a.jsonl", lines(rows)), seq_len=5).train) == [[1, 2, 3]] * 3

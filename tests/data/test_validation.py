@@ -13,7 +13,7 @@ from oxjax.data import validation
 from oxjax.data.dataset import make_batch
 from oxjax.data.sources import whole_source
 from oxjax.data.tokens import Delimiter, TokenFile, TokenStream
-from tests.data.samples import corpus_of, json_lines, texts_of, write
+from tests.data.samples import CHAT, corpus_of, json_lines, texts_of, write
 
 
 def noise(size, seed=0):
@@ -156,3 +156,29 @@ def test_exactly_the_shared_passages_and_documents_are_found(seed, monkeypatch):
         return TokenStream.of([TokenFile(path, np.dtype("<u2"), len(ids), delimiter=Delimiter(0))], 60_000)
 
     assert validation.find_in_training(stream("a", ours), stream("b", train), 32).tolist() == want.tolist()
+
+
+@pytest.mark.parametrize("val_tokens", [None, 500])
+def test_a_text_file_of_rendered_conversations_is_held_out_from_like_any_text(val_tokens, caplog):
+    text = "".join(f"<|im_start|>user\n{noise(40, i)}<|im_end|>\n" for i in range(200))
+    corpus = corpus_of(write("chats.txt", text), tokenizer=str(CHAT), val_tokens=val_tokens)
+    assert corpus.held_out.num_tokens == pytest.approx(500, rel=0.1) and corpus.train.num_tokens > 9000
+    assert "--seq-len" not in caplog.text
+
+
+def test_the_docs_of_a_folder_of_source_code_name_no_splits():
+    names = ["a.py", "b.py", "c.py", "d.py", "docs/testing.md", "docs/training.md", "requirements-dev.txt"]
+    for i, name in enumerate(names):
+        write(f"d/{name}", noise(200, i))
+    corpus = corpus_of("d", val_tokens=None)
+    assert len(corpus.sources[0].inputs) == len(names) and not corpus.validation
+    write("d/docs/training.md", noise(9000))  # Now the scripts only come with the data.
+    assert corpus_of("d", val_tokens=None).validation.name == "d/requirements-dev.txt"
+
+
+def test_validation_shards_of_replaced_data_are_not_used(cli):
+    write("a.txt", noise(900)), write("b.txt", noise(90, 1)), write("c.txt", noise(900, 2))
+    cli("preprocess", "a.txt", "--val-data=b.txt", "--tokenizer=bytes", "-o", "out")
+    assert texts_of(corpus_of("out", val_tokens=None).validation) == [noise(90, 1)]
+    cli("preprocess", "c.txt", "--tokenizer=bytes", "-o", "out", "--force")
+    assert not corpus_of("out", val_tokens=None).validation
