@@ -50,7 +50,7 @@ FOLDERS = ("rounds", "outer", "workers")
 REMINDER_SECONDS = 60
 MAX_RACES = 5  # After losing this many commits in a row, a worker pauses.
 OUTER_FIELDS = ("inner_steps", "outer_momentum", "outer_lr")  # Those that are derived if they are not set.
-FEWEST_ROUNDS, LONGEST_ROUND = 30, 500
+FEWEST_ROUNDS, LONGEST_ROUND = 50, 500
 log = logging.getLogger(__name__)
 
 
@@ -81,8 +81,8 @@ def average(deltas: Iterable[Arrays]) -> Arrays:
 def settled(cfg: DiLoCoConfig, steps: int, published: Iterable[tuple[str, str]] = ()) -> DiLoCoConfig:
     """Fills in the outer settings that are not set: as the store has them, or else to suit a run of `steps`.
 
-    Momentum remembers about 1 / (1 − μ) rounds, and overshoots unless those are few of all. So that is held to a
-    fifteenth of the run, which gives plain averaging up to 15 rounds, and the paper's settings from 150.
+    Momentum remembers about 1 / (1 − μ) rounds, and overshoots unless those are at most a fifteenth of the run. So up
+    to 15 rounds get plain averaging, and only 150 or more get the paper's 0.9. Between those, 0.5 has been measured.
     """
     stored = dict(published)
     values = dataclasses.asdict(cfg)
@@ -93,7 +93,8 @@ def settled(cfg: DiLoCoConfig, steps: int, published: Iterable[tuple[str, str]] 
     inner_steps = cfg.inner_steps or min(math.ceil(steps / FEWEST_ROUNDS), LONGEST_ROUND)
     mu = cfg.outer_momentum
     if mu is None:
-        mu = round(min(max(1 - 15 / math.ceil(steps / inner_steps), 0), 0.9), 2)
+        rounds = math.ceil(steps / inner_steps)
+        mu = 0.9 if rounds >= 150 else round(min(max(1 - 15 / rounds, 0), 0.5), 2)
     lr = cfg.outer_lr or round(max(1 - 0.6 * mu, 0.7), 2)
     return dataclasses.replace(cfg, inner_steps=inner_steps, outer_momentum=mu, outer_lr=lr)
 

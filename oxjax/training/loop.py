@@ -19,6 +19,7 @@ from oxjax.data.dataset import Batch, ConcatDataset, Dataset
 from oxjax.data.loader import training_batches
 from oxjax.errors import Stopped, UserError
 from oxjax.evaluation.perplexity import Evaluation, score
+from oxjax.files import saved_steps
 from oxjax.formats.hub_sync import Uploads
 from oxjax.inference.generate import generate
 from oxjax.model.decoder import Model
@@ -275,7 +276,9 @@ class Loop:
         self._stop_on_a_plateau(result.loss)
         if progress.step == progress.total_steps and progress.best_loss is not None:
             good_enough = progress.best_loss * (1 if progress.stopped_before else CLEARLY_WORSE)
-            progress.model_step = None if result.loss <= good_enough else progress.best_step
+            self.writer.wait()
+            is_here = progress.best_step in saved_steps(self.workdir / "checkpoints")  # The Hub has only the latest.
+            progress.model_step = progress.best_step if is_here and not result.loss <= good_enough else None
 
     def _stop_on_a_plateau(self, loss: float) -> None:
         """Early stopping. Validation reads single tokens, so it says nothing of a model that still reads bags."""

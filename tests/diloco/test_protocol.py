@@ -346,10 +346,10 @@ def test_two_run_folders_cannot_be_one_worker(team):
 @pytest.mark.parametrize(
     ("steps", "given", "want"),
     [
-        (2000, {}, (67, 0.5, 0.7)),
+        (2000, {}, (40, 0.5, 0.7)),
         (2000, {"inner_steps": 500}, (500, 0, 1)),
         (2000, {"inner_steps": 100}, (100, 0.25, 0.85)),
-        (2000, {"outer_momentum": 0}, (67, 0, 1)),
+        (2000, {"outer_momentum": 0}, (40, 0, 1)),
         (88_000, {}, (500, 0.9, 0.7)),
     ],
 )
