@@ -275,7 +275,8 @@ class InitConfig:
     # A run folder, a model's folder or a Hub id. None: random weights.
     path: Text | None = setting(None, DATA, IsPath(unless=files.is_model_name))
     architecture: bool = setting(False, DATA, NO_INIT)  # Take its `model` section and tokenizer, as `--from` does.
-    checkpoint: Text | None = setting(None, RUN_ONLY, NO_INIT)  # "latest", "best", "final", "cpt" or a step.
+    # "latest", "best", "final", "cpt" or a step. None: the run's model, or with init.state its latest checkpoint.
+    checkpoint: Text | None = setting(None, RUN_ONLY, NO_INIT)
     state: bool = setting(False, RUN_ONLY, NO_INIT)  # Also take its optimiser state, step and position in the data.
 
 
@@ -375,10 +376,10 @@ class DiLoCoConfig:
     n_workers: Few = setting(2, FIXED, SHARED)  # The number of workers.
     worker_id: Natural = setting(0, FIXED)  # This worker's index, which picks its share of the data.
     is_leader: bool = True  # This worker may take the leader's lease.
-    inner_steps: Count | None = setting(None, SHARED)  # Steps in a round. None: a thirtieth of the run, up to 500.
+    inner_steps: Count | None = setting(None, SHARED)  # Steps in a round. None: a fiftieth of the run, up to 500.
     # The learning rate of the outer step. None: 1 - 0.6 × outer_momentum, and at least 0.7.
     outer_lr: Positive | None = setting(None, SHARED)
-    # The momentum of the outer step. None: 1 - 15 / the number of rounds, between 0 and 0.9.
+    # The momentum of the outer step. None: 0.9 from 150 rounds, or else 1 - 15 / rounds, between 0 and 0.5.
     outer_momentum: Momentum | None = setting(None, SHARED)
     outer_nesterov: bool = setting(True, SHARED, NO_OUTER_MOMENTUM)  # Use Nesterov momentum in the outer step.
     delta_dtype: DType = "bfloat16"  # The type in which a worker sends its delta (pseudo-gradient).

@@ -161,7 +161,7 @@ def test_an_extension_warms_up_keeps_the_old_end_and_resumes_bit_for_bit(run, tm
 def validating(monkeypatch, losses):
     """The validation loss at each step is given."""
 
-    def score(self, _):
+    def score(self, *_):
         return Evaluation(losses.get(self.progress.step, 9.0), 1.0, None, 1), {}
 
     monkeypatch.setattr(loop.Loop, "_score", score)
