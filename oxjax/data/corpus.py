@@ -31,6 +31,7 @@ from oxjax.tokenizer.load import SETTINGS_FILE
 
 MAX_HELD_OUT = 10_000_000  # The most tokens that `val_fraction` takes.
 SMALL = 1 << 25  # Up to so many tokens, the data is hashed and searched before the run starts, in under a second.
+SMALL_INPUT = 20  # In sequences. It decides what an epoch holds, so a change would alter resumed runs.
 TOKENIZER_CACHE_VERSION = 2
 BYTES_PER_TOKEN = 8  # About twice the usual figure.
 log = logging.getLogger(__name__)
@@ -90,6 +91,10 @@ class TokenizedSource:
 
     def spans(self, wanted: int) -> list[tuple[int, int]]:
         return held_out_spans(self.stream, [start for start, _ in self.inputs], wanted, self.row_length)
+
+    def ends_with_small_input(self, seq_len: int) -> bool:
+        """Tells whether dropping a short last sequence could take much or all of the last of several inputs."""
+        return len(self.inputs) > 1 and len(self.stream) - self.inputs[-1][0] < SMALL_INPUT * seq_len
 
     def warn_of_long_records(self, seq_len: int) -> None:
         lengths = np.diff(self.stream.whole_records)
@@ -223,7 +228,10 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
         held_out.append(source.dataset(seq_len, cfg.doc_masking))
         if cfg.version > 1 and (config.eval.max_tokens or math.inf) <= MAX_HELD_OUT < len(source.stream):
             held_out[-1] = held_out[-1].select(source.spans(MAX_HELD_OUT))  # This bounds the search in training.
-    datasets = ConcatDataset([part.full_sequences(cfg.max_train_rows) for part in train]), ConcatDataset(held_out)
+    for i, source in enumerate(tokenized):
+        if cfg.version == 1 or cfg.max_train_rows or not source.ends_with_small_input(seq_len):
+            train[i] = train[i].full_sequences(cfg.max_train_rows)
+    datasets = ConcatDataset(train), ConcatDataset(held_out)
     corpus = Corpus(cfg, tokenizer, vocab_size, tokenized, val_tokenized[0] if validation else None, *datasets)
     for source in corpus.all_sources:
         source.warn_of_long_records(seq_len)

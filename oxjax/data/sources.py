@@ -28,6 +28,7 @@ KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".
 KINDS |= dict.fromkeys((".parquet", ".arrow", ".feather"), "table")
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 README = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b", re.IGNORECASE)
+CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")  # Text has hardly any of these characters.
 SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation")
 PROSE = ("", ".txt", ".text", ".md", ".raw", ".tokens")  # Other text is source code, whose names are no splits.
@@ -61,17 +62,21 @@ class Input:
         suffix = _suffix(path)
         kind = KINDS.get(suffix, "text")
         if suffix == ".bin" or (suffix in SUFFIXES and path.suffix.lower() in COMPRESSED):
-            raise UserError(f"{path} is compressed, and token files are read in place: decompress it")
+            error = UserError if suffix == ".bin" else NotDataError
+            raise error(f"{path} is compressed, and token files are read in place: decompress it")
         if head.startswith(b"version https://git-lfs"):
             raise UserError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
         if b"\0" in head and head.startswith((readers.PARQUET, readers.ARROW_FILE)):
             kind = "table"
         elif kind != "table" or not head:
             encoding = files.detect_encoding(io.BytesIO(head)) if b"\0" in head else "utf-8"
-            if encoding is None or head.startswith(b"%PDF-"):
+            text = head.decode(encoding or "ascii", "replace")
+            # chardet names an encoding for a binary file that has enough words in it, such as a .pyc file.
+            is_binary = b"\0" in head and len(CONTROL.findall(text)) > 1 + len(head) / 200
+            if encoding is None or is_binary or head.startswith(b"%PDF-"):
                 error = NotDataError if kind == "text" else UserError
                 raise error(f"{path} is not text, records, or tokens in a .bin or .npy file")
-            if len(head) < 4096 and not head.decode(encoding, "replace").strip("\ufeff \t\r\n"):
+            if len(head) < 4096 and not text.strip("\ufeff \t\r\n"):
                 raise NotDataError(f"{path} is empty")
         return cls(path, kind, column, members=(path,))
 

@@ -144,3 +144,10 @@ def test_no_records_are_lost_or_misread_in_silence():
     assert read(write("a.jsonl", '"a"\n' * 1001 + '{}\n{"text": "b"}\n'))[-1] == "b"
     with pytest.raises(UserError, match="token ids in a table of text"):
         read(write("b.csv", 'Input_IDs\n"[1, 2]"\n'))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_binary_file_is_skipped_although_it_has_many_words(version):
+    words = "The catalogue of messages has whole sentences, after a résumé of their offsets. " * 9
+    write("d/a.txt", "text"), write("d/messages.mo", b"\xde\x12\x04\x95" + b"\1\0\0\0" * 4 + words.encode())
+    assert read("d", version=version) == ["text"]

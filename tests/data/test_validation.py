@@ -60,6 +60,11 @@ def test_every_input_trains_and_validation_comes_from_all_over(seed):
     assert ids_in(other.held_out).tolist() == held_out.tolist()
 
 
+def test_a_last_file_that_is_shorter_than_a_sequence_trains():
+    corpus, _ = numbered([9000, 30], **{"train.seq_len": 512})
+    assert corpus.train[len(corpus.train) - 1].tokens[-30:].tolist() == list(range(9000, 9030))
+
+
 def test_val_tokens_takes_the_end_of_one_file_only():
     assert ids_in(numbered([9000], val_tokens=600)[0].held_out).tolist() == list(range(8400, 9000))
     assert ids_in(numbered([9000, 300], val_tokens=600)[0].train).max() > 9290
