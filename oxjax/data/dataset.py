@@ -74,10 +74,17 @@ class TokenDataset:
                 stop = following = firsts[i]
             elif i >= 0 and lasts[i] == stop:
                 following = stop
+            elif i >= 0 and lasts[i] > stop and self._is_masked(start + 1, stop):  # A part of a long prompt.
+                start = following
+                continue
             starts.append(start)
             stops.append(stop)
             start = following
         return starts, stops
+
+    def _is_masked(self, start: int, stop: int) -> bool:
+        loss_mask = self.stream.read(start, stop).loss_mask
+        return loss_mask is not None and not loss_mask.any()
 
     def __len__(self) -> int:
         return len(self._windows[0])

@@ -115,6 +115,13 @@ def test_text_beside_masked_records_still_fills_its_sequences(caplog):
     assert "1 of the 2 conversations and masked records" in caplog.text and "--seq-len 11" in caplog.text
 
 
+def test_a_long_prompt_gives_no_sequence_without_a_target():
+    rows = lines(with_labels([(list(range(40)), [0] * 30 + [1] * 10)] * 2))
+    train = corpus_of(write("a.jsonl", rows), seq_len=8).train
+    assert all(train[i].loss_mask[1:].any() for i in range(len(train)))
+    assert [seen[-1] for seen in predictions(train)] == [*range(30, 40)] * 2
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
