@@ -62,7 +62,7 @@ def whole_model(plan: Plan) -> Callable:
     return functools.partial(
         both_ways,
         initialise(plan.model.weights, 0, plan.mesh),
-        make_batch([Example.from_tokens(row) for row in rows], plan.shape),
+        make_batch([Example(row, np.ones(len(row), np.int32)) for row in rows], plan.shape),
     )
 
 

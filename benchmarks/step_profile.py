@@ -41,7 +41,9 @@ def profile(preset: str | None, settings: dict, folder: Path) -> collections.Cou
     plan = make_plan(config, vocab := config.model.vocab_size or config.tokenizer.vocab_size)
     step, state = plan.compile_step(), plan.initial_state()
     rows = np.random.default_rng(0).integers(vocab, size=(plan.sequences_per_step, plan.shape[2] + 1))
-    batch = make_batch([Example.from_tokens(row) for row in rows], plan.shape).as_bags(config.tst.bag_size)
+    batch = make_batch([Example(row, np.ones(len(row), np.int32)) for row in rows], plan.shape).as_bags(
+        config.tst.bag_size
+    )
     state, _ = jax.block_until_ready(step(state, batch, 1.0))
     with jax.profiler.trace(folder):
         jax.block_until_ready(step(state, batch, 1.0))

@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.data.dataset import Example, make_batch
 from oxjax.files import saved_steps
 from oxjax.training.objectives import LossTerm, NextTokenLoss
 from oxjax.training.plan import lay_out
 from oxjax.training.step import gradients, named
-from tests.helpers import TINY, assert_close, random_params, records, tiny
+from tests.helpers import TINY, assert_close, batch_of, random_params, records, tiny
 from tests.runs.helpers import FLAGS, SMALLEST, train
 
 SHORT = {"train.max_steps": 4, "schedule.name": "constant", "eval.every": 2}
 RNG = np.random.default_rng(0)
-UNEVEN = [Example.from_tokens(RNG.integers(1, 20, length), 1) for length in (33, 2, 17, 5)]
+UNEVEN = [RNG.integers(1, 20, length) for length in (33, 2, 17, 5)]
 HYBRID = {"model.pattern": ["mamba2+moe"], "model.moe.router": "sigmoid", "optim.adamw_wd": 0.1}
 HYBRID |= {"optim.decay_everything": True, "tst.bag_size": 2, "tst.alog_shift_at_switch": True}
 FREEZE = ["embed_tokens.*", "*.A_log", "*.selection_bias", "*.in_proj.*"]
@@ -37,14 +36,14 @@ def mean_gradients(objective, shape, devices=1):
     plan = lay_out(tiny(SMALLEST | {"mesh.data": devices}), 20)
     with jax.set_mesh(plan.mesh):
         run = jax.jit(lambda params, batch: gradients(plan.model, objective, params, {}, batch))
-        grads, factor, metrics = jax.device_get(run(random_params(plan.model.weights), make_batch(UNEVEN, shape)))
+        grads, factor, metrics = jax.device_get(run(random_params(plan.model.weights), batch_of(UNEVEN, shape, 1)))
     return {name: factor * g for name, g in grads.items()}, metrics
 
 
 @pytest.mark.slow
 def test_a_loss_term_is_exact_under_accumulation_and_on_several_devices():
     config = tiny(SMALLEST)
-    model, batch = lay_out(config, 20).model, make_batch(UNEVEN, (4, 32))
+    model, batch = lay_out(config, 20).model, batch_of(UNEVEN, (4, 32), 1)
 
     def by_hand(params):
         hidden, mask = model(params, batch.tokens, batch.segment_ids).hidden, batch.loss_mask[..., 0]
@@ -65,7 +64,7 @@ def test_the_step_divides_by_the_weight_that_the_objective_gives():
         return loss, jnp.float32(len(batch.tokens)), {"loss": batch.loss_mask.sum()}
 
     grads, metrics = mean_gradients(per_sequence, (2, 2, 32))
-    want = make_batch(UNEVEN, (4, 32)).loss_mask.sum() / 4
+    want = batch_of(UNEVEN, (4, 32), 1).loss_mask.sum() / 4
     assert grads["norm.weight"] == pytest.approx(want) and metrics["loss"] == pytest.approx(want)
 
 
