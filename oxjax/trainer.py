@@ -49,6 +49,7 @@ class TrainResult:
     model_step: int  # That of the run's model and its export: the best checkpoint's, if the last is clearly worse.
     model_loss: float | None  # The validation loss at that step.
     stopped_early: bool
+    failed_uploads: tuple[str, ...]  # Which of the last "checkpoint" and "model" did not reach the Hub.
 
 
 def train(
@@ -98,12 +99,14 @@ def train(
             interruption = _run_loop(begun, run, uploads, clock, headless, callbacks)
         else:
             distributed.from_first(lambda: _complete(run, progress, uploads))
+        failed = tuple(distributed.from_first(lambda: sorted(uploads.failed)))
     if interruption:
         raise interruption
     validation = Evaluation(**progress.validation) if progress.validation else None
     step, steps_taken = _model_step(run, progress), progress.step - first_step
     loss = progress.best_loss if step != progress.step else validation.loss if validation else None
-    return TrainResult(run.path, progress.step, steps_taken, validation, step, loss, bool(progress.stopped_before))
+    stopped_early = bool(progress.stopped_before)
+    return TrainResult(run.path, progress.step, steps_taken, validation, step, loss, stopped_early, failed)
 
 
 def _model_step(run: RunFolder, progress: Progress) -> int:

@@ -143,6 +143,7 @@ def push(args: argparse.Namespace) -> None:
     if not args.yes and not has_terminal():
         raise UserError("push asks before it uploads, and there is no terminal to ask on: give --yes")
 
+    from oxjax.formats.hf import CONFIG
     from oxjax.formats.hub_sync import ANOTHER_REPOSITORY, published_files, upload_export, would_replace_another
     from oxjax.formats.load import describe
     from oxjax.formats.model_card import FILE, read_history
@@ -170,9 +171,13 @@ def push(args: argparse.Namespace) -> None:
         )
 
     published = published_files(folder)
-    replacing = existing is not None and would_replace_another(store.view(), folder)
+    view = None if existing is None else store.view()
+    replacing = view is not None and would_replace_another(view, folder)
     if replacing and not args.force:
         raise UserError(f"{store.name} holds another model: {ANOTHER_REPOSITORY}")
+    is_update = view is not None and CONFIG in view.files and not replacing
+    if args.yes and args.private is None and not private and not is_update:  # No question would say who sees it.
+        store.require_private("give --public")
     if FILE in published:
         store.require_valid_card(published[FILE].read_bytes())
 

@@ -88,7 +88,7 @@ def train(args: argparse.Namespace) -> int:
             _leave_soon(error)
         raise
     else:
-        status = 0
+        status = 2 if result.failed_uploads else 0  # A script may discard this machine once the command succeeds.
         lines = _closing_lines(result, config, source, args)
     if not (place and place.rank):
         show = log.info if args.headless else output
@@ -140,6 +140,9 @@ def _closing_lines(result: Any, config: Config, source: Source, args: argparse.N
     if result.model_step != result.step:
         best = f"step {result.model_step:,}, with validation loss {result.model_loss:.3f}"
         lines.append(f"The model and its export are the best checkpoint: {best}. `--checkpoint final` gives the last")
+    if result.failed_uploads:
+        what = " and the last ".join(result.failed_uploads)
+        lines.append(f"The last {what} did not reach {config.hub.repo}: the same command tries again")
     lines.append(f"Use it:     oxjax generate {folder} --prompt {shlex.quote(config.sample.prompt)}")
     if not (result.workdir / "tokenizer_config.json").exists():
         lines[-1] += " --tokenizer PATH"

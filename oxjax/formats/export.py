@@ -61,8 +61,9 @@ def write_export(model: TrainedModel, folder: Path, history: History, format: st
     if folder.exists() and not files.is_export(folder) and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an export: choose a new or empty folder")
     target, earlier = folder.resolve(), folder
-    own = [model.source, model.run / "export", model.run / ".upload"] if model.run else [model.source]
-    is_own = target in [path.resolve() for path in own if path]
+    # A link in the run folder may lead to any model, so only what is really in that folder counts as the run's.
+    own = [model.run.resolve() / name for name in ("export", ".upload")] if model.run else []
+    is_own = target in own or (model.source is not None and target == model.source.resolve())
     if files.is_export(folder) and not is_own and not model_card.is_export_of(folder, model, history):
         if not force:
             raise UserError(f"{folder} holds another model: choose another folder, or give --force to replace it")

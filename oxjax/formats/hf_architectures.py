@@ -198,6 +198,11 @@ def from_hf_config(config: Fields) -> ModelConfig:
         supported = ", ".join(ARCHITECTURES)
         raise UserError(f"model_type={model_type!r} is not supported: oxjax loads {supported} and its own")
     architecture = ARCHITECTURES[model_type]
+    if config.get("auto_map") and config.get("architectures") not in (None, [], [architecture.class_name]):
+        raise UserError(
+            f"architectures={config['architectures']!r:.80} is the model's own code, which oxjax does not run: if it "
+            f"computes what {architecture.class_name} does, remove auto_map from a copy of the config"
+        )
     for key, only in (architecture.fixed | ALWAYS_FIXED).items():
         if config.get(key) not in (None, only) and (key, config[key]) != ("hidden_act", "swish"):
             advice = f"it can only be {only!r}" if only is not None else "use the model's unquantised weights"

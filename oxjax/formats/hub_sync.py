@@ -22,7 +22,7 @@ from oxjax.config.schema import Config
 from oxjax.errors import Cancelled, Missing, Unreachable, UserError, first_line
 from oxjax.files import CHECKPOINT_RECORD, as_json, is_run, json_in, parse_json, sha256
 from oxjax.formats import hf, model_card
-from oxjax.formats.export import export
+from oxjax.formats.export import write_export
 from oxjax.model.trained import TrainedModel
 from oxjax.runtime import distributed
 from oxjax.storage.checkpoint import Progress, read_progress
@@ -169,6 +169,7 @@ class Uploads:
         self._store = HubStore(cfg.repo) if cfg.repo and cfg.push and distributed.is_first() else None
         self._waiting: dict[str, Upload] = {}
         self._uploaded_checkpoint: int | None = None
+        self.failed: set[str] = set()  # Holds "model" or "checkpoint" if the latest upload of that has failed.
         self._sending: int | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -205,8 +206,9 @@ class Uploads:
 
         def send(store: HubStore) -> None:
             try:
-                contents = published_files(export(model, folder))
-                upload_export(store, contents, f"Upload the model of step {model.step}", run=self._id)
+                # The history takes the id from a checkpoint, and the run may have none yet.
+                write_export(model, folder, dataclasses.replace(model_card.history_of(model), model_id=self._id))
+                upload_export(store, published_files(folder), f"Upload the model of step {model.step}", run=self._id)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -214,8 +216,15 @@ class Uploads:
 
     def export(self, step: int) -> None:
         """Uploads the model that is in the run's export/."""
-        folder, message = self._run.export, f"Upload the model of step {step}"
-        self._submit("model", Upload(step, lambda store: upload_export(store, published_files(folder), message)))
+        folder = self._run.export
+
+        def send(store: HubStore) -> None:
+            theirs = model_card.model_id(json_in(folder))
+            if (theirs or folder.is_symlink()) and theirs not in (self._id, self._progress.run_id):
+                raise UserError(f"{folder} holds another model: move it away, and the run is exported again")
+            upload_export(store, published_files(folder), f"Upload the model of step {step}")
+
+        self._submit("model", Upload(step, send))
 
     def checkpoint(self, step: int) -> None:
         if self._config.checkpoint_repo:
@@ -292,6 +301,7 @@ class Uploads:
 
     def _try(self, kind: str, job: Upload) -> None:
         assert self._store
+        self.failed.discard(kind)
         try:
             if (step := self._claim(self._store)) > job.step:
                 return log.warning("The %s of step %d stays here: %s has step %d", kind, job.step, self._cfg.repo, step)
@@ -299,6 +309,7 @@ class Uploads:
         except Cancelled:
             return
         except Exception as error:  # Whatever it is, training goes on.
+            self.failed.add(kind)
             with self._changed:
                 again = isinstance(error, Unreachable) and not self._closing
                 cause = error if isinstance(error, UserError) else first_line(error)

@@ -256,7 +256,7 @@ def _architecture(model: TrainedModel, dtype: str) -> Rows:
         "Layers": f"{cfg.num_layers}, in the pattern `{' '.join(cfg.pattern)}`",
         "Hidden size": f"{cfg.hidden_size:,}",
         "Vocabulary": f"{cfg.vocab_size:,}, with tied embeddings" if cfg.tie_embeddings else f"{cfg.vocab_size:,}",
-        "Context length": f"{model.context or model.seq_len:,} tokens",
+        "Context length": f"{model.context_length:,} tokens",
         "Active parameters": f"{active:,} for each token" if "moe" in cfg.kinds else None,
         "Attention residuals": f"Blocks of {cfg.attn_res_block} sublayers" if cfg.attn_res_block else None,
     }

@@ -50,9 +50,7 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     cpt_steps: Sequence[int] = ()  # The start of each decay: an extended run has several.
-    kept_steps: Sequence[
-        int
-    ] = ()  # Other checkpoints that stay, such as the final one of a run before it was extended.
+    kept_steps: Sequence[int] = ()  # Other checkpoints that stay, such as the old final one of an extended run.
     model_step: int | None = None  # In a finished run whose model is its best checkpoint and not its last: that step.
     plateau_loss: float | None = None  # The validation loss that early stopping last counted as an improvement.
     plateau: int = 0  # The validations since then.

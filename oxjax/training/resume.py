@@ -65,8 +65,9 @@ def resumed_config(config: Config, saved: Config, progress: Progress, hub: str |
     except UserError as error:
         raise UserError(f"{hub or config.workdir} holds a run with other settings, and {error}: {AFRESH}") from None
     kept.pop("model.vocab_size", None)  # Every run fills this in.
-    if kept:
-        log.info("The run keeps its own %s", ", ".join(f"{name}={value!r}" for name, value in kept.items()))
+    shown = (name for name in kept if config.diloco.enabled or not name.startswith("diloco."))
+    if words := ", ".join(f"{name}={kept[name]!r}" for name in shown):
+        log.info("The run keeps its own %s", words)
     # The first start settled the architecture and the global batch, so neither the origin nor its devices are needed.
     if not config.init.path:
         config = replace(config, init=saved.init)
@@ -129,6 +130,8 @@ def candidates(config: Config, run: RunFolder, resume: str) -> list[tuple[int, b
         raise UserError(f"resuming locally needs a checkpoint in {run.path}: give --resume auto to start the run")
     if not local:
         require_unused(run)
+    elif run.metrics_file.is_symlink():  # Its lines would be uploaded with the checkpoint.
+        raise UserError(f"{run.metrics_file} is a symbolic link, which may lead to any file: put a copy in its place")
     found = _on_hub(config, resume, bool(local))
     if found is None or not found.step:
         if resume == "remote":

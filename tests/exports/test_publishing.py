@@ -274,6 +274,17 @@ def test_who_sees_a_repository_and_where_the_token_comes_from(run, cli, hub, mon
     assert list(hub.repos) == ["me/story"]
 
 
+def test_a_model_first_goes_to_a_public_repository_only_if_the_user_says_so(run, cli, hub):
+    cli("pack")
+    hub.put("me/empty", {}, private=False)
+    hub.put("me/taken", {"config.json": b"{}"}, private=False)
+    for repo in ("me/empty", "me/taken"):
+        command = ["push", run, "--repo", repo, "-y", "--force"]
+        assert "give --public" in cli(*command, status=2).err and len(hub.repos[repo].commits) == 2
+        cli(*command, "--public")
+        cli(*command)
+
+
 def test_what_a_user_adds_outlives_packing_and_pushing(run, cli, hub):
     export = run / "export"
     (export / "chat_template.jinja").write_text("{{ messages[0].content }}!")

@@ -118,6 +118,12 @@ def test_neither_a_pickle_nor_a_models_code_is_run(tmp_path, caplog):
         oxjax.load_model(tmp_path)
 
 
+def test_a_class_of_the_models_own_is_not_taken_for_a_llama(tmp_path):
+    llama(tmp_path, auto_map={"AutoModelForCausalLM": "modeling.Scaled"}, architectures=["Scaled"])
+    with pytest.raises(UserError, match=r"architectures=\['Scaled'\] is the model's own code"):
+        oxjax.load_model(tmp_path)
+
+
 def sharded(folder):
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -13,6 +14,7 @@ from oxjax.files import saved_steps
 from oxjax.formats import hub_sync
 from oxjax.main import main
 from oxjax.runtime import distributed
+from oxjax.storage.run_folder import RunFolder
 from oxjax.training import resume
 from tests.hub_server import READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN, both_transports, sha256
 from tests.runs.helpers import FLAGS, at_step, train
@@ -112,8 +114,43 @@ def test_dilocos_store_may_be_public_only_if_the_user_says_so(hub, tmp_path):
 
 def test_a_repository_that_turns_public_gets_nothing_more(hub, tmp_path, monkeypatch, capsys):
     at_step(monkeypatch, 1, lambda: setattr(hub.repos["me/model"], "private", False))
-    train(tmp_path, PUSH)
-    assert len(hub.repos["me/model"].commits) == 1 and "exists and is public" in capsys.readouterr().err
+    command = ["train", *FLAGS, "--workdir", str(tmp_path), "--repo", "me/model", "--push"]
+    assert main(command) == 2
+    out, err = capsys.readouterr()
+    assert len(hub.repos["me/model"].commits) == 1 and "exists and is public" in err
+    assert "The last checkpoint and the last model did not reach me/model" in out
+    hub.repos["me/model"].private = True
+    assert main(command) == 0 and steps_in(hub.files("me/model")) == {20}
+
+
+def test_a_model_that_is_uploaded_before_any_checkpoint_is_known_as_the_runs(hub, tmp_path, monkeypatch):
+    uploaded = threading.Event()
+    monkeypatch.setattr(hub_sync.Uploads, "_prune", lambda *_: uploaded.set())
+    at_step(monkeypatch, 2, lambda: uploaded.wait(60))
+    result = train(tmp_path, PUSH | {"hub.model_every": 1, "export.write_training_meta": False, "train.max_steps": 3})
+    configs = [json.loads(commit.files["config.json"])["oxjax"] for commit in hub.repos["me/model"].commits[1:]]
+    assert {config["model_id"] for config in configs} == {RunFolder(tmp_path).run_id()}
+    assert (configs[0]["step"], configs[-1]["step"], result.failed_uploads) == (1, 3, ())
+
+
+def test_a_link_in_a_run_folder_publishes_no_file_and_replaces_no_model(hub, calm, tmp_path):
+    run, mine = shutil.copytree(calm, tmp_path / "run"), tmp_path / "mine"
+    (run / "export").rename(mine)
+    (run / "export").symlink_to(mine)
+    model = oxjax.load_model(run, checkpoint="final")
+    oxjax.export(model, run / "export")  # The link leads to this run's own export.
+    config = json.loads((mine / "config.json").read_bytes())
+    (mine / "config.json").write_text(json.dumps(config | {"oxjax": config["oxjax"] | {"model_id": "other"}}))
+    with pytest.raises(oxjax.UserError, match="holds another model"):
+        oxjax.export(model, run / "export")
+    assert train(run, PUSH).failed_uploads == ("model",) and "config.json" not in hub.files("me/model")
+
+    (secret := tmp_path / "secret").write_text("private words\n")
+    (run / "metrics.jsonl").unlink()
+    (run / "metrics.jsonl").symlink_to(secret)
+    with pytest.raises(oxjax.UserError, match=r"metrics\.jsonl is a symbolic link"):
+        train(run, PUSH)
+    assert not any(b"private words" in data for data in hub.files("me/model").values())
 
 
 def test_an_export_of_the_first_release_is_known_by_its_losses(hub, calm, tmp_path):
@@ -186,7 +223,7 @@ def test_a_hub_that_is_down_costs_only_the_uploads(hub, calm, tmp_path, monkeypa
     hub.fail(503, times=10_000)
     with pytest.raises(oxjax.UserError, match="give --resume never"):
         train(tmp_path, PUSH)
-    train(tmp_path, PUSH, resume="never")
+    assert train(tmp_path, PUSH, resume="never").failed_uploads == ("checkpoint", "model")
     assert outcome(tmp_path) == outcome(calm)
     assert "The model of step 20 is not uploaded" in capsys.readouterr().err
 
