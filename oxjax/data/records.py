@@ -11,7 +11,7 @@ from oxjax.errors import UserError
 
 TEXT_COLUMNS = ("text", "content")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks")
+MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 BOUNDARY_COLUMNS = ("seq_lengths", "position_ids", "segment_ids")  # Each marks the documents in a packed sequence.
 BESIDE_IDS = ("attention_mask", *MASK_COLUMNS, *BOUNDARY_COLUMNS)
 IGNORED_LABEL = -100

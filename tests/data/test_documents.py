@@ -77,7 +77,7 @@ def test_each_masked_target_is_predicted_once_from_its_whole_record(seed, monkey
     monkeypatch.setattr(preprocess, "SHARD_BYTES", rng.randrange(30, 900))
     seq_len = rng.randrange(3, 40)
     found = masked_records(rng, 60, seq_len + 1)
-    column = ("labels", "completion_mask", "assistant_masks")[seed % 3]
+    column = ("labels", "completion_mask", "assistant_masks", "loss_mask")[seed // 3]
     rows = [{"input_ids": ids, column: list(map(int, mask)), "text": "unused"} for ids, mask in found]
     rows = with_labels(found) if column == "labels" else rows
     path = write("a.jsonl", lines(rows)) if seed % 2 else write("a.parquet", parquet(rows))
