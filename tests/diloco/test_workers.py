@@ -69,6 +69,14 @@ def stopped_after(step):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def last_is_exported():
+    """Random tokens cannot be learnt, so whether an earlier checkpoint is clearly better is a matter of chance."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("oxjax.training.loop.CLEARLY_WORSE", math.inf)
+        yield
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return train(tmp_path_factory.mktemp("whole"))
@@ -160,7 +168,8 @@ def test_the_leader_samples_and_uploads_the_model_and_no_checkpoint(tmp_path, hu
 def test_a_worker_may_be_a_sharded_run_of_two_processes(tmp_path, whole):
     with stopped_after(9):
         train(tmp_path, "lost")
-    oxjax_cli("train", TINY, "--num-processes", 2, *flags(settings(tmp_path, overrides={"mesh.fsdp": 2})))
+    sharded = settings(tmp_path, overrides={"mesh.fsdp": 2, "eval.every": 0})
+    oxjax_cli("train", TINY, "--num-processes", 2, *flags(sharded))
     losses = column(tmp_path / "run", "loss")
     assert_close(losses, {step: column(whole, "loss")[step] for step in range(9, 19)}, 1e-4)
     assert_close(exported(tmp_path / "run"), exported(whole), 1e-2)
