@@ -85,6 +85,12 @@ class Preprocessor:
         eos = {self.tokenizer.eos_id}
         return sorted((named | eos if ends_turns_with_eos(self.tokenizer) else named - eos) - {*self.start_ids})
 
+    def ends_with_turn(self, ids: np.ndarray) -> bool:
+        """Tells whether a rendered conversation ends with EOS and white space, as ChatML's do."""
+        if not (self.turn_ids and self.tokenizer and self.eos_id in self.turn_ids and len(ids) > 1):
+            return False
+        return ids[-2] == self.eos_id and self.tokenizer.spellings[ids[-1]].isspace()
+
     def _recipe(self, inputs: Snapshot, validation: Snapshot | None) -> dict[str, Any]:
         """Returns all that decides the shards. The order of the keys decides the name of their folder in the cache."""
         cfg, tokenizer = self.cfg, self.tokenizer
@@ -242,6 +248,7 @@ class _Shard:
         if not chunk.last:
             return
         has_eos = encoded.endswith(self._eos) and (cfg.version > 1 or not is_text)
+        has_eos = has_eos or self._of.ends_with_turn(ids)
         if not (document.packed or document.whole or has_eos) and (chunk.size or not chunk.first):
             data += self._eos
         stop = len(data) // self._dtype.itemsize

@@ -183,6 +183,14 @@ def test_rendered_conversations_keep_their_turns_together():
     assert len(documents_of(corpus_of(write("a.txt", "\n".join(texts)), tokenizer=str(CHAT)).sources[0])) == 1
 
 
+def test_a_line_end_after_the_last_turn_brings_no_second_eos():
+    text = chat_ml(TALKS[0]) + "\n"
+    ids = Tokenizer.load(CHAT).encode(text, special=True)
+    path = write("a.jsonl", lines([{"text": text}, {"input_ids": ids}, {"text": text[:-1] + "x"}]))
+    found = documents_of(corpus_of(path, tokenizer=str(CHAT)).sources[0])
+    assert found[:2] == [ids, ids] and found[2][-3::2] == [END, END]
+
+
 @pytest.mark.parametrize("parse_special", [True, False])
 def test_evaluate_reads_text_as_the_run_did(parse_special, tmp_path):
     write("run/config.json", json.dumps({"data": {"parse_special": parse_special, "separator": "|||"}}))
