@@ -140,8 +140,8 @@ class Source:
             self.document = read_document(path)
             self.format = _recognise({key for key, _ in flatten(self.document)})
         self.document = migrate(self.document, path)
-        if str(source) in presets():
-            self.preset = str(source)
+        if path.stem in presets() and path.samefile(presets()[path.stem]):  # By its name, or as configs/nano.py.
+            self.preset = path.stem
         elif not self.format:
             self.given = {key for key, _ in flatten(self.document)} - defaulted
 

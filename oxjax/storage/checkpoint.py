@@ -35,7 +35,6 @@ class Progress:
 
     data_fingerprint: str
     tokenizer_sha256: str | None
-    data_checksum: str | None = None  # Of all the tokens, once it has been computed.
     step: int = 0
     total_steps: int = 0
     lengths: dict[str, float | None] = field(default_factory=dict)  # The settings that `total_steps` follows from.
@@ -57,6 +56,7 @@ class Progress:
     stopped_before: int | None = None  # After early stopping: the step at which the run would have ended.
     second_warmup: Sequence[float] = ()  # In an extended run: the step and the schedule's factor from which it rises.
     inherited: dict[str, Any] = field(default_factory=dict)  # The origin's `TrainedModel.conventions`.
+    data_checksum: str | None = None  # Of all the tokens, once it has been computed.
     run_id: str = ""  # Tells this run's checkpoints from those of another with the same settings.
     model_id: str = ""  # Marks its exports in place of that, since DiLoCo's workers train one model.
     publishes: bool = True  # With `hub.push`, the final model is this run's to upload. Of DiLoCo's workers, one's is.

@@ -37,12 +37,19 @@ PAIRS = {
 
 
 @pytest.fixture(scope="module")
-def runs(text_file, tmp_path_factory):
+def runs(tmp_path_factory):
     """Each one's folder, its config, and the steps at which it scored held-out rows."""
     found, score = [], loop.score
+    text_file = tmp_path_factory.mktemp("text") / "numbered.txt"
+    text_file.write_text("".join(f"{i} {prose(1, i)}" for i in range(3000)), encoding="utf-8")
     for i in range(2):
         settings = {name: pair[i] for name, pair in PAIRS.items()} | {"data.paths": [text_file]}
-        settings |= {"data.separator": "\n", "schedule.stable_until": 0.6, "optim.adamw_lr": 0.003}
+        settings |= {
+            "data.separator": "\n",
+            "data.val_tokens": 2000,
+            "schedule.stable_until": 0.6,
+            "optim.adamw_lr": 0.003,
+        }
         with pytest.MonkeyPatch.context() as patch:
             steps = []
             patch.setattr(loop, "score", lambda *x, steps=steps: steps.extend([x[0].step] * bool(x[2])) or score(*x))

@@ -38,7 +38,7 @@ def test_other_commands_see_that_architecture_too(tmp_path, text_file, capsys):
     facts = json.loads(run(capsys, "info", TINY, "--from", llama(tmp_path / "llama"), "--json").out)
     assert (facts["layers"], facts["vocab_size"]) == (["gqa+mlp"] * 2, 384)
     printed = run(capsys, "preprocess", TINY, "--from", tmp_path / "llama", "-d", text_file).err
-    assert f"({len(tokenizer().encode(text_file.read_text('utf-8'))) + 1:,} tokens)" in printed
+    assert f"({len(tokenizer().encode(text_file.read_text('utf-8'))) + 2:,} tokens)" in printed  # BOS and EOS.
     assert "Warning" not in printed
     flags = ["--config.init.path", tmp_path / "llama", "-d", text_file, "--workdir", tmp_path / "run"]
     assert "give it as --from" in run(capsys, "train", TINY, *flags, status=2).err

@@ -134,6 +134,12 @@ def test_trained_weights_get_fine_tunings_settings_unless_the_user_has_others(gi
     assert muon is None or optim.muon_rate == pytest.approx(muon)
 
 
+def test_a_presets_own_file_is_no_choice_of_learning_rate():
+    config = oxjax.load_config(ROOT / "configs" / "llama_124m.py", {"model.vocab_size": 512})
+    optim = for_trained_weights(config, config.model).optim
+    assert (optim.name, optim.adamw_rate) == ("adamw", 7e-5)
+
+
 def test_trained_weights_keep_the_settings_that_their_shapes_do_not_show():
     theirs = oxjax.load_config(
         "tiny", {"model.vocab_size": 512, "model.gqa.rope_theta": 5, "model.norm_eps": 0.1}

@@ -27,7 +27,8 @@ def llama(gpu, count, overrides=None):
 
 
 def with_memory(monkeypatch, limit):
-    monkeypatch.setattr(plan, "memory_limit", lambda devices: limit)
+    for module in (plan, start):
+        monkeypatch.setattr(module, "memory_limit", lambda devices: limit)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oxjax
-from oxjax.data import shards
+from oxjax.data import tokens
 from oxjax.files import saved_steps
 from oxjax.runtime import devices
 from oxjax.storage import checkpoint
@@ -53,13 +53,13 @@ def test_without_compiling_the_losses_are_the_same(tmp_path, monkeypatch, capsys
 
 
 def test_a_bad_token_met_on_the_way_stops_the_run_with_its_steps_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "PROBES", 1)
-    monkeypatch.setattr(shards, "PROBE_TOKENS", 10)
+    monkeypatch.setattr(tokens, "PROBES", 1)
+    monkeypatch.setattr(tokens, "PROBE_TOKENS", 10)
     ids = np.zeros(4000, "<u4")
     ids[2000] = 9999
     ids.tofile(tmp_path / "ids.bin")
     with pytest.raises(oxjax.UserError, match="token id 9999 at position 2,000"):
-        train(tmp_path / "run", {"data.paths": [tmp_path / "ids.bin"], "checkpoint.every": 0})
+        train(tmp_path / "run", {"data.paths": [tmp_path / "ids.bin"], "data.val_tokens": 0, "checkpoint.every": 0})
     assert saved_steps(tmp_path / "run/checkpoints")[-1] == records(tmp_path / "run", "loss")[-1]["step"]
 
 

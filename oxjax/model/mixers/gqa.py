@@ -40,20 +40,20 @@ class GQA(Mixer):
         scaling = Scaling(cfg.rope_factor, cfg.rope_original_len, cfg.rope_low_turns, cfg.rope_high_turns)
         inv_freq = frequencies(cfg.head_dim if cfg.rotary_dim is None else cfg.rotary_dim, cfg.rope_theta, scaling)
 
-        blended = None
-        if cfg.value_residual:
-            blended, ctx = self._blend_values(projections.pop()(x).reshape(by_head), ctx)
-
         # The Pallas kernels can take one fused projection, as long as each device gets whole groups of heads.
         if cache is None and ctx.implementation("attention") in PALLAS and cfg.kv_heads % ways("heads") == 0:
+            blended = None
+            if cfg.value_residual:
+                blended, ctx = self._blend_values(projections.pop()(x).reshape(by_head), ctx)
             packed = project_together(x, projections, cfg.kv_heads, fused=True)
             packed = packed.reshape(*packed.shape[:3], -1, cfg.head_dim)
             weights = jnp.stack([norm.weight(cfg.head_dim) for norm in norms]) if norms else None
             options = {"frequencies": inv_freq, "eps": self.model.norm_eps, "window": cfg.window}
             y = ctx.call(qkv_attention, packed, blended, weights, ctx.positions, ctx.segment_ids, **options)
         else:
-            q, k = (layer(x).reshape(by_head) for layer in projections[:2])
-            v = projections[2](x).reshape(by_head) if blended is None else blended
+            q, k, v = (layer(x).reshape(by_head) for layer in projections)
+            if cfg.value_residual:
+                v, ctx = self._blend_values(v, ctx)
             if norms:
                 q, k = norms[0](q), norms[1](k)
             angle = angles(ctx.positions, inv_freq)
