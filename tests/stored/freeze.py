@@ -14,6 +14,7 @@ import numpy as np
 
 import oxjax
 from oxjax.config.schema import ExportConfig
+from oxjax.data.corpus import prepare_corpus
 from oxjax.diloco.records import LEASE, Claim, encode
 from oxjax.formats.export import write_export
 from oxjax.formats.hf_architectures import model_config
@@ -62,6 +63,15 @@ def behaviour(folder):
     }
 
 
+def examples(folder):
+    """The tokens, the documents and the loss mask of each training and validation sequence of some shards."""
+    corpus = prepare_corpus(
+        oxjax.load_config("pico", {"data.paths": [folder], "data.val_fraction": 0.2, "train.seq_len": 32})
+    )
+    found = [data[i] for data in (corpus.train, corpus.held_out) for i in range(len(data))]
+    return [[None if x is None else x.astype(int).tolist() for x in example] for example in found]
+
+
 def losses(run):
     return {f"{key} {record['step']}": record[key] for key in ("loss", "val_loss") for record in records(run, key)}
 
@@ -92,6 +102,11 @@ def freeze():
     settings = {"kind": "byte_bpe", "special_tokens": "<|end|>,<|turn|>", "chat_template": TEMPLATE}
     flags = [f"--config.tokenizer.{name}={value}" for name, value in settings.items()]
     assert main(["train-tokenizer", "text.txt", "--vocab-size=512", "-o", "tokenizer", *flags]) == 0
+
+    rows = [{"messages": MESSAGES}, {"text": PROMPT}, {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}]
+    Path("records.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows * 3))
+    assert main(["preprocess", "records.jsonl", "--tokenizer", "tokenizer", "-o", "masked"]) == 0
+    expected["masked"] = examples("masked")
 
     model = Model(model_config(SMALL | HYBRID))
     hybrid = TrainedModel(model, random_params(model.weights), Tokenizer.load("tokenizer"), 32, True, 7)

@@ -9,7 +9,7 @@ import pytest
 import oxjax
 from oxjax.tokenizer import Tokenizer
 from tests.helpers import assert_close
-from tests.stored.freeze import PROMPT, behaviour, losses
+from tests.stored.freeze import PROMPT, behaviour, examples, losses
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 
@@ -25,8 +25,8 @@ def read(name):
     return json.loads(Path(name).read_bytes())
 
 
-def test_the_first_release_is_among_them():
-    assert "v1" in [path.name for path in RELEASES]
+def test_each_version_is_among_them():
+    assert {"v1", "v2"} <= {path.name for path in RELEASES}
 
 
 @pytest.mark.parametrize("folder", ["run", "export", pytest.param("hybrid", marks=pytest.mark.slow)])
@@ -77,6 +77,11 @@ def test_the_shards_give_back_their_text_and_are_what_it_gives(expected, cli):
     version = f"--config.data.version={read('shards/manifest.json')['format_version']}"
     cli("preprocess", "text.txt", "--separator", "blank-lines", "--tokenizer", "shards", "-o", "again", version)
     assert read("again/manifest.json")["shards"] == read("shards/manifest.json")["shards"]
+
+
+@pytest.mark.parametrize("expected", RELEASES[1:], ids=lambda path: path.name, indirect=True)
+def test_shards_keep_their_boundaries_masks_and_held_out_spans(expected):
+    assert examples("masked") == expected["masked"]
 
 
 def test_the_tokenizer_gives_the_same_ids(expected):
