@@ -8,7 +8,6 @@ import pytest
 
 import oxjax
 from oxjax.tokenizer import Tokenizer
-from tests.helpers import assert_close
 from tests.stored.freeze import PROMPT, behaviour, examples, losses
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -32,7 +31,8 @@ def test_each_version_is_among_them():
 @pytest.mark.parametrize("folder", ["run", "export", pytest.param("hybrid", marks=pytest.mark.slow)])
 def test_a_model_gives_the_same_ids_logits_and_text(folder, expected):
     found = behaviour(folder)
-    assert_close(found.pop("logits"), expected[folder].pop("logits"), 1e-4)
+    # Both sides are rounded to five places, so the last may differ.
+    assert found.pop("logits") == pytest.approx(expected[folder].pop("logits"), rel=1e-4, abs=1.5e-5)
     assert found == expected[folder]
 
 
