@@ -84,8 +84,10 @@ def whole(tmp_path_factory):
 
 @pytest.mark.slow
 def test_one_worker_with_a_trivial_outer_step_is_plain_training(tmp_path, whole):
-    oxjax.train(tiny(PLAIN | {"workdir": tmp_path / "plain"}))
-    run, plain = train(tmp_path, outer_lr=1, outer_momentum=0, delta_dtype="float32"), exported(tmp_path / "plain")
+    steady = {"optim.adamw_eps": 1e-5}  # With less, AdamW turns the rounding of a gradient near 0 into a whole step.
+    oxjax.train(tiny(PLAIN | steady | {"workdir": tmp_path / "plain"}))
+    run = train(tmp_path, overrides=steady, outer_lr=1, outer_momentum=0, delta_dtype="float32")
+    plain = exported(tmp_path / "plain")
     assert_close(column(run, "loss"), column(tmp_path / "plain", "loss"), 1e-5)
     assert_close(exported(run), plain, 1e-4)
     # Within Δ, the shift of ln 3 would have been applied nearly three times over.

@@ -15,7 +15,7 @@ def test_from_a_hub_id_it_starts_at_the_models_loss_and_resumes_without_it(hub, 
     (llama(tmp_path / "llama") / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     hub.put("me/model", {path.name: path.read_bytes() for path in (tmp_path / "llama").iterdir()})
     model, data = oxjax.load_model(tmp_path / "llama", dtype="float32"), tmp_path / "one step.txt"
-    data.write_text(model.tokenizer.decode(model.tokenizer.encode(prose(50))[: 4 * 32]), "utf-8")
+    data.write_text(model.tokenizer.decode(model.tokenizer.encode(prose(50))[: 4 * 32 - 1]), "utf-8")  # And BOS.
     train = ["train", TINY, "--from", "me/model", "-d", data, "--val-tokens=0", "--workdir", tmp_path / "run"]
     train += ["--config.sample.max_tokens=0", "--config.model.hidden_size=64"]
 

@@ -159,7 +159,8 @@ def test_a_norm_on_devices_that_split_heads_sums_only_the_weights_gradients():
     with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "heads"), (AxisType.Auto,) * 2)):
         kernel = gradients("pallas_interpret")
         assert_close(kernel(arrays), gradients("reference")(arrays), 1e-5)
-    assert {shape for c in aot.collectives(kernel) if c.name == "all-reduce" for shape in c.shapes} == {(8,)}
+    summed = {shape for c in aot.collectives(kernel) if c.name == "all-reduce" for shape in c.shapes}
+    assert summed == {(64,)}  # A weight, padded to the kernel's tile.
 
 
 @pytest.mark.parametrize(("heads", "groups"), [exhaustive(12, 12), (12, 4), exhaustive(12, 1)])
