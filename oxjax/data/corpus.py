@@ -23,14 +23,14 @@ from oxjax.data.preprocess import RECIPE_FIELDS, Job, Preprocessor
 from oxjax.data.shards import VALIDATION, Shards, cache_key, checksum, is_prepared
 from oxjax.data.sources import Input, Snapshot, Source, training_sources, validation_source
 from oxjax.data.tokens import ENDS, Delimiter, Piece, TokenFile, TokenStream
-from oxjax.data.validation import complement, held_out_spans, tail_span, without_training_text
+from oxjax.data.validation import complement, evenly_spread, held_out_spans, tail_span, without_training_text
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer, chunks, fitted, sample_evenly
 from oxjax.tokenizer.hf import Splintr
 from oxjax.tokenizer.load import SETTINGS_FILE
 
 MAX_HELD_OUT = 10_000_000  # The most tokens that `val_fraction` takes.
-SMALL = 1 << 25  # Up to so many tokens, the data is hashed and searched before the run starts, in under a second.
+SMALL = 1 << 25  # Up to so many tokens, the data is hashed and searched before the run starts, in a second or so.
 SMALL_INPUT = 20  # In sequences. It decides what an epoch holds, so a change would alter resumed runs.
 TOKENIZER_CACHE_VERSION = 2
 BYTES_PER_TOKEN = 8  # About twice the usual figure.
@@ -115,6 +115,7 @@ class Corpus:
     validation: TokenizedSource | None  # Validation data of its own.
     train: ConcatDataset[TokenDataset]
     held_out: ConcatDataset[TokenDataset]  # What each source holds out, which may be nothing, and then `validation`.
+    chosen: Sequence[int]  # The sequences of `held_out` that each validation scores.
 
     @property
     def all_sources(self) -> list[TokenizedSource]:
@@ -154,13 +155,13 @@ class Corpus:
 
     @functools.cached_property
     def scored(self) -> ConcatDataset[TokenDataset]:
-        """The validation data, with a loss mask over all of it that is also in the training data."""
-        if self.cfg.version == 1 or not self.held_out.num_tokens or not self.train.num_tokens:
+        """The validation data, with a loss mask over what the `chosen` sequences share with the training data."""
+        if self.cfg.version == 1 or not self.chosen or not self.train.num_tokens:
             return self.held_out
         if not self.is_small:
             log.info("Searching the training data for the validation text")
         # A large corpus is searched in mid-run, when a refusal would cost more than it saves.
-        return without_training_text(self.held_out, self.train, self.tokenizer, self._name, may_refuse=self.is_small)
+        return without_training_text(self.held_out, self.chosen, self.train, self.tokenizer, self._name, self.is_small)
 
     def _name(self, piece: Piece) -> str:
         """Returns the name of the input in which a piece of one of the sources begins."""
@@ -232,7 +233,8 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
         if cfg.version == 1 or cfg.max_train_rows or not source.ends_with_small_input(seq_len):
             train[i] = train[i].full_sequences(cfg.max_train_rows)
     datasets = ConcatDataset(train), ConcatDataset(held_out)
-    corpus = Corpus(cfg, tokenizer, vocab_size, tokenized, val_tokenized[0] if validation else None, *datasets)
+    chosen = evenly_spread(datasets[1], config.eval.max_tokens)
+    corpus = Corpus(cfg, tokenizer, vocab_size, tokenized, val_tokenized[0] if validation else None, *datasets, chosen)
     for source in corpus.all_sources:
         source.warn_of_long_records(seq_len)
     corpus.fingerprint  # noqa: B018 (It checks samples of the token files.)

@@ -89,9 +89,12 @@ class TokenDataset:
     def __len__(self) -> int:
         return len(self._windows[0])
 
-    def __getitem__(self, index: int) -> Example:
+    def window(self, index: int) -> tuple[int, int]:
         starts, stops = self._windows
-        start, stop = starts[index], min(stops[index], len(self.stream))
+        return starts[index], min(stops[index], len(self.stream))
+
+    def __getitem__(self, index: int) -> Example:
+        start, stop = self.window(index)
         tokens, ends, loss_mask = self.stream.read(start, stop)
         begins = np.zeros(len(tokens), np.int32)
         begins[0] = 1
@@ -127,9 +130,14 @@ class ConcatDataset(Generic[Part]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Example:
+    def locate(self, index: int) -> tuple[int, int]:
+        """Returns the part that holds a sequence, and its index there."""
         part = bisect.bisect_right(self._starts, index) - 1
-        return self.parts[part][index - self._starts[part]]
+        return part, index - self._starts[part]
+
+    def __getitem__(self, index: int) -> Example:
+        part, index = self.locate(index)
+        return self.parts[part][index]
 
 
 class Batch(NamedTuple):

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from oxjax.data.dataset import ConcatDataset, TokenDataset
+from oxjax.data.dataset import ConcatDataset, Dataset, TokenDataset
 from oxjax.data.tokens import Piece, TokenStream
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ MIN_SPAN, MAX_SPAN = 256, 8192  # In tokens. A span starts without context, so s
 MAX_SEARCHED = 1 << 32  # Training tokens that are searched for validation text. More are sampled.
 PASSAGE_BYTES, MIN_PASSAGE = 128, 32  # Shorter text may recur by chance, and does not count as trained on.
 MIN_SCORED = 0.25  # The share of validation that must be new text.
-BLOCK = 1 << 20
+BLOCK = 1 << 18
 Range = tuple[int, int]
 log = logging.getLogger(__name__)
 
@@ -92,25 +92,41 @@ def complement(spans: Sequence[Range], length: int) -> list[Range]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def evenly_spread(dataset: Dataset, max_tokens: int | None) -> list[int]:
+    """Chooses the sequences that each validation scores."""
+    count = min(len(dataset), math.ceil((max_tokens or dataset.num_tokens) / dataset.seq_len))
+    return [i * len(dataset) // count for i in range(count)]
+
+
 def without_training_text(
     held_out: ConcatDataset[TokenDataset],
+    chosen: Sequence[int],
     train: ConcatDataset[TokenDataset],
     tokenizer: Tokenizer | None,
     name_of: Callable[[Piece], str],
     may_refuse: bool,
 ) -> ConcatDataset[TokenDataset]:
-    """Masks the validation tokens that also occur in training. If few are left since a file is a copy, refuses it.
+    """Masks the tokens of the `chosen` sequences that also occur in training.
 
-    A file that only repeats itself still trains, as no choice of files would give it new text to validate on.
+    If few are left since a file is a copy, it is refused. A file that only repeats itself still trains, as no choice
+    of files would give it new text to validate on.
     """
-    validation, training = (
+    whole, training = (
         TokenStream([piece for part in data.parts for piece in part.stream.pieces], data.parts[0].stream.vocab_size)
         for data in (held_out, train)
     )
+    offsets = np.cumsum([0, *(part.num_tokens for part in held_out.parts)]).tolist()
+    is_chosen, is_searched = np.zeros((2, len(whole) + 1), bool)
+    for part, index in map(held_out.locate, chosen):
+        start, stop = (offsets[part] + x for x in held_out.parts[part].window(index))
+        is_chosen[start + 1 : stop] = True
+        is_searched[max(0, start - 2 * PASSAGE_BYTES) : min(stop + 2 * PASSAGE_BYTES, len(whole))] = True
+    edges = np.flatnonzero(np.diff(is_searched, prepend=False)).tolist()
+    validation = whole.select(zip(edges[::2], edges[1::2], strict=True))
     ids, ends, loss_mask = validation.read(0, len(validation))
     token_bytes = tokenizer.byte_counts.take(ids, mode="clip").mean() if tokenizer else math.inf
     found = find_in_training(validation, training, max(MIN_PASSAGE, round(PASSAGE_BYTES / max(1, token_bytes))))
-    is_target = np.append(False, ~ends[:-1]) & (True if loss_mask is None else loss_mask)
+    is_target = is_chosen[is_searched] & np.append(False, ~ends[:-1]) & (True if loss_mask is None else loss_mask)
     repeated = np.flatnonzero(is_target & (found >= 0))
     if not len(repeated):
         return held_out
@@ -130,7 +146,9 @@ def without_training_text(
                 "--val-data, or train without validation with --val-tokens 0"
             )
         log.warning("%s, and are not scored: %s repeats %s", counts, first, "itself" if first == second else second)
-    masks = np.split(found < 0, np.cumsum([part.num_tokens for part in held_out.parts[:-1]], dtype=int))
+    is_new = np.ones(len(is_searched), bool)
+    is_new[is_searched] = found < 0
+    masks = np.split(is_new[:-1], offsets[1:-1])
     return ConcatDataset([replace(part, scored=mask) for part, mask in zip(held_out.parts, masks, strict=True)])
 
 

@@ -63,7 +63,7 @@ class Loop:
         """Compiles the validation while the step is compiling, and then waits for the step."""
         distributed.from_each(lambda: None)  # The validation runs too, and its collectives need every process.
         if self.plan.config.compile.precompile:
-            self._score(self.corpus.held_out, min(len(self.corpus.held_out), 1))
+            self._score(self.corpus.held_out, self.corpus.chosen[:1])
         self.step_fn.result()
 
     def run(self) -> None:
@@ -207,7 +207,7 @@ class Loop:
         """Moves the end, and with it the decay, to where the time will be up."""
         plan, progress = self.plan, self.progress
         # This is in steps, and a forward pass takes a third of one.
-        last_validation = self._validation_size / plan.sequences_per_step / 3
+        last_validation = len(self.corpus.chosen) / plan.sequences_per_step / 3
         fitted = self.clock.last_step(progress.step, budget, last_validation + 1) or progress.total_steps
         limit = plan.total_steps(len(self.corpus.train), progress)
         progress.total_steps = max(progress.step, min(int(distributed.numbers(fitted).min()), limit))
@@ -237,14 +237,8 @@ class Loop:
         model = self.trained()
         return replace(model, params=distributed.gathered(model.params)) if jax.process_count() > 1 else model
 
-    @property
-    def _validation_size(self) -> int:
-        held_out = self.corpus.held_out
-        tokens = self.plan.config.eval.max_tokens or held_out.num_tokens
-        return min(len(held_out), math.ceil(tokens / held_out.seq_len))
-
-    def _score(self, held_out: Dataset, count: int) -> tuple[Evaluation | None, dict[str, float]]:
-        """Runs the objective on `count` held-out sequences, spread evenly. Also returns the loss terms' sums."""
+    def _score(self, held_out: Dataset, chosen: Sequence[int]) -> tuple[Evaluation | None, dict[str, float]]:
+        """Runs the objective on some held-out sequences. Also returns the loss terms' sums."""
         plan, model = self.plan, self.trained()
         terms: dict[str, float] = {}
 
@@ -254,14 +248,13 @@ class Loop:
                 terms[name] = terms.get(name, 0) + float(sums[name])
             return float(sums["loss"])
 
-        chosen = [i * len(held_out) // count for i in range(count)]
         with jax.set_mesh(plan.mesh):
             return score(model, held_out, chosen, plan.shape[1], cross_entropy), terms
 
     def validate(self) -> None:
         progress = self.progress
         try:
-            result, terms = self._score(self.corpus.scored, self._validation_size)
+            result, terms = self._score(self.corpus.scored, self.corpus.chosen)
         except Exception:
             if jax.process_count() == 1:  # Other processes would be waiting in the validation's collectives.
                 self.save_if_new()

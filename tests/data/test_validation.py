@@ -128,6 +128,18 @@ def test_repeated_documents_are_not_scored_and_are_counted(caplog):
     assert f"{sum(map(len, repeated)):,} of the {size - 100:,} validation tokens are also in the" in caplog.text
 
 
+def test_a_sample_of_the_validation_data_gets_the_masks_of_the_whole():
+    docs = [noise(5 + i * 7 % 900, i) for i in range(300)]
+    path = write("a.jsonl", json_lines(random.Random(0).choices(docs, k=300)))
+    settings = {"data.paths": [path], "data.val_fraction": 0.3, "tokenizer.path": "bytes", "train.seq_len": 16}
+    whole, some = (
+        corpus_module.prepare_corpus(Source(None).load(settings | {"eval.max_tokens": n}).config) for n in (None, 400)
+    )
+    masks = [some.scored[i].loss_mask[1:].tolist() for i in some.chosen]
+    assert len(masks) == 25 and 0.2 < np.mean(masks) < 0.8
+    assert masks == [whole.scored[i].loss_mask[1:].tolist() for i in some.chosen]
+
+
 def test_a_copy_is_refused_with_both_names():
     text = noise(30_000)
     write("d/book.txt", text), write("d/book (1).txt", "Second edition\n" + text), write("valid.txt", text[999:3000])
