@@ -155,10 +155,9 @@ def preprocess(args: argparse.Namespace) -> None:
     from oxjax.data.preprocess import Job
 
     if corpus := prepare_share(loaded.config, None, Job(int(share[1]), int(share[2]), args.force, verify=True)):
-        held_out = corpus.scored  # This searches even a large corpus for its validation text.
         log.info(
             "%s sequences of %s tokens to train on, and %s tokens for validation",
-            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, held_out.num_tokens)),
+            *(f"{n:,}" for n in (len(corpus.train), corpus.train.seq_len, corpus.held_out.num_tokens)),
         )
         for source in corpus.all_sources:
             print(printable("\n".join(str(part.path) for part in source.parts)))
