@@ -185,7 +185,7 @@ def find_in_training(validation: TokenStream, training: TokenStream, n: int) -> 
         if len(passages) and len(tokens) >= n:
             starts = np.arange(0, len(tokens) - n + 1, stride)
             hits = look_up(starts, hashes(tokens, slice(None, None, stride)), offset)
-            edges = np.union1d(np.setdiff1d(hits - stride, hits), np.setdiff1d(hits + stride, hits) - stride)
+            edges = np.setxor1d(hits - stride, hits, assume_unique=True)  # Before and at the end of each run of hits.
             near = (edges[:, None] + np.arange(1, stride)).clip(0, len(tokens) - n).ravel()  # Finds the exact ends.
             look_up(near, hashes(tokens, near), offset)
         for key, start, _ in _short_documents(tokens, token_ends, n + stride, offset == 0) if short else ():
