@@ -228,7 +228,7 @@ def prepare_share(config: Config, tokenizer: Tokenizer | None, job: Job) -> Corp
     for source in val_tokenized:
         held_out.append(source.dataset(seq_len, cfg.doc_masking))
         if cfg.version > 1 and (config.eval.max_tokens or math.inf) <= MAX_HELD_OUT < len(source.stream):
-            held_out[-1] = held_out[-1].select(source.spans(MAX_HELD_OUT))  # This bounds the search in training.
+            held_out[-1] = held_out[-1].select(source.spans(MAX_HELD_OUT))  # This bounds the masks of `scored`.
     for i, source in enumerate(tokenized):
         if cfg.version == 1 or cfg.max_train_rows or not source.ends_with_small_input(seq_len):
             train[i] = train[i].full_sequences(cfg.max_train_rows)

@@ -1,6 +1,7 @@
 """Folders of shards: their manifest, their checksums, and the draft in which new shards wait until all are whole."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -96,7 +97,7 @@ class Shards:
             raise UserError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}")
         return cls(folder, manifest)
 
-    @property
+    @functools.cached_property
     def files(self) -> dict[str, dict[str, Any]]:
         dtype = self.manifest["dtype"]
         return {name: x for entry in self.manifest["shards"] for name, x in _files_of(entry, dtype).items()}

@@ -138,7 +138,7 @@ def training_sources(cfg: DataConfig) -> list[Source]:
     def source(name: str, splits: Sequence[dict[str, list[Item]]], weight: float = 1) -> Source:
         named = [one.get("validation", []) if default else [] for one in splits]
         items = tuple(item for one in splits for item in one["train"])
-        return Source(name, items, weight, tuple(itertools.chain(*named)), cfg.holds_out and not all(named))
+        return Source(name, items, weight, tuple(itertools.chain(*named)), not all(named))
 
     if cfg.weights:
         return [source(name, [splits], w) for name, splits, w in zip(cfg.paths, found, cfg.weights, strict=True)]
@@ -155,10 +155,10 @@ def whole_source(cfg: DataConfig, splits: Sequence[str] = ()) -> Source:
 def validation_source(cfg: DataConfig, training: Sequence[Source]) -> Source | None:
     """Returns None if all of validation is held out from the training data. No file may be on both sides."""
     items = tuple(item for source in training for item in source.items)
-    trained_on = {place for item in items for place in _places(item)}
+    given = Counter((place, getattr(item, "column", None)) for item in items for place in _places(item))
+    trained_on = {place for place, _ in given}
     if cfg.holds_out:
-        given = Counter((*place, getattr(item, "column", None)) for item in items for place in _places(item))
-        if twice := [place[0] for place, count in given.items() if count > 1]:
+        if twice := [place[0] for (place, _), count in given.items() if count > 1]:
             raise UserError(
                 f"{twice[0]} is in the data twice, so its held-out part could be trained on: give it once, "
                 "and repeat it with data.weights"
@@ -365,10 +365,6 @@ def _standard_library() -> tuple[Input, ...]:
     return tuple(inputs)
 
 
-def members(inputs: Sequence[Input]) -> list[Path]:
-    return [path for one in inputs for path in one.members]
-
-
 def content_hash(inputs: Sequence[Input]) -> str:
     """Hashes what the inputs hold, wherever they lie."""
 
@@ -376,7 +372,7 @@ def content_hash(inputs: Sequence[Input]) -> str:
         inside = [path.relative_to(one.location).as_posix() for path in one.members if path != one.location]
         return one.kind, one.column, one.split, inside if one.members else one.location
 
-    return cache_key(checksum(members(inputs)), *map(layout, inputs))
+    return cache_key(checksum([path for one in inputs for path in one.members]), *map(layout, inputs))
 
 
 class Snapshot:

@@ -283,6 +283,10 @@ class TokenStream:
         for (file, start, stop, _), at in zip(self.pieces, self.starts, strict=False):
             if WHOLE in file.beside:
                 spans = read(file.beside[WHOLE], "<i8").reshape(-1, 2)
-                inside = slice(bisect.bisect_right(spans[:, 1], start), bisect.bisect_left(spans[:, 0], stop))
-                found.append(spans[inside].clip(start, stop) + at - start)
+                found.append(overlapping(spans, start, stop).clip(start, stop) + at - start)
         return np.concatenate(found)
+
+
+def overlapping(records: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Returns those of the sorted `records` `[N 2]` that have a token in a range."""
+    return records[bisect.bisect_right(records[:, 1], start) : bisect.bisect_left(records[:, 0], stop)]

@@ -1,6 +1,5 @@
 """Validation data: choosing spans of the training data to hold out, and finding validation text that also trains."""
 
-import bisect
 import collections
 import itertools
 import logging
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from oxjax.data.dataset import ConcatDataset, Dataset, TokenDataset
-from oxjax.data.tokens import Piece, TokenStream
+from oxjax.data.tokens import Piece, TokenStream, overlapping
 from oxjax.errors import UserError
 from oxjax.tokenizer import Tokenizer
 
@@ -82,8 +81,7 @@ def _on_boundaries(stream: TokenStream, start: int, stop: int, row_length: int |
 
 
 def _around_records(stream: TokenStream, start: int, stop: int) -> Range:
-    records = stream.whole_records
-    inside = records[bisect.bisect_right(records[:, 1], start) : bisect.bisect_left(records[:, 0], stop)]
+    inside = overlapping(stream.whole_records, start, stop)
     return (min(start, int(inside[0, 0])), max(stop, int(inside[-1, 1]))) if len(inside) else (start, stop)
 
 
