@@ -9,7 +9,6 @@ import contextlib
 import datetime
 import functools
 import json
-import resource
 import signal
 import subprocess
 import sys
@@ -21,6 +20,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+HAS_LIMITS = sys.platform != "win32"  # Windows has neither the timer nor the limit on memory.
 MAX_SECONDS = 2  # Of CPU time, so that a busy machine refuses nothing more.
 MAX_MEMORY = 1 << 30
 MAX_GROWTH = 1 << 20  # The characters that a template may write beyond four times its input.
@@ -53,11 +53,15 @@ def _compiled(template: str) -> jinja2.Template:
 
 def _serve() -> None:
     """Answers each line of JSON with another, until the parent closes the pipe."""
-    with contextlib.suppress(ValueError):  # macOS has no such limit, and a lower one may be in force.
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    if HAS_LIMITS:
+        import resource
+
+        with contextlib.suppress(ValueError):  # macOS has no such limit, and a lower one may be in force.
+            resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # The signal ends the process.
+        if HAS_LIMITS:
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # The signal ends the process.
         try:
             template, variables = json.loads(line)
             answer = {"text": _compiled(template).render(variables)}
@@ -93,7 +97,7 @@ class Sandbox:
                 answer = json.loads(self._child.stdout.readline())
             except (BrokenPipeError, ValueError):
                 self._child.communicate()
-                late = self._child.returncode == -signal.SIGPROF
+                late = HAS_LIMITS and self._child.returncode == -signal.SIGPROF
                 _refuse(f"it runs for more than the limit of {MAX_SECONDS} s" if late else "its process has failed")
             except BaseException:  # After an interrupt, the next caller would get this one's answer.
                 self._stop()
